@@ -1,0 +1,1 @@
+"""An independent, drop-in implementation of DeepSpeed."""

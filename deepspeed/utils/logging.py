@@ -1,0 +1,49 @@
+"""The package's one logger."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+logger = logging.getLogger("DeepSpeed")
+logger.setLevel(logging.INFO)
+logger.propagate = False
+_handler = logging.StreamHandler(sys.stderr)
+_handler.setFormatter(logging.Formatter("[deepspeed %(levelname)s] %(message)s"))
+logger.addHandler(_handler)
+
+
+def _rank() -> int:
+    # The launcher logs too, and must not import torch.
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_rank() if dist and dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def _is_among(ranks: Sequence[int] | None) -> bool:
+    return ranks is not None and (-1 in ranks or _rank() in ranks)
+
+
+def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
+    """Log on the listed ranks; -1 stands for all."""
+    if _is_among(ranks):
+        logger.log(level, message)
+
+
+def print_dist(message: str, ranks: Sequence[int] | None = None) -> None:
+    """Print on the listed ranks, whatever the log level; -1 stands for all."""
+    if _is_among(ranks):
+        print(message, flush=True)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn on rank 0, the first time that this message comes up."""
+    log_dist(message, [0], logging.WARNING)
+
+
+def set_log_level_from_string(log_level_str: str) -> None:
+    level = logging.getLevelName(log_level_str.upper())
+    if not isinstance(level, int):
+        raise ValueError(f"{log_level_str!r} is not a log level; use debug, info, warning, error or critical")
+    logger.setLevel(level)

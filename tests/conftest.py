@@ -1,0 +1,20 @@
+import os
+
+# Ranks are forked from this process, which therefore must start neither OpenMP threads nor CUDA.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["auto", "torch"])
+def transport(request, monkeypatch):
+    """Runs a test once on the default transport and once on torch.distributed."""
+    monkeypatch.setenv("DS_TRANSPORT", request.param)

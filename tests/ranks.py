@@ -1,0 +1,93 @@
+"""Runs a function on real ranks, forked from this process so that they start in milliseconds."""
+
+import datetime
+import functools
+import gc
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+
+class RankFailed(AssertionError):
+    pass
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@functools.cache
+def _preload():
+    import torch._dynamo  # noqa: F401  (every torch optimizer imports it, which takes seconds)
+
+    gc.freeze()
+
+
+def _rank_main(function, args, rank, world, port, pipe, start, timeout):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    parent = os.getppid()
+    try:
+        if start:
+            backend = "gloo"
+            if os.environ["DS_ACCELERATOR"] == "cuda":
+                torch.cuda.set_device(rank % torch.cuda.device_count())
+                backend = "nccl" if world <= torch.cuda.device_count() else "gloo"
+            dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+        outcome = pickle.dumps((True, function(*args)))
+    except BaseException:
+        outcome = pickle.dumps((False, traceback.format_exc()))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send_bytes(outcome)
+    while os.getppid() == parent:  # Leaving now would break a peer that is still finishing a collective.
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def run_ranks(function, *args, world=2, start=True, timeout=120, may_die=False):
+    """Call function(*args) on `world` ranks and return their results.
+
+    start: make the default process group first, with `timeout` seconds for its collectives.
+    may_die: a rank that ends without a result gives None, and the others go on.
+    """
+    _preload()
+    fork, port = multiprocessing.get_context("fork"), free_port()
+    processes, pending, results = [], {}, [None] * world
+    sys.stdout.flush()
+    try:
+        for rank in range(world):
+            ours, theirs = fork.Pipe(duplex=False)
+            arguments = (function, args, rank, world, port, theirs, start, timeout)
+            processes.append(fork.Process(target=_rank_main, args=arguments))
+            processes[-1].start()
+            theirs.close()
+            pending[ours] = rank
+        while pending:
+            for pipe in wait(list(pending)):
+                rank = pending.pop(pipe)
+                try:
+                    succeeded, results[rank] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    if may_die:
+                        continue
+                    processes[rank].join(5)
+                    raise RankFailed(f"rank {rank} died with status {processes[rank].exitcode}") from None
+                if not succeeded:
+                    raise RankFailed(f"rank {rank} raised:\n{results[rank]}")
+        return results
+    finally:
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
