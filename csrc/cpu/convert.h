@@ -1,0 +1,106 @@
+/* Conversions between fp32 and the 16-bit formats, a short run of elements at a time. All round to nearest even. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#define DS_INLINE static inline __attribute__((always_inline))
+
+/* The codes of DTYPES in deepspeed/ops/native.py. */
+enum { DS_FP32, DS_BF16, DS_FP16 };
+
+/* Elements converted at once: few enough that all the streams of a kernel stay in flight together. */
+enum { DS_TILE = 64 };
+
+DS_INLINE uint32_t bits_of(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+DS_INLINE float float_of(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+DS_INLINE float from_bf16(uint16_t half) { return float_of((uint32_t)half << 16); }
+
+DS_INLINE uint16_t to_bf16(float value)
+{
+    uint32_t bits = bits_of(value);
+    uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (value != value ? 0x7fc00000 : rounded) >> 16;
+}
+
+#if defined(__F16C__)
+
+DS_INLINE float from_fp16(uint16_t half) { return _cvtsh_ss(half); }
+
+DS_INLINE uint16_t to_fp16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+
+#else /* Free of branches, so that the compiler vectorises them for any instruction set. */
+
+DS_INLINE float from_fp16(uint16_t half)
+{
+    uint32_t magnitude = half & 0x7fff;
+    uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224u << 23 : 112u << 23);
+    uint32_t subnormal = bits_of((float)(int32_t)magnitude * 0x1p-24f);
+    return float_of((uint32_t)(half & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : normal));
+}
+
+DS_INLINE uint16_t to_fp16(float value)
+{
+    float size = fabsf(value);
+    uint32_t bits = bits_of(size);
+    uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    /* Just above 0.5, floats are as far apart as fp16's subnormals, so the addition does the rounding. */
+    uint32_t subnormal = bits_of(size + 0.5f) - bits_of(0.5f);
+    uint32_t half = size < 0x1p-14f ? subnormal : normal;
+    half = size >= 0x1p16f ? 0x7c00 : half;
+    half = size != size ? 0x7e00 : half;
+    return (bits_of(value) >> 16 & 0x8000) | half;
+}
+
+#endif
+
+DS_INLINE void widen(float *restrict out, const uint16_t *restrict in, int dtype, int count)
+{
+    int i = 0;
+    if (dtype == DS_BF16) {
+        for (; i < count; i++) out[i] = from_bf16(in[i]);
+        return;
+    }
+#ifdef __F16C__
+    for (; i + 8 <= count; i += 8) _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(in + i))));
+#endif
+    for (; i < count; i++) out[i] = from_fp16(in[i]);
+}
+
+DS_INLINE void narrow(uint16_t *restrict out, const float *restrict in, int dtype, int count)
+{
+    int i = 0;
+    if (dtype == DS_BF16) {
+        for (; i < count; i++) out[i] = to_bf16(in[i]);
+        return;
+    }
+#ifdef __F16C__
+    for (; i + 8 <= count; i += 8)
+        _mm_storeu_si128((void *)(out + i), _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT));
+#endif
+    for (; i < count; i++) out[i] = to_fp16(in[i]);
+}
+
+/* Elements [start, start + count) as floats: in place if they are, else widened into `scratch`. */
+DS_INLINE const float *as_floats(float *scratch, const void *data, int dtype, int64_t start, int count)
+{
+    if (dtype == DS_FP32) return (const float *)data + start;
+    widen(scratch, (const uint16_t *)data + start, dtype, count);
+    return scratch;
+}

@@ -1,0 +1,24 @@
+"""Builds the kernels in csrc/. Installed as deepspeed.ops.op_builder.
+
+setup.py imports this folder too, so it imports nothing from deepspeed, and torch only when a library is looked up.
+"""
+
+from .builder import OpBuilder
+from .cpu import CPUAdagradBuilder, CPUAdamBuilder, CPULionBuilder, FusedAdamBuilder, FusedLionBuilder
+from .toolchain import BuildError
+
+ALL_OPS: dict[str, OpBuilder] = {
+    builder.NAME: builder()
+    for builder in (CPUAdamBuilder, CPUAdagradBuilder, CPULionBuilder, FusedAdamBuilder, FusedLionBuilder)
+}
+
+__all__ = [
+    "ALL_OPS",
+    "BuildError",
+    "CPUAdagradBuilder",
+    "CPUAdamBuilder",
+    "CPULionBuilder",
+    "FusedAdamBuilder",
+    "FusedLionBuilder",
+    "OpBuilder",
+]

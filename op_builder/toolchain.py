@@ -1,0 +1,69 @@
+"""Runs the C compiler through ninja."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+
+class BuildError(RuntimeError):
+    """The kernels could not be compiled or loaded."""
+
+
+def find_compiler() -> list[str] | None:
+    """The command in CC, or else the first usual compiler on the PATH."""
+    named = shlex.split(os.environ.get("CC", ""))
+    candidates = [named] if named else [["cc"], ["gcc"], ["clang"]]
+    return next((command for command in candidates if shutil.which(command[0])), None)
+
+
+def find_ninja() -> str | None:
+    # The package's own copy comes first: its folder is not on the PATH unless the environment was activated.
+    try:
+        from ninja import BIN_DIR
+    except ImportError:
+        return shutil.which("ninja")
+    return shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja")
+
+
+def _command(words: Sequence[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def _ninja_file(compiler: list[str], sources: Sequence[Path], flags: Sequence[str], libraries: Sequence[str]) -> str:
+    objects = [f"{index}.o" for index in range(len(sources))]
+    commands = {
+        output: [*compiler, *flags, "-c", str(source), "-o", output]
+        for source, output in zip(sources, objects, strict=True)
+    }
+    link = [*compiler, *flags, "-shared", *objects, *libraries, "-o", "library.so"]
+    commands["library.so"] = link
+    lines = ["rule run", "  command = $line"]
+    for output, words in commands.items():
+        lines += [f"build {output}: run {' '.join(objects) if words is link else ''}", f"  line = {_command(words)}"]
+    return "\n".join(lines) + "\n"
+
+
+def compile_library(
+    target: Path, sources: Sequence[Path], flags: Sequence[str], libraries: Sequence[str], verbose: bool = False
+) -> None:
+    """Build a shared library. `target` appears whole or not at all, even if the build is killed."""
+    compiler, ninja = find_compiler(), find_ninja()
+    if compiler is None:
+        raise BuildError(f"no C compiler was found (looked for {os.environ.get('CC') or 'cc, gcc and clang'})")
+    if ninja is None:
+        raise BuildError("ninja was not found (pip install ninja)")
+    with tempfile.TemporaryDirectory(prefix=".build-", dir=target.parent) as scratch:
+        Path(scratch, "build.ninja").write_text(_ninja_file(compiler, sources, flags, libraries), encoding="utf-8")
+        done = subprocess.run([ninja, "-v"], cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        output = done.stdout.decode(errors="replace")
+        if done.returncode:
+            raise BuildError(f"{compiler[0]} failed:\n{output}")
+        if verbose:
+            print(output, end="")
+        with open(Path(scratch, "library.so"), "rb") as built:
+            os.fsync(built.fileno())
+        os.replace(built.name, target)
