@@ -1,0 +1,310 @@
+"""The typed config: its top-level keys, its checks and the batch-size arithmetic."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import BeforeValidator, ValidationError, model_validator
+
+from deepspeed.runtime import config_absent as absent
+from deepspeed.runtime import config_sections as sections
+from deepspeed.runtime.config_absent import Block, above_one, is_enabled
+from deepspeed.runtime.config_file import read_config
+from deepspeed.runtime.config_spelling import meant
+from deepspeed.runtime.config_utils import (
+    Amount,
+    Count,
+    DeepSpeedConfigError,
+    Dtype,
+    Interval,
+    Positive,
+    Real,
+    Section,
+    Size,
+    Status,
+    hint,
+    idle,
+    lower,
+    mute,
+    refused,
+    works,
+)
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.utils.logging import set_log_level_from_string, warn_once
+
+ADAGRAD_OPTIMIZER = "adagrad"
+ADAM_OPTIMIZER = "adam"
+ADAMW_OPTIMIZER = "adamw"
+LAMB_OPTIMIZER = "lamb"
+LION_OPTIMIZER = "lion"
+MUADAM_OPTIMIZER = "muadam"
+MUADAMW_OPTIMIZER = "muadamw"
+MUON_OPTIMIZER = "muon"
+MUSGD_OPTIMIZER = "musgd"
+TORCH_ADAM_PARAM = "torch_adam"
+ADAM_W_MODE = "adam_w_mode"
+ADAM_W_MODE_DEFAULT = True
+
+LogLevel = Annotated[Literal["debug", "info", "warning", "error", "critical"] | None, BeforeValidator(lower)]
+
+
+def _retired(feature: str, remedy: str = "") -> Any:
+    return refused(None, f"{feature}, which upstream has retired too{remedy}.", on=is_enabled)
+
+
+class ParsedConfig(Section):
+    """Every key under its JSON name, checked and typed. Made by `parse_config`."""
+
+    train_batch_size: Positive | None = works(None, "Samples in one update, over all ranks.")
+    train_micro_batch_size_per_gpu: Positive | None = works(None, "Samples in one forward pass on one rank.")
+    gradient_accumulation_steps: Positive | None = works(None, "Micro-batches in one update.")
+    gradient_clipping: Real = works(1.0, "Largest global gradient norm; 0 switches clipping off.")
+    communication_data_type: Dtype = works(None, 'The dtype in which gradients are reduced: "fp32", "fp16" or "bf16".')
+    steps_per_print: Interval = works(None, "Log progress every so many updates; 0 and infinity mean never.")
+    log_level: LogLevel = works(None, 'The level of the package\'s logger, from "debug" to "critical".')
+    dataloader_drop_last: bool = works(False, "The engine's data loader drops a last, short batch.")
+    zero_allow_untested_optimizer: bool = works(False, "Let ZeRO shard an optimizer of a class that it does not know.")
+
+    optimizer: sections.OptimizerConfig | None = works(None, "The optimizer, unless `initialize` is given one.")
+    scheduler: sections.SchedulerConfig | None = works(None, "The LR schedule, unless `initialize` is given one.")
+    fp16: sections.FP16Config = works(sections.FP16Config, "")
+    bf16: sections.BF16Config = works(sections.BF16Config, "", "bfloat16")
+    torch_autocast: sections.TorchAutocastConfig = works(sections.TorchAutocastConfig, "")
+    data_types: sections.DataTypesConfig = works(sections.DataTypesConfig, "")
+    zero_optimization: DeepSpeedZeroConfig = works(DeepSpeedZeroConfig, "Sizes count elements. `true` means stage 1.")
+    checkpoint: sections.CheckpointConfig = works(sections.CheckpointConfig, "")
+    activation_checkpointing: sections.ActivationCheckpointingConfig = works(
+        sections.ActivationCheckpointingConfig, "Read by `deepspeed.checkpointing.configure(deepspeed_config=...)`."
+    )
+    compile: sections.CompileConfig = works(sections.CompileConfig, "")
+
+    zero_force_ds_cpu_optimizer: bool = hint(True, "Offload works with the client's own optimizer too.")
+    prescale_gradients: bool = hint(False)
+    gradient_predivide_factor: Amount = hint(1.0)
+    sparse_gradients: bool = hint(False)
+    disable_allgather: bool = hint(False)
+    allgather_size: Size = hint(500_000_000)
+    disable_python_gc: bool = hint(False)
+    graph_harvesting: bool = hint(False)
+    vocabulary_size: Count | None = hint(None)
+    aio: sections.AioConfig = hint(sections.AioConfig)
+    timers: sections.TimersConfig = hint(sections.TimersConfig)
+
+    wall_clock_breakdown: bool = mute(False, "Timings of forward, backward and step.")
+    memory_breakdown: bool = mute(False, "Memory use during a step.")
+    dump_state: bool = mute(False, "The engine's settings at start-up.")
+
+    managed_gradient_accumulation: bool = refused(
+        True, "Updating on every `step()`; call `set_gradient_accumulation_boundary` instead."
+    )
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], BeforeValidator(lower)] = refused(
+        "mean", "Summing gradients over ranks; scale the loss instead."
+    )
+    deterministic_mode: bool = refused(False, "Call `torch.use_deterministic_algorithms(True)` instead.")
+    sequence_parallel_size: Count = refused(1, "Sequence parallelism, at a size above 1.", on=above_one)
+    data_parallel_size: Count | None = idle(None)
+    seq_parallel_communication_data_type: Dtype = idle(torch.float32)
+    use_data_before_expert_parallelism: bool = idle(False)
+    tensor_parallel: absent.TensorParallelConfig = idle(absent.TensorParallelConfig)
+    pipeline: absent.PipelineConfig = idle(absent.PipelineConfig)
+    hybrid_engine: absent.HybridEngineConfig = idle(absent.HybridEngineConfig)
+    tensorboard: absent.TensorBoardConfig = idle(absent.TensorBoardConfig)
+    csv_monitor: absent.CSVConfig = idle(absent.CSVConfig)
+    wandb: absent.WandbConfig = idle(absent.WandbConfig)
+    comet: absent.CometConfig = idle(absent.CometConfig)
+    flops_profiler: absent.FlopsProfilerConfig = idle(absent.FlopsProfilerConfig)
+    comms_logger: absent.CommsLoggerConfig = idle(absent.CommsLoggerConfig)
+    expert_parallel: Block = refused(None, "Expert parallelism.", on=is_enabled)
+    data_efficiency: Block = refused(None, "Curriculum learning and token dropping.", on=is_enabled)
+    autotuning: Block = refused(None, "The autotuner.", on=is_enabled)
+    quantization: Block = refused(None, "Quantized matrix products.", on=is_enabled)
+    weight_quantization: Block = refused(None, "Quantized weights for inference.", on=bool)
+    datastates_ckpt: Block = refused(
+        None, "DataStates; see `checkpoint.async_save`.", on=lambda block: block not in (None, False)
+    )
+    sparse_attention: Block = refused(None, "Sparse attention, which upstream has retired too.", on=bool)
+    amp: Block = _retired("Apex mixed precision", "; use `fp16`, `bf16` or `torch_autocast`")
+    nebula: Block = _retired("Nebula", "; see `checkpoint.async_save`")
+    elasticity: Block = _retired("Elastic batch sizes")
+    curriculum_learning: Block = _retired("The older curriculum learning")
+    compression_training: Block = _retired("Compression")
+    quantize_training: Block = _retired("Quantization during training")
+    eigenvalue: Block = _retired("Quantization by eigenvalue")
+    progressive_layer_drop: Block = _retired("Layer dropping")
+
+    _raw: Any = None
+    _zero_enabled: bool | None = None
+
+    @model_validator(mode="after")
+    def _settle(self) -> "ParsedConfig":
+        if self.fp16.enabled and self.bf16.enabled:
+            raise ValueError("fp16.enabled and bf16.enabled are both true; choose one")
+        actual, stated = self.dtype or torch.float32, self.data_types.param_dtype
+        if stated not in (None, actual):
+            raise ValueError(f"data_types.param_dtype is {stated}, but fp16.enabled and bf16.enabled give {actual}")
+        if self.gradient_clipping < 0:
+            warn_once(f"gradient_clipping is negative ({self.gradient_clipping}), so gradients are not clipped")
+            self.gradient_clipping = 0.0
+        if self.optimizer and not self.optimizer.type:
+            self.optimizer = None
+        if self.scheduler and not self.scheduler.type:
+            self.scheduler = None
+        return self
+
+    @property
+    def raw(self) -> dict[str, Any]:
+        """The client's own dict, or the contents of its file."""
+        return self._raw
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What parameters are cast to, if anything."""
+        return torch.float16 if self.fp16.enabled else torch.bfloat16 if self.bf16.enabled else None
+
+    @property
+    def zero_config(self) -> DeepSpeedZeroConfig:
+        return self.zero_optimization
+
+    @property
+    def zero_optimization_stage(self) -> int:
+        return self.zero_optimization.stage
+
+    @property
+    def zero_enabled(self) -> bool:
+        return self.zero_optimization.stage > 0 if self._zero_enabled is None else self._zero_enabled
+
+    @zero_enabled.setter
+    def zero_enabled(self, enabled: bool) -> None:  # Megatron-DeepSpeed clears it while it loads a checkpoint.
+        self._zero_enabled = enabled
+
+    def _load(self, config: Any) -> None:
+        raw = config.raw if isinstance(config, ParsedConfig) else read_config(config)
+        values, problems = _top_level(raw)
+        try:
+            Section.__init__(self, **values)
+        except ValidationError as error:
+            problems += [_explain(each) for each in error.errors()]
+        else:
+            problems += [
+                f"{name} = {value!r:.80} is not supported. {text}"
+                for name, value, text in self.switched_on(Status.REFUSED)
+            ]
+        if problems:
+            source = f" in {config}" if isinstance(config, (str, os.PathLike)) and os.path.exists(config) else ""
+            raise DeepSpeedConfigError("\n  ".join([f"Bad DeepSpeed config{source}:", *problems]))
+        if silent := [name for name, _, _ in self.switched_on(Status.MUTE)]:
+            warn_once(f"These config keys report nothing yet: {', '.join(silent)}")
+        self._raw = raw
+
+
+def _top_level(raw: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The known top-level keys, and a complaint for each slip. Clients keep keys of their own here, and those pass."""
+    known = ParsedConfig.spellings()
+    values = {key: value for key, value in raw.items() if key in known}
+    problems, foreign = [], []
+    for key, value in raw.items():
+        if key in known or "." in str(key) or str(key).startswith("_"):
+            continue
+        if meant(ParsedConfig, (key,), value):
+            problems.append(_unknown((key,), value))
+        else:
+            foreign.append(str(key))
+    if foreign:
+        warn_once(f"These config keys are unknown and have no effect: {', '.join(foreign)}")
+    if isinstance(zero := values.get("zero_optimization"), bool):
+        values["zero_optimization"] = {"stage": int(zero)}
+    # Accelerate adds a bf16 section without looking for the older name, and upstream then reads only that one.
+    if "bf16" in values and values.pop("bfloat16", values["bf16"]) != values["bf16"]:
+        warn_once("The config has both bf16 and bfloat16, and they differ; bf16 is used")
+    return values, problems
+
+
+def _unknown(path: tuple[Any, ...], value: Any) -> str:
+    guesses = meant(ParsedConfig, path, value)
+    remedy = f"did you mean {' or '.join(guesses[:3])}?" if guesses else "docs/config.md lists them all"
+    return f"{'.'.join(map(str, path))} is not a key; {remedy}"
+
+
+def _explain(error: Any) -> str:
+    """One of pydantic's findings, in the words of the config."""
+    path, given = error["loc"], error["input"]
+    if error["type"] == "extra_forbidden":
+        return _unknown(path, given)
+    if error["type"] == "value_error":
+        text = str(error["ctx"]["error"])
+    elif error["type"] == "model_type":
+        text = f"must be a section, {{...}}, not {given!r:.80}"
+    else:
+        text = f"{error['msg'].replace('Input should', 'must')}, not {given!r:.80}"
+    return f"{'.'.join(map(str, path))}: {text}" if path else text
+
+
+def parse_config(config: Any) -> ParsedConfig:
+    """Read and check a config that need not have batch sizes."""
+    parsed = ParsedConfig.__new__(ParsedConfig)
+    parsed._load(config)
+    return parsed
+
+
+class DeepSpeedConfig(ParsedConfig):
+    """A config with all three batch sizes worked out.
+
+    config: a dict, the path of a JSON or Hjson file, or such a file's contents in base64.
+    world_size: the data-parallel size; by default that of `mpu`, of `mesh_device` or of the whole job.
+    """
+
+    # Never None once the constructor has run.
+    train_batch_size: Positive = works(None, "")
+    train_micro_batch_size_per_gpu: Positive = works(None, "")
+    gradient_accumulation_steps: Positive = works(None, "")
+
+    _world_size: int = 1
+
+    def __init__(self, config: Any, mpu: Any = None, world_size: int | None = None, *, mesh_device: Any = None) -> None:
+        self._load(config)
+        self._world_size = world_size or _data_parallel_size(mpu, mesh_device)
+        self._resolve_batch_sizes()
+        if self.log_level:
+            set_log_level_from_string(self.log_level)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, values: dict[str, Any]) -> dict[str, Any]:
+        batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        return {key: value for key, value in values.items() if value is not None or key not in batch}
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    def _resolve_batch_sizes(self) -> None:
+        total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
+        steps, world = self.gradient_accumulation_steps, self.world_size
+        if not total and not micro:
+            raise DeepSpeedConfigError(
+                'The config needs a number for train_batch_size or train_micro_batch_size_per_gpu ("auto" is none)'
+            )
+        factors = {
+            "train_micro_batch_size_per_gpu": micro,
+            "gradient_accumulation_steps": steps,
+            "the data-parallel world size": world,
+        }
+        relation = "is not equal to" if micro and steps else "is not a multiple of"
+        steps = steps or (total // (micro * world) if total and micro else 1)
+        micro = micro or total // (steps * world)
+        if total and total != micro * steps * world:
+            product = " * ".join(f"{name} ({value})" for name, value in factors.items() if value)
+            raise DeepSpeedConfigError(f"train_batch_size ({total}) {relation} {product}")
+        self.train_batch_size = micro * steps * world
+        self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps = micro, steps
+
+
+def _data_parallel_size(mpu: Any, mesh: Any) -> int:
+    if hasattr(mpu, "get_data_parallel_world_size"):
+        return mpu.get_data_parallel_world_size()
+    if mpu is None and mesh is not None:
+        return mesh["data_parallel"].size()
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return world if mpu is None else world // mpu.get_sequence_parallel_world_size()

@@ -1,0 +1,199 @@
+"""What config sections are made of: the base model, the kinds of key and the value types.
+
+A key is declared with the function that says what it does here: `works`, `hint`, `idle`, `mute` or `refused`.
+Checks, suggestions and docs/config.md all follow from that, so a feature is let in by changing `refused` to `works`.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, get_args
+
+import torch
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+
+
+class DeepSpeedConfigError(ValueError):
+    """The config cannot be read, has a bad key or value, or asks for a feature that is not there."""
+
+
+class Status(enum.Enum):
+    WORKS = "works"
+    HINT = "hint"  # Cannot change results, and nothing reads it.
+    IDLE = "idle"  # Belongs to a feature whose switch is refused.
+    MUTE = "mute"  # Asks for a report that is not made; draws a warning.
+    REFUSED = "refused"
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    status: Status
+    aliases: tuple[str, ...] = ()
+    on: Callable[[Any], bool] | None = None  # Whether a value switches it on. Without this, all but the default do.
+
+
+def _field(default: Any, text: str, key: Key) -> Any:
+    field = Field(default_factory=default, description=text) if callable(default) else Field(default, description=text)
+    field.metadata.append(key)
+    return field
+
+
+def works(default: Any, text: str, *aliases: str) -> Any:
+    return _field(default, text, Key(Status.WORKS, aliases))
+
+
+def hint(default: Any, text: str = "", *aliases: str) -> Any:
+    return _field(default, text, Key(Status.HINT, aliases))
+
+
+def idle(default: Any, text: str = "", *aliases: str) -> Any:
+    return _field(default, text, Key(Status.IDLE, aliases))
+
+
+def mute(default: Any, text: str) -> Any:
+    return _field(default, text, Key(Status.MUTE))
+
+
+def refused(default: Any, text: str, *, on: Callable[[Any], bool] | None = None) -> Any:
+    return _field(default, text, Key(Status.REFUSED, on=on))
+
+
+def key_of(field: FieldInfo) -> Key:
+    return next(item for item in field.metadata if isinstance(item, Key))
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+class Section(BaseModel):
+    """One JSON object of the config."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True, arbitrary_types_allowed=True, use_enum_values=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """Drop remarks and "auto", and put each key under its own name. The client's object is left as it is."""
+        if given is None or is_auto(given):
+            return {}
+        if not isinstance(given, Mapping):
+            return given
+        names, values, spelt = cls.spellings(), {}, {}
+        for spelling, value in given.items():
+            name = names.get(spelling, spelling)
+            if str(spelling).startswith("_") or (name in names and is_auto(value)):
+                continue
+            if name in values and values[name] != value:
+                raise ValueError(f"{spelt[name]} and {spelling} are one key, but their values differ; keep one")
+            values[name], spelt[name] = value, spelling
+        return values
+
+    @classmethod
+    def spellings(cls) -> dict[str, str]:
+        """Every accepted spelling of a key, and the field that it sets."""
+        return {each: name for name, field in cls.model_fields.items() for each in (name, *key_of(field).aliases)}
+
+    @classmethod
+    def subsection(cls, name: str) -> "type[Section] | None":
+        annotation = cls.model_fields[name].annotation
+        kinds = (annotation, *get_args(annotation))
+        return next((kind for kind in kinds if isinstance(kind, type(Section)) and issubclass(kind, Section)), None)
+
+    @classmethod
+    def sections(cls, path: tuple[str, ...] = ()) -> "Iterator[tuple[tuple[str, ...], type[Section]]]":
+        """This section and all below it, each with its path."""
+        yield path, cls
+        for name in cls.model_fields:
+            if inner := cls.subsection(name):
+                yield from inner.sections((*path, name))
+
+    def switched_on(self, status: Status, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+        """Dotted name, value and description of each key of that status that is on, here or below."""
+        for name, field in type(self).model_fields.items():
+            value, key = getattr(self, name), key_of(field)
+            if isinstance(value, Section):
+                yield from value.switched_on(status, f"{prefix}{name}.")
+            elif key.status is status and (key.on(value) if key.on else value != field.default):
+                yield prefix + name, value, field.description or ""
+
+
+def unquoted(value: Any) -> Any:
+    """The number that a string spells; anything else is returned as it is."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(value)
+    return value
+
+
+def _number(value: Any) -> Any:
+    value = unquoted(value)
+    if isinstance(value, bool) or (isinstance(value, float) and math.isnan(value)):
+        raise ValueError(f"must be a number, not {value!r}")
+    return value
+
+
+def _elements(value: Any) -> Any:
+    # Clients compute sizes such as 0.9 * hidden**2; no result depends on the fraction.
+    value = _number(value)
+    return math.floor(value) if isinstance(value, float) and math.isfinite(value) else value
+
+
+def _interval(value: Any) -> Any:
+    value = _number(value)
+    return None if value in (0, math.inf) else value
+
+
+_DTYPES = {
+    torch.float32: ("fp32", "float32", "float"),
+    torch.float16: ("fp16", "float16", "half"),
+    torch.bfloat16: ("bf16", "bfloat16"),
+}
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    if value is None:
+        return None
+    for dtype, names in _DTYPES.items():
+        if str(value).strip().lower().removeprefix("torch.") in names:
+            return dtype
+    raise ValueError(f'must be "fp32", "fp16" or "bf16", not {value!r}')
+
+
+def _argument(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_argument(name, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_argument(name, item) for item in value)
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    value = unquoted(value)
+    if isinstance(value, float) and math.isnan(value):
+        raise ValueError(f"{name} must be a number, not nan")
+    return value
+
+
+def _arguments(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: _argument(name, value) for name, value in given.items() if not is_auto(value) and name[:1] != "_"}
+
+
+def lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Integer, Field(ge=0)]
+Positive = Annotated[Integer, Field(gt=0)]
+Size = Annotated[int, BeforeValidator(_elements), Field(ge=0)]
+Interval = Annotated[Positive | None, BeforeValidator(_interval)]
+Real = Annotated[float, BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Dtype = Annotated[torch.dtype | None, BeforeValidator(_dtype)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+# Keyword arguments of an optimizer or a scheduler, which checks their names itself.
+Arguments = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {}), AfterValidator(_arguments)]

@@ -1,0 +1,121 @@
+"""The zero_optimization section."""
+
+import enum
+import sys
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from deepspeed.runtime.config_utils import Count, Integer, Names, Section, Size, hint, idle, refused, works
+from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
+
+ZERO_OPTIMIZATION = "zero_optimization"
+
+
+class ZeroStageEnum(enum.IntEnum):
+    """Each stage by the last thing that it shards."""
+
+    disabled = 0
+    optimizer_states = 1
+    gradients = 2
+    weights = 3
+    max_stage = 3
+
+
+def _expert_blocks() -> list[str]:
+    models = {"mixtral": "Mixtral", "qwen2_moe": "Qwen2Moe", "qwen3_moe": "Qwen3Moe"}
+    return [f"transformers.models.{name}.modeling_{name}.{title}SparseMoeBlock" for name, title in models.items()]
+
+
+class DeepSpeedZeroLeafModuleConfig(Section):
+    classes: Names = works(_expert_blocks, "By class name, bare or with its module.")
+    names: Names = works(list, "By full name in `named_modules()`.")
+    name_suffixes: Names = works(list, "By the end of that name.")
+
+
+class DeepSpeedZeroConfig(Section):
+    stage: Annotated[Integer, Field(ge=0, le=3)] = works(
+        0, "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too."
+    )
+    reduce_bucket_size: Annotated[Size, Field(gt=0)] = works(500_000_000, "Most elements reduced in one collective.")
+    allgather_bucket_size: Size = works(500_000_000, "Most elements gathered in one collective at stages 1 and 2.")
+    prefetch_bucket_size: Size = works(
+        50_000_000, "Elements gathered ahead of their use at stage 3.", "stage3_prefetch_bucket_size"
+    )
+    param_persistence_threshold: Size = works(
+        100_000, "Parameters up to this size stay whole at stage 3.", "stage3_param_persistence_threshold"
+    )
+    model_persistence_threshold: Size = works(
+        sys.maxsize, "Most elements that stay whole in that way.", "stage3_model_persistence_threshold"
+    )
+    max_live_parameters: Size = works(
+        1_000_000_000, "Most elements kept gathered for later use.", "stage3_max_live_parameters"
+    )
+    max_reuse_distance: Size = works(
+        1_000_000_000,
+        "A parameter stays gathered if it is needed again within this many elements.",
+        "stage3_max_reuse_distance",
+    )
+    gather_16bit_weights_on_model_save: bool = works(
+        False,
+        "Let `save_16bit_model` gather the weights at stage 3.",
+        "stage3_gather_16bit_weights_on_model_save",
+        "stage3_gather_fp16_weights_on_model_save",
+    )
+    leaf_module: DeepSpeedZeroLeafModuleConfig = works(
+        DeepSpeedZeroLeafModuleConfig, "Modules that stage 3 gathers whole, with everything below them."
+    )
+    offload_optimizer: DeepSpeedZeroOffloadOptimizerConfig | None = works(
+        None, "Keep the optimizer's state, and run its update, on the host."
+    )
+    offload_param: DeepSpeedZeroOffloadParamConfig | None = works(None, "Keep stage 3's parameter shards on the host.")
+    cpu_offload: bool | None = works(None, 'Older form of `offload_optimizer` with device "cpu".')
+    cpu_offload_param: bool | None = works(None, 'Older form of `offload_param` with device "cpu".')
+    cpu_offload_use_pin_memory: bool | None = works(None, "`pin_memory` for those two older forms.")
+
+    overlap_comm: bool | None = hint(None, "Communication always overlaps computation.")
+    contiguous_gradients: bool = hint(True, "Gradients are always reduced in flat buffers.")
+    compute_grad_norm: bool = hint(True, "The norm is always available.")
+    ignore_unused_parameters: bool = hint(True, "A parameter without a gradient is never an error.")
+    elastic_checkpoint: bool = hint(False, "Every checkpoint loads at any world size.")
+    zero_hpz_partition_size: Count = hint(1, "No second copy of the parameters is kept within a node.")
+    load_from_fp32_weights: bool = hint(True)
+    reduce_scatter: bool = hint(True)
+    use_multi_rank_bucket_allreduce: bool = hint(True)
+    allgather_partitions: bool = hint(True)
+    retain_gpu_grad_partition_until_step: bool = hint(False)
+    sub_group_size: Size = hint(1_000_000_000)
+    module_granularity_threshold: Size = hint(0, "", "stage3_module_granularity_threshold")
+    use_all_reduce_for_fetch_params: bool = hint(False, "", "stage3_use_all_reduce_for_fetch_params")
+    allgather_sequential: bool = hint(False, "", "stage3_allgather_sequential")
+    legacy_stage1: bool = hint(False)
+    round_robin_gradients: bool = hint(False)
+    parameter_alignment: bool = hint(False)
+    memory_efficient_linear: bool = hint(True)
+    pipeline_loading_checkpoint: bool = hint(False)
+    override_module_apply: bool = hint(True)
+    log_trace_cache_warnings: bool = hint(False)
+    enable_sanity_checks: bool = hint(False)
+    save_muon_momentum_buffer_in_memory: bool = hint(False)
+
+    zero_quantized_weights: bool = refused(False, "ZeRO++ quantized gathers.")
+    zero_quantized_nontrainable_weights: bool = refused(False, "ZeRO++ quantized frozen weights.")
+    zero_quantized_gradients: bool = refused(False, "ZeRO++ quantized reduction.")
+    zeropp_loco_param: dict[str, Any] | None = refused(None, "LoCo error feedback, which upstream has retired too.")
+    zenflow: dict[str, Any] | None = refused(None, "ZenFlow's selective updates; use `offload_optimizer` alone.")
+    reflow: dict[str, Any] | None = refused(None, "Reflow; use `offload_optimizer` alone.")
+    mics_shard_size: Integer = refused(-1, "MiCS, which upstream has retired too.", on=lambda size: size > 0)
+    mics_hierarchical_params_gather: bool = idle(False)
+
+    @model_validator(mode="after")
+    def _settle_offload(self) -> "DeepSpeedZeroConfig":
+        """Leave an offload section only where something is offloaded."""
+        pin = self.cpu_offload_use_pin_memory is not False
+        for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+            section, kind = getattr(self, new), self.subsection(new)
+            if getattr(self, old) and kind:
+                if section and section.device != "cpu":
+                    raise ValueError(f"{old} is true, but {new}.device is {section.device!r}; keep one")
+                section = section or kind.model_validate({"device": "cpu", "pin_memory": pin})
+            setattr(self, new, section if section and section.device != "none" else None)
+        return self
