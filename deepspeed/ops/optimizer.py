@@ -54,7 +54,7 @@ class OnePassOptimizer(torch.optim.Optimizer):
         return 0.0
 
     @torch.no_grad()
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,

@@ -1,4 +1,4 @@
-"""What the optimizer kernels do, in torch operations: for any device, dtype and layout, with no host synchronisation."""
+"""The optimizer kernels in torch operations: for any device, dtype and layout, with no host synchronisation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple

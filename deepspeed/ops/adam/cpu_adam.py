@@ -4,7 +4,7 @@ from deepspeed.ops.adam.base import OnePassAdam
 
 
 class DeepSpeedCPUAdam(OnePassAdam):
-    """AdamW, or Adam with `adamw_mode=False`. `fp32_optimizer_states` keeps the moments of 16-bit parameters in fp32."""
+    """AdamW, or Adam with `adamw_mode=False`. `fp32_optimizer_states` gives 16-bit parameters fp32 moments."""
 
     def __init__(
         self,

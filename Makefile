@@ -1,0 +1,45 @@
+PYTHON ?= python3
+PYTEST_ARGS ?=
+BENCH_ARGS ?=
+
+PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
+
+.PHONY: demo test lint peer bench
+
+demo: .venv-demo/.installed
+	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
+
+test: .venv/.installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest $(PYTEST_ARGS)
+
+lint: .venv/.installed
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+peer: .venv-peer/.installed
+
+bench: .venv/.installed .venv-peer/.installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python benchmarks/run.py $(BENCH_ARGS)
+
+define environment
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -r requirements/torch.txt
+endef
+
+.venv-demo/.installed: $(PACKAGE)
+	$(environment)
+	$(@D)/bin/python -m pip install -e .
+	touch $@
+
+.venv/.installed: $(PACKAGE) requirements/requirements-dev.txt
+	$(environment)
+	$(@D)/bin/python -m pip install -r requirements/requirements-dev.txt -e .
+	touch $@
+
+# Upstream DeepSpeed, which the tests and benchmarks compare with. -I keeps pip from seeing this checkout.
+.venv-peer/.installed: requirements/torch.txt
+	$(environment)
+	$(@D)/bin/python -m pip install safetensors setuptools wheel
+	$(@D)/bin/python -I -m pip install --no-build-isolation deepspeed==0.20.3
+	touch $@
