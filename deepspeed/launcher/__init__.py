@@ -1,0 +1,8 @@
+"""The `deepspeed` command. Nothing here may import torch.
+
+runner      turns the command line into a Job, and starts ranks here or starters for other nodes
+starter     the ssh, pdsh, mpirun or srun process that reaches other nodes
+node        what a starter runs there: it starts its share of the Job's ranks
+guard       the forked half of a runner or node process; it outlives a SIGKILL of the other half to clean up
+supervisor  the guard's loop: watch the children, and stop them all when one fails
+"""
