@@ -1,6 +1,8 @@
 """The typed config: its top-level keys, its checks and the batch-size arithmetic."""
 
+import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -102,7 +104,7 @@ class ParsedConfig(Section):
     gradient_allreduce_op: Annotated[Literal["mean", "sum"], BeforeValidator(lower)] = refused(
         "mean", "Summing gradients over ranks; scale the loss instead."
     )
-    deterministic_mode: bool = refused(False, "Call `torch.use_deterministic_algorithms(True)` instead.")
+    deterministic_mode: bool = refused(False, "Deterministic kernels; call `torch.use_deterministic_algorithms`.")
     sequence_parallel_size: Count = refused(1, "Sequence parallelism, at a size above 1.", on=above_one)
     data_parallel_size: Count | None = idle(None)
     seq_parallel_communication_data_type: Dtype = idle(torch.float32)
@@ -146,6 +148,7 @@ class ParsedConfig(Section):
             raise ValueError(f"data_types.param_dtype is {stated}, but fp16.enabled and bf16.enabled give {actual}")
         if self.gradient_clipping < 0:
             warn_once(f"gradient_clipping is negative ({self.gradient_clipping}), so gradients are not clipped")
+        if not 0 < self.gradient_clipping < math.inf:
             self.gradient_clipping = 0.0
         if self.optimizer and not self.optimizer.type:
             self.optimizer = None
@@ -188,7 +191,7 @@ class ParsedConfig(Section):
             problems += [_explain(each) for each in error.errors()]
         else:
             problems += [
-                f"{name} = {value!r:.80} is not supported. {text}"
+                f"{name} is {value!r:.80}, which asks for something unsupported: {text}"
                 for name, value, text in self.switched_on(Status.REFUSED)
             ]
         if problems:
@@ -237,7 +240,7 @@ def _explain(error: Any) -> str:
     elif error["type"] == "model_type":
         text = f"must be a section, {{...}}, not {given!r:.80}"
     else:
-        text = f"{error['msg'].replace('Input should', 'must')}, not {given!r:.80}"
+        text = f"{re.sub(', (got|unable) .*', '', error['msg']).replace('Input should', 'must')}, not {given!r:.80}"
     return f"{'.'.join(map(str, path))}: {text}" if path else text
 
 

@@ -17,8 +17,14 @@ def _spelt_right(block: Any) -> Any:
     return block
 
 
+def _block(value: Any) -> Any:
+    if value is not None and not isinstance(value, (Mapping, bool)):
+        raise ValueError(f"must be a section, {{...}}, not {value!r:.80}")
+    return _spelt_right(value)
+
+
 # A section of which only the switch matters, so that its other keys are not listed.
-Block = Annotated[dict[str, Any] | bool | None, BeforeValidator(_spelt_right)]
+Block = Annotated[Any, BeforeValidator(_block)]
 
 
 def is_enabled(block: Any) -> bool:

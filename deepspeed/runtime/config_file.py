@@ -14,8 +14,10 @@ from deepspeed.runtime.config_utils import DeepSpeedConfigError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
 
-# Python's json module writes these words bare. Hjson takes them, with the rest of their line, for a string.
-_NOT_FINITE = re.compile(r"(-?Infinity|NaN)\s*,?\s*((#|//|/\*).*)?")
+# Each pattern matches strings first, so that nothing inside one is touched.
+_STRING = r'("(?:\\.|[^"\\\n])*"?)'
+_COMMENT = re.compile(_STRING + r"|(?:#|//).*|/\*(?s:.*?)(?:\*/|\Z)")
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
 
 
 def read_config(config: Any) -> Any:
@@ -76,31 +78,35 @@ class _Twice:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if isinstance(value, str) and (word := _NOT_FINITE.fullmatch(value)):
-            value = float(word[1])
         result[key] = _Twice if key in result and not key.startswith("_") else value
     return result
 
 
+def _blank(pattern: re.Pattern[str], text: str) -> str:
+    """Put spaces in place of what the pattern finds, so that lines and columns stay."""
+    return pattern.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
+
+
 def _loads(text: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_object)
-    except json.JSONDecodeError as error:
-        strict = error
-    try:
-        config = hjson.loads(text, object_pairs_hook=_object)
-    except hjson.HjsonDecodeError as error:
-        raise _syntax_error(error) from None
-    except (IndexError, ValueError, OverflowError):  # hjson's own slips, as on a comment that is never closed.
-        raise _syntax_error(strict) from None
-    if config == {} and "{" not in text:
+    # JSON comes first: Hjson takes Infinity, or a slip, with the rest of its line for a string, and trips much later.
+    plain = _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
+    if not plain.strip():
         raise DeepSpeedConfigError("is empty")
-    return config
-
-
-def _syntax_error(error: Any) -> DeepSpeedConfigError:
-    reason = error.msg.replace("%r", "").removesuffix(" at")
-    return DeepSpeedConfigError(f"has a syntax error at line {error.lineno}, column {error.colno}: {reason}")
+    try:
+        return json.loads(plain, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        fault = error
+    except ValueError:
+        raise DeepSpeedConfigError("has a number with too many digits") from None
+    try:
+        return hjson.loads(text, object_pairs_hook=_object)
+    except hjson.HjsonDecodeError as error:
+        if not re.match(r'\s*{\s*"', plain):  # Unquoted keys: it was meant as Hjson.
+            fault = error
+    except (IndexError, ValueError, OverflowError):  # hjson's own slips give no position.
+        pass
+    reason = fault.msg.replace(" %r", "").removesuffix(" at")
+    raise DeepSpeedConfigError(f"has a syntax error at line {fault.lineno}, column {fault.colno}: {reason}")
 
 
 def _check(value: Any, path: tuple[Any, ...]) -> None:

@@ -22,9 +22,11 @@ from deepspeed.runtime.config_utils import (
     works,
 )
 
+ClassName = Annotated[str, BeforeValidator(lambda name: name.strip() if isinstance(name, str) else name or "")]
+
 
 class _Recipe(Section):
-    type: str = works("", "The class, by name.")
+    type: ClassName = works("", "The class, by name.")
     params: Arguments = works(dict, "Its keyword arguments.")
 
     @model_validator(mode="after")
@@ -35,12 +37,12 @@ class _Recipe(Section):
 
 
 class OptimizerConfig(_Recipe):
-    type: str = works("", "The optimizer's name, such as `AdamW`.")
+    type: ClassName = works("", "The optimizer's name, such as `AdamW`.")
     legacy_fusion: bool = hint(False)
 
 
 class SchedulerConfig(_Recipe):
-    type: str = works("", "One of the five schedules, or a class of `torch.optim.lr_scheduler`.")
+    type: ClassName = works("", "One of the five schedules, or a class of `torch.optim.lr_scheduler`.")
 
 
 class FP16Config(Section):

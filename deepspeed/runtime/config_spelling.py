@@ -1,6 +1,7 @@
 """Guesses what an unknown name was meant to be."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from deepspeed.runtime.config_utils import Section, Status, key_of
 
 
 def _likeness(typed: str, name: str) -> float:
-    typed, name = (text.strip().lower().replace("-", "_").replace(" ", "_") for text in (typed, name))
+    typed, name = (re.sub(r"\W+", "_", text.lower()).strip("_") for text in (typed, name))
     ratio = difflib.SequenceMatcher(None, typed, name).ratio()
     # One slip costs a short name such as bf16 much of its ratio.
     one_wrong = len(typed) == len(name) > 3 and sum(a != b for a, b in zip(typed, name, strict=True)) == 1
@@ -39,8 +40,13 @@ def meant(root: type[Section], path: tuple[Any, ...], value: Any) -> list[str]:
 
     if misplaced := homes(typed):
         return misplaced
-    if name := closest(typed, sections[where].spellings(), 0.7 if where else 0.82):
+    siblings = sections[where].spellings()
+    if not where and isinstance(value, str) and (str(typed).rpartition("_")[0],) in sections:
+        return []  # A client's own setting, such as checkpoint_dir.
+    if name := closest(typed, siblings, 0.7 if where else 0.82):
         return [".".join((*where, name))]
+    if "params" in siblings:
+        return [".".join((*where, "params", str(typed)))]
     if isinstance(value, Mapping) and value:  # A section under another name is known by its contents.
         fitting = [place for place, names in live.items() if place and names.issuperset(value)]
         if len(fitting) == 1:

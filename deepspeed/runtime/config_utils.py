@@ -82,7 +82,9 @@ class Section(BaseModel):
             return {}
         if not isinstance(given, Mapping):
             return given
-        names, values, spelt = cls.spellings(), {}, {}
+        names = cls.spellings()
+        values: dict[Any, Any] = {}
+        spelt: dict[Any, str] = {}
         for spelling, value in given.items():
             name = names.get(spelling, spelling)
             if str(spelling).startswith("_") or (name in names and is_auto(value)):
