@@ -1,0 +1,150 @@
+"""`deepspeed.checkpointing`: the non-reentrant checkpoint of torch, with named random streams and input offload."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.activation_checkpointing.rng import MODEL_PARALLEL_STREAM, CudaRNGStatesTracker
+from deepspeed.utils.logging import warn_once
+
+# Megatron's distance from the default seed to that of tensor-parallel rank 0; runs repeat only with the same one.
+_SEED_OFFSET = 2718
+
+
+@dataclasses.dataclass
+class _Settings:
+    configured: bool = False
+    in_cpu: bool = False
+    mpu: Any = None
+
+
+_settings = _Settings()
+_tracker = CudaRNGStatesTracker()
+
+
+def configure(
+    mpu_: Any,
+    deepspeed_config: Any = None,
+    partition_activations: bool | None = None,
+    contiguous_checkpointing: bool | None = None,
+    num_checkpoints: int | None = None,
+    checkpoint_in_cpu: bool | None = None,
+    synchronize: bool | None = None,
+    profile: bool | None = None,
+) -> None:
+    """Set up checkpointing for this process. An argument that is given overrides `deepspeed_config`.
+
+    `partition_activations`, `contiguous_checkpointing`, `num_checkpoints` and `synchronize` are hints, as their keys in
+    the config are: they cannot change results, and are not used.
+    """
+    if deepspeed_config is not None:
+        from deepspeed.runtime.config import parse_config  # Loads pydantic, which most callers can do without.
+
+        section = parse_config(deepspeed_config).activation_checkpointing
+        checkpoint_in_cpu = section.cpu_checkpointing if checkpoint_in_cpu is None else checkpoint_in_cpu
+    if profile:
+        warn_once("These config keys report nothing yet: activation_checkpointing.profile")
+    _settings.configured, _settings.in_cpu = True, bool(checkpoint_in_cpu)
+    if mpu_ is not None:
+        _settings.mpu = mpu_
+
+
+def is_configured() -> bool:
+    return _settings.configured
+
+
+def reset() -> None:
+    """Free what checkpoints hold between passes. That is nothing here: all they save belongs to the autograd graph."""
+
+
+def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, keep only its inputs, and call it again in backward.
+
+    As upstream, a list of results comes back as a tuple, and a tuple or list of one as that one result.
+    """
+    result = non_reentrant_checkpoint(function, *args, **kwargs)
+    if type(result) in (list, tuple):
+        return result[0] if len(result) == 1 else tuple(result)
+    return result
+
+
+def non_reentrant_checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Like `checkpoint`, but the result is passed on as it is."""
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    storage: Any = contextlib.nullcontext()
+    if _settings.in_cpu:  # The checkpoint's own hooks cover the call itself, so these see only its inputs.
+        storage = torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host)
+    with storage:
+        call = _RepeatableCall(function, len(args), tuple(kwargs))
+        return torch.utils.checkpoint.checkpoint(call, *args, *kwargs.values(), use_reentrant=False)
+
+
+class _RepeatableCall:
+    """Gives every call the named streams that the first one found; torch restores the default stream.
+
+    It takes keyword arguments by position, so that torch saves their tensors and mistakes none for its own options.
+    """
+
+    def __init__(self, function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> None:
+        self._function, self._positional, self._keywords = function, positional, keywords
+        self._streams: dict[str, torch.Tensor] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        args, kwargs = inputs[: self._positional], dict(zip(self._keywords, inputs[self._positional :], strict=True))
+        present = _tracker.get_states()
+        if self._streams is None:
+            self._streams = present
+            return self._function(*args, **kwargs)
+        _tracker.set_states(self._streams)
+        try:
+            return self._function(*args, **kwargs)
+        finally:  # torch ends a recomputation early by raising.
+            _tracker.set_states(present)
+
+
+def _on_device(tensor: torch.Tensor) -> bool:
+    return tensor.device.type != "cpu"
+
+
+def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
+    # Only activations are freed by the move; masks and weights live on. Other strides could pick other kernels.
+    movable = _on_device(tensor) and tensor.grad_fn is not None and tensor.layout is torch.strided
+    if not movable or torch.empty_like(tensor, device="meta").stride() != tensor.stride():
+        return tensor, None
+    host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor.detach()), tensor.device
+
+
+def _from_host(saved: tuple[torch.Tensor, torch.device | None]) -> torch.Tensor:
+    tensor, device = saved
+    return tensor if device is None else tensor.to(device, non_blocking=True)
+
+
+def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    return _tracker
+
+
+def model_parallel_cuda_manual_seed(seed: int) -> None:
+    """Seed the device's default stream alike on all tensor-parallel ranks, and the tracker's stream apart."""
+    get_accelerator().manual_seed(seed)
+    _tracker.reset()
+    _tracker.add(MODEL_PARALLEL_STREAM, _own_seed(seed))
+
+
+def model_parallel_reconfigure_tp_seed(seed: int) -> None:
+    """Seed only the tracker's stream anew."""
+    with _tracker.fork():
+        get_accelerator().manual_seed(_own_seed(seed))
+
+
+def _own_seed(seed: int) -> int:
+    for name in ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank"):
+        if hasattr(_settings.mpu, name):
+            return seed + _SEED_OFFSET + getattr(_settings.mpu, name)()
+    return seed + _SEED_OFFSET
