@@ -18,6 +18,8 @@ MAX_DEPTH = 50
 _STRING = r'("(?:\\.|[^"\\\n])*"?)'
 _COMMENT = re.compile(_STRING + r"|(?:#|//).*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
+# Hjson takes Python's `False,` or `.5,` for a string, comma and all, and an optimizer would take that string for true.
+_BARE_VALUE = re.compile(r"(True|False|[-+]?[\d.][\d_.eE+-]*)[\s,]*(?:(?:#|//).*)?")
 
 
 def read_config(config: Any) -> Any:
@@ -82,6 +84,14 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def _hjson_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def bare(value: Any) -> Any:
+        found = isinstance(value, str) and _BARE_VALUE.fullmatch(value.strip())
+        return found[1] if found else value
+
+    return _object([(key, bare(value)) for key, value in pairs])
+
+
 def _blank(pattern: re.Pattern[str], text: str) -> str:
     """Put spaces in place of what the pattern finds, so that lines and columns stay."""
     return pattern.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
@@ -99,7 +109,7 @@ def _loads(text: str) -> Any:
     except ValueError:
         raise DeepSpeedConfigError("has a number with too many digits") from None
     try:
-        return hjson.loads(text, object_pairs_hook=_object)
+        return hjson.loads(text, object_pairs_hook=_hjson_object)
     except hjson.HjsonDecodeError as error:
         if not re.match(r'\s*{\s*"', plain):  # Unquoted keys: it was meant as Hjson.
             fault = error

@@ -72,7 +72,9 @@ def is_auto(value: Any) -> bool:
 class Section(BaseModel):
     """One JSON object of the config."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=True, arbitrary_types_allowed=True, use_enum_values=True)
+    model_config = ConfigDict(
+        extra="forbid", defer_build=True, arbitrary_types_allowed=True, use_enum_values=True, protected_namespaces=()
+    )
 
     @model_validator(mode="before")
     @classmethod

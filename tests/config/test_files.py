@@ -51,6 +51,12 @@ def test_every_form_gives_the_same_config(form, tmp_path):
         assert parse_config(source).model_dump() == parse_config(CONFIG).model_dump()
 
 
+def test_python_spellings_keep_their_meaning(tmp_path):
+    text = '{"optimizer": {"type": "Adam", "params": {\n"adam_w_mode": False, # L2\n"lr": .5,\n}}}'
+    (tmp_path / "pasted.json").write_text(text)
+    assert parse_config(tmp_path / "pasted.json").optimizer.params == {"adam_w_mode": False, "lr": 0.5}
+
+
 FAULTS = {
     "is empty": b" // nothing\n",
     "duplicate key: zero_optimization.stage": b'{"zero_optimization": {"stage": 1, "stage": 2}}',
