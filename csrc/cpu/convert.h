@@ -8,10 +8,9 @@
 #include <immintrin.h>
 #endif
 
-#define DS_INLINE static inline __attribute__((always_inline))
+#include "../includes/tensor.h"
 
-/* The codes of DTYPES in deepspeed/ops/native.py. */
-enum { DS_FP32, DS_BF16, DS_FP16 };
+#define DS_INLINE static inline __attribute__((always_inline))
 
 /* Elements converted at once: few enough that all the streams of a kernel stay in flight together. */
 enum { DS_TILE = 64 };
@@ -32,12 +31,10 @@ DS_INLINE float float_of(uint32_t bits)
 
 DS_INLINE float from_bf16(uint16_t half) { return float_of((uint32_t)half << 16); }
 
-DS_INLINE uint16_t to_bf16(float value)
-{
-    uint32_t bits = bits_of(value);
-    uint32_t rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return (value != value ? 0x7fc00000 : rounded) >> 16;
-}
+/* The upper half of the result is the nearest bf16, for any value but NaN. */
+DS_INLINE uint32_t round_upper_half(float value) { return bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1); }
+
+DS_INLINE uint16_t to_bf16(float value) { return (value != value ? 0x7fc00000 : round_upper_half(value)) >> 16; }
 
 #if defined(__F16C__)
 
@@ -70,10 +67,10 @@ DS_INLINE uint16_t to_fp16(float value)
 
 #endif
 
-DS_INLINE void widen(float *restrict out, const uint16_t *restrict in, int dtype, int count)
+DS_INLINE void widen(float *restrict out, const uint16_t *restrict in, int kind, int count)
 {
     int i = 0;
-    if (dtype == DS_BF16) {
+    if (kind == DS_BF16) {
         for (; i < count; i++) out[i] = from_bf16(in[i]);
         return;
     }
@@ -83,10 +80,10 @@ DS_INLINE void widen(float *restrict out, const uint16_t *restrict in, int dtype
     for (; i < count; i++) out[i] = from_fp16(in[i]);
 }
 
-DS_INLINE void narrow(uint16_t *restrict out, const float *restrict in, int dtype, int count)
+DS_INLINE void narrow(uint16_t *restrict out, const float *restrict in, int kind, int count)
 {
     int i = 0;
-    if (dtype == DS_BF16) {
+    if (kind == DS_BF16) {
         for (; i < count; i++) out[i] = to_bf16(in[i]);
         return;
     }
@@ -98,9 +95,19 @@ DS_INLINE void narrow(uint16_t *restrict out, const float *restrict in, int dtyp
 }
 
 /* Elements [start, start + count) as floats: in place if they are, else widened into `scratch`. */
-DS_INLINE const float *as_floats(float *scratch, const void *data, int dtype, int64_t start, int count)
+DS_INLINE const float *as_floats(float *scratch, ds_tensor t, int64_t start, int count)
 {
-    if (dtype == DS_FP32) return (const float *)data + start;
-    widen(scratch, (const uint16_t *)data + start, dtype, count);
+    if (t.kind == DS_FP32) return (const float *)t.data + start;
+    widen(scratch, (const uint16_t *)t.data + start, t.kind, count);
     return scratch;
+}
+
+/* Asks for memory some way past elements [start, start + count). The hardware's own guesses stop at each page. */
+DS_INLINE void prefetch(ds_tensor t, int64_t start, int count)
+{
+    enum { AHEAD = 512, LINE = 64 };
+    if (t.kind == DS_FP32)
+        for (int i = 0; i < 4 * count; i += LINE) __builtin_prefetch((const char *)t.data + 4 * (start + AHEAD) + i);
+    else if (t.kind != DS_ABSENT)
+        for (int i = 0; i < 2 * count; i += LINE) __builtin_prefetch((const char *)t.data + 2 * (start + AHEAD) + i);
 }

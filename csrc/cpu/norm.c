@@ -4,29 +4,24 @@
 
 enum { LANES = 32 }; /* independent sums, so that additions need not wait for each other */
 
-typedef struct {
-    int64_t size;
-    const void *data;
-    int64_t dtype;
-} row;
-
-static double visit(const void *context, const void *tensor, int64_t at, int64_t stop)
+static double visit(const void *context, const void *row, int64_t at, int64_t stop)
 {
     (void)context;
-    const row r = *(const row *)tensor;
+    const ds_tensor t = *(const ds_tensor *)row;
     float scratch[LANES];
     double lanes[LANES] = {0}, total = 0;
     for (; at + LANES <= stop; at += LANES) {
-        const float *values = as_floats(scratch, r.data, r.dtype, at, LANES);
+        prefetch(t, at, LANES);
+        const float *values = as_floats(scratch, t, at, LANES);
         for (int i = 0; i < LANES; i++) lanes[i] += (double)values[i] * values[i];
     }
-    const float *tail = as_floats(scratch, r.data, r.dtype, at, stop - at);
+    const float *tail = as_floats(scratch, t, at, stop - at);
     for (int i = 0; i < stop - at; i++) total += (double)tail[i] * tail[i];
     for (int i = 0; i < LANES; i++) total += lanes[i];
     return total;
 }
 
-int ds_sum_of_squares(const row *rows, int64_t count, int threads, double *total)
+int ds_sum_of_squares(const ds_tensor *rows, int64_t count, int threads, double *total)
 {
     return ds_visit(visit, NULL, rows, sizeof *rows, count, threads, total);
 }

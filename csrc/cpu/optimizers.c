@@ -3,18 +3,10 @@
 #include "convert.h"
 #include "parallel.h"
 
-/* One parameter, as deepspeed/ops/optimizer.py lays it out: eight 64-bit words. */
+/* One parameter: the columns of deepspeed/ops/optimizer.py. An optimizer with one state tensor gives it twice. */
 typedef struct {
-    int64_t size;
-    float *param;
-    const void *grad;
-    int64_t grad_dtype;
-    uint16_t *weight; /* the 16-bit copy, or NULL */
-    int64_t weight_dtype;
-    float *state[2];
+    ds_tensor param, grad, weight, first, second;
 } row;
-
-_Static_assert(sizeof(row) == 64, "pointers must have 64 bits");
 
 /* The caller passes only as many floats as its rule has. */
 typedef struct {
@@ -28,54 +20,69 @@ typedef struct {
 
 typedef enum { ADAM, ADAGRAD, LION } algorithm;
 
-/* A weight that is not its rounded master was edited since the last step, and the edit wins. */
-DS_INLINE void adopt_edits(float *restrict param, const uint16_t *restrict weight, int dtype, int count)
+/* A quick test for the usual case, in which nothing was edited. It may raise a false alarm on NaN. */
+DS_INLINE int may_be_edited(const float *restrict param, const uint16_t *restrict weight, int kind, int count)
 {
+    if (kind == DS_BF16) {
+        uint32_t difference = 0;
+        for (int i = 0; i < count; i++) difference |= (round_upper_half(param[i]) >> 16) ^ weight[i];
+        return difference != 0;
+    }
     uint16_t expected[DS_TILE], difference = 0;
-    narrow(expected, param, dtype, count);
+    narrow(expected, param, kind, count);
     for (int i = 0; i < count; i++) difference |= expected[i] ^ weight[i];
-    if (!difference) return;
+    return difference != 0;
+}
+
+/* A weight that is not its rounded master was edited since the last step, and the edit wins. */
+static void adopt_edits(float *restrict param, const uint16_t *restrict weight, int kind, int count)
+{
+    uint16_t expected[DS_TILE];
     float edited[DS_TILE];
-    widen(edited, weight, dtype, count);
+    narrow(expected, param, kind, count);
+    widen(edited, weight, kind, count);
     for (int i = 0; i < count; i++) param[i] = expected[i] == weight[i] ? param[i] : edited[i];
 }
 
-DS_INLINE void update(algorithm kind, settings s, float *restrict param, const float *restrict grad,
+DS_INLINE void update(algorithm which, settings s, float *restrict param, const float *restrict grad,
                       float *restrict first, float *restrict second, int count)
 {
     for (int i = 0; i < count; i++) {
         float g = grad[i] * s.grad_factor;
-        if (kind == ADAM) param[i] = ds_adam_element(s.adam, param[i], g, first + i, second + i);
-        if (kind == ADAGRAD) param[i] = ds_adagrad_element(s.adagrad, param[i], g, first + i);
-        if (kind == LION) param[i] = ds_lion_element(s.lion, param[i], g, first + i);
+        if (which == ADAM) param[i] = ds_adam_element(s.adam, param[i], g, first + i, second + i);
+        if (which == ADAGRAD) param[i] = ds_adagrad_element(s.adagrad, param[i], g, first + i);
+        if (which == LION) param[i] = ds_lion_element(s.lion, param[i], g, first + i);
     }
 }
 
-DS_INLINE void step_tile(algorithm kind, settings s, row r, int64_t at, int count)
+DS_INLINE void step_tile(algorithm which, settings s, row r, int64_t at, int count)
 {
-    float scratch[DS_TILE];
-    const float *grad = as_floats(scratch, r.grad, r.grad_dtype, at, count);
-    if (r.weight) adopt_edits(r.param + at, r.weight + at, r.weight_dtype, count);
-    update(kind, s, r.param + at, grad, r.state[0] + at, kind == ADAM ? r.state[1] + at : NULL, count);
-    if (r.weight) narrow(r.weight + at, r.param + at, r.weight_dtype, count);
+    prefetch(r.param, at, count), prefetch(r.grad, at, count), prefetch(r.weight, at, count);
+    prefetch(r.first, at, count), prefetch(r.second, at, count);
+    float scratch[DS_TILE], *param = (float *)r.param.data + at;
+    uint16_t *weight = r.weight.kind == DS_ABSENT ? NULL : (uint16_t *)r.weight.data + at;
+    const float *grad = as_floats(scratch, r.grad, at, count);
+    if (weight && may_be_edited(param, weight, r.weight.kind, count)) adopt_edits(param, weight, r.weight.kind, count);
+    update(which, s, param, grad, (float *)r.first.data + at, (float *)r.second.data + at, count);
+    if (weight) narrow(weight, param, r.weight.kind, count);
 }
 
-DS_INLINE double step_range(algorithm kind, const settings *shared, const row *tensor, int64_t at, int64_t stop)
+DS_INLINE double step_range(algorithm which, const settings *shared, const row *tensor, int64_t at, int64_t stop)
 {
     settings s = {.grad_factor = shared->grad_factor}; /* Copies, which no store can alias. */
-    if (kind == ADAM) s.adam = shared->adam;
-    if (kind == ADAGRAD) s.adagrad = shared->adagrad;
-    if (kind == LION) s.lion = shared->lion;
+    if (which == ADAM) s.adam = shared->adam;
+    if (which == ADAGRAD) s.adagrad = shared->adagrad;
+    if (which == LION) s.lion = shared->lion;
     const row r = *tensor;
-    for (; at + DS_TILE <= stop; at += DS_TILE) step_tile(kind, s, r, at, DS_TILE);
-    if (at < stop) step_tile(kind, s, r, at, stop - at);
+    for (; at + DS_TILE <= stop; at += DS_TILE) step_tile(which, s, r, at, DS_TILE);
+    if (at < stop) step_tile(which, s, r, at, stop - at);
     return 0;
 }
 
-#define DS_OPTIMIZER(name, kind)                                                             \
+#define DS_OPTIMIZER(name, which)                                                            \
     static double visit_##name(const void *s, const void *r, int64_t start, int64_t stop)    \
     {                                                                                        \
-        return step_range(kind, s, r, start, stop);                                          \
+        return step_range(which, s, r, start, stop);                                         \
     }                                                                                        \
     int ds_##name(const row *rows, int64_t count, int threads, const settings *s)            \
     {                                                                                        \

@@ -20,24 +20,17 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _on_cpu(tensors: Sequence[Tensor]) -> Tensor:
-    codes = native.DTYPES if native.library() else {}
-    table: list[int] = []
-    total, rest = array("d", [0.0]), 0.0
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            raise ValueError(f"sum_of_squares needs tensors on one device, but got cpu and {tensor.device}")
-        code = codes.get(tensor.dtype)
-        if code is not None and tensor.is_contiguous() and (address := tensor.data_ptr()):
-            table += (tensor.numel(), address, code)
-        elif tensor.numel():
-            rest += _twin(tensor)
-    if table:
-        native.call("ds_sum_of_squares", table, len(table) // 3, total)
+    table, total = native.Table(list(tensors), [native.FP32 | native.BF16 | native.FP16]), array("d", [0.0])
+    if table.has_work:
+        table.run("ds_sum_of_squares", total)
+    rest = sum(_twin(tensors[index]) for index in table.rejected)
     return torch.scalar_tensor(total[0] + rest, dtype=torch.float64, device="cpu")
 
 
 def _twin(tensor: Tensor) -> float:
-    if type(tensor) is Tensor and not tensor.untyped_storage().nbytes():
+    if not tensor.is_cpu:
+        raise ValueError(f"sum_of_squares needs tensors on one device, but got cpu and {tensor.device}")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError("sum_of_squares got a tensor whose storage has been released")
     return sum(piece.double().square().sum().item() for piece in tensor.detach().reshape(-1).split(_SLICE))
 

@@ -3,30 +3,33 @@
 import functools
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from deepspeed.ops import native, twin
+from deepspeed.ops import twin
+from deepspeed.ops.native import ABSENT, BF16, FP16, FP32, Table
 
 Group = dict[str, Any]
 
-_HALF_DTYPES = {dtype: code for dtype, code in native.DTYPES.items() if dtype.itemsize == 2}
-_ROW = 8  # words for each parameter in the table of csrc/cpu/optimizers.c
+# A row of csrc/cpu/optimizers.c: parameter, gradient, 16-bit copy, first state, last state.
+_COLUMNS = (FP32, FP32 | BF16 | FP16, BF16 | FP16 | ABSENT, FP32, FP32)
+_WIDTH = len(_COLUMNS)
 
 
 @dataclass
 class _Plan:
-    """The checked work of one group. Parameters differ in their step count when some went without a gradient."""
+    """The checked work on those parameters of a group that have taken the same number of steps."""
 
     group: Group
-    states: list[dict[str, Any]] = field(default_factory=list)
-    tables: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # by step count
-    twins: dict[tuple[Any, ...], list[twin.Operands]] = field(default_factory=lambda: defaultdict(list))
-    written: list[Tensor] = field(default_factory=list)
+    step: int
+    states: list[dict[str, Any]]
+    table: Table
+    written: list[Tensor]
+    twins: dict[tuple[Any, ...], list[twin.Operands]]  # by device and dtypes
 
 
 class OnePassOptimizer(torch.optim.Optimizer):
@@ -73,63 +76,66 @@ class OnePassOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for plan in [self._plan(group, grads, weights) for group in self.param_groups]:
+        for plan in [plan for group in self.param_groups for plan in self._plans(group, grads, weights)]:
             self._run(plan, -grad_factor if plan.group.get("maximize") else grad_factor)
         return loss
 
-    def _plan(
+    def _plans(
         self, group: Group, grads: Mapping[Tensor, Tensor] | None, weights: Mapping[Tensor, Tensor] | None
-    ) -> _Plan:
+    ) -> Iterator[_Plan]:
         self._check_options(group)
-        plan, all_states = _Plan(group), self.state
-        first, last = self.STATES[0], self.STATES[-1]
-        for param in group["params"]:
+        by_step: dict[int, list[Any]] = defaultdict(list)
+        all_states, first, last = self.state, self.STATES[0], self.STATES[-1]
+        for param in group["params"]:  # The only Python that runs for each parameter: keep it short.
             grad = param.grad if grads is None else grads.get(param)
             if grad is None:
                 continue
-            weight = weights.get(param) if weights else None
             state = all_states[param]
             if type(state.get("step")) is not int or first not in state or last not in state:
                 self._complete_state(group, param, state)
-            plan.states.append(state)
-            row = _kernel_row(param, grad, weight, state[first], state[last])
-            if row and native.library():
-                plan.tables[state["step"] + 1] += row
-                plan.written += (param,) if weight is None else (param, weight)
-            else:
-                self._plan_twin(plan, param, grad, weight)
-        return plan
+            weight = weights.get(param) if weights else None
+            by_step[state["step"]] += (param, grad, weight, state[first], state[last], state)
+        for taken, rows in by_step.items():
+            states = rows[_WIDTH :: _WIDTH + 1]
+            del rows[_WIDTH :: _WIDTH + 1]
+            yield self._plan(group, taken + 1, states, rows)
 
-    def _plan_twin(self, plan: _Plan, param: Tensor, grad: Tensor, weight: Tensor | None) -> None:
-        name, state = type(self).__name__, self.state[param]
-        if not param.is_floating_point():
-            raise TypeError(f"{name} cannot update a parameter of dtype {param.dtype}")
+    def _plan(self, group: Group, step: int, states: list[dict[str, Any]], rows: list[Any]) -> _Plan:
+        table, twins = Table(rows, _COLUMNS), defaultdict(list)
+        for index in table.rejected:
+            param, grad, weight = rows[index * _WIDTH : index * _WIDTH + 3]
+            operands = self._operands(param, grad, weight, states[index])
+            if param.numel():
+                twins[param.device, param.dtype, grad.dtype, None if weight is None else weight.dtype].append(operands)
+        written = rows[::_WIDTH] + [weight for weight in rows[2::_WIDTH] if weight is not None]
+        return _Plan(group, step, states, table, written, twins)
+
+    def _operands(self, param: Tensor, grad: Tensor, weight: Tensor | None, state: dict[str, Any]) -> twin.Operands:
+        name = type(self).__name__
+        if not (param.is_floating_point() and grad.is_floating_point()):
+            raise TypeError(f"{name} cannot update a parameter of {param.dtype} with a gradient of {grad.dtype}")
         if grad.layout is not torch.strided:
             if not self.ACCEPTS_SPARSE:
                 raise TypeError(f"{name} does not support sparse gradients")
             grad = grad.to_dense()
-        if weight is not None and weight.dtype not in _HALF_DTYPES:
+        if weight is not None and weight.dtype not in (torch.bfloat16, torch.float16):
             raise TypeError(f"{name}: the copy of a parameter in `weights` must be bf16 or fp16, not {weight.dtype}")
-        operands = twin.Operands(
+        return twin.Operands(
             _shaped_like(param, param, "data"),
             _shaped_like(param, grad, "gradient"),
             None if weight is None else _shaped_like(param, weight, "16-bit copy"),
             [_shaped_like(param, state[key], key) for key in self.STATES],
         )
-        if param.numel():
-            dtypes = (param.dtype, grad.dtype, None if weight is None else weight.dtype)
-            plan.twins[state["step"] + 1, param.device, dtypes].append(operands)
 
     def _run(self, plan: _Plan, grad_factor: float | Tensor) -> None:
-        for step, table in plan.tables.items():
-            settings = array("f", [float(grad_factor), *self._rule(plan.group, step)])
-            native.call(self.KERNEL, table, len(table) // _ROW, settings)
-        # Autograd cannot see the kernel's writes, and would run a stale graph over the new values.
-        torch.autograd.graph.increment_version(plan.written)
-        for (step, *_), operands in plan.twins.items():
-            twin.run(functools.partial(self._update, plan.group, step), operands, grad_factor)
+        if plan.table.has_work:
+            plan.table.run(self.KERNEL, array("f", [float(grad_factor), *self._rule(plan.group, plan.step)]))
+            # Autograd cannot see the kernel's writes, and would run a stale graph over the new values.
+            torch.autograd.graph.increment_version(plan.written)
+        for operands in plan.twins.values():
+            twin.run(functools.partial(self._update, plan.group, plan.step), operands, grad_factor)
         for state in plan.states:
-            state["step"] += 1
+            state["step"] = plan.step
 
     def _state_dtype(self, param: Tensor) -> torch.dtype:
         return torch.promote_types(param.dtype, torch.float32) if self.fp32_optimizer_states else param.dtype
@@ -151,8 +157,9 @@ class OnePassOptimizer(torch.optim.Optimizer):
         for key in ("amsgrad", "capturable", "differentiable"):
             if group.get(key):
                 raise ValueError(f"{name} does not implement {key}=True; use an optimizer of torch.optim")
-        if "betas" in self.defaults and not (len(group["betas"]) == 2 and all(0 <= b < 1 for b in group["betas"])):
-            raise ValueError(f"{name}: betas must be two numbers in [0, 1), not {group['betas']!r}")
+        betas = group["betas"] if "betas" in self.defaults else (0, 0)
+        if not (isinstance(betas, Collection) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+            raise ValueError(f"{name}: betas must be two numbers in [0, 1), not {betas!r}")
 
     def add_param_group(self, param_group: Group) -> None:
         options = {**self.defaults, **param_group}
@@ -178,34 +185,6 @@ class OnePassOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         options = ("adam_w_mode", "fp32_optimizer_states", "set_grad_none")
         return {**super().__getstate__(), **{key: vars(self)[key] for key in options if key in vars(self)}}
-
-
-def _kernel_row(
-    param: Tensor, grad: Tensor, weight: Tensor | None, first: Tensor, last: Tensor
-) -> tuple[int, ...] | None:
-    """The kernel's description of a parameter, or None unless the kernel can safely take every tensor.
-
-    This runs for each parameter at each step, which is why it is written out flat.
-    """
-    size, grad_code = param.numel(), native.DTYPES.get(grad.dtype)
-    if not (
-        param.is_cpu and grad.is_cpu and first.is_cpu and last.is_cpu
-        and param.dtype is first.dtype is last.dtype is torch.float32
-        and grad_code is not None and grad.layout is torch.strided
-        and size == grad.numel() == first.numel() == last.numel()
-        and param.is_contiguous() and grad.is_contiguous() and first.is_contiguous() and last.is_contiguous()
-    ):  # fmt: skip
-        return None
-    weight_at, weight_code = 0, 0
-    if weight is not None:
-        weight_at, weight_code = weight.data_ptr(), _HALF_DTYPES.get(weight.dtype, 0)
-        if not (weight_code and weight.is_cpu and weight.numel() == size and weight.is_contiguous()):
-            return None
-    param_at, grad_at, first_at, last_at = param.data_ptr(), grad.data_ptr(), first.data_ptr(), last.data_ptr()
-    # A released storage, or a tensor subclass that wraps others, has no address.
-    if size and not (param_at and grad_at and first_at and last_at and (weight_at or weight is None)):
-        return None
-    return size, param_at, grad_at, grad_code, weight_at, weight_code, first_at, last_at
 
 
 def _shaped_like(param: Tensor, tensor: Tensor, role: str) -> Tensor:
