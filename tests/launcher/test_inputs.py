@@ -1,6 +1,9 @@
 """Flags and files, without starting anything."""
 
+import os
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -174,3 +177,16 @@ def test_reports_are_found_wherever_the_stream_is_cut(cuts):
     parts = [splitter.feed(stream[a:b]) for a, b in zip(edges, edges[1:], strict=False)] + [splitter.feed(b"")]
     assert b"".join(output for output, _ in parts) == b"bar\rplain \x1e text\n\xff end\x1e"
     assert [report for _, reports in parts for report in reports] == [{"pid": 5}]
+
+
+@pytest.mark.peer
+def test_every_upstream_flag_is_known(tmp_path, capsys):
+    peer = Path(__file__).resolve().parents[2] / ".venv-peer/bin/deepspeed"
+    if not peer.exists():
+        pytest.skip("needs upstream in .venv-peer")
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    theirs = subprocess.run([peer, "--help"], cwd=tmp_path, env=env, capture_output=True, text=True, check=True).stdout
+    with pytest.raises(SystemExit):
+        parse_args(["--help"])
+    flags = lambda text: set(re.findall(r"(?:^  |, )(--?\w+)", text, re.MULTILINE))
+    assert flags(theirs) - flags(capsys.readouterr().out) == {"--autotuning"}
