@@ -1,1 +1,23 @@
-"""An independent, drop-in implementation of DeepSpeed."""
+"""An independent, drop-in implementation of DeepSpeed. Nothing heavy loads until it is used."""
+
+from ._lazy import lazy_names
+from ._version import __version__
+
+version = __version__
+__version_major__, __version_minor__, __version_patch__ = map(int, __version__.partition("+")[0].split("."))
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        ".accelerator": "get_accelerator",
+        ".comm": "init_distributed",
+        ".runtime.arguments": "add_config_arguments",
+        ".runtime.config": "DeepSpeedConfig DeepSpeedConfigError",
+        ".runtime.dataloader": "DeepSpeedDataLoader",
+        ".runtime.engine": "DeepSpeedEngine",
+        ".runtime.base_optimizer": "DeepSpeedOptimizer",
+        ".runtime.initialize": "initialize",
+        ".utils.init_on_device": "OnDevice",
+        ".utils.logging": "logger log_dist",
+    },
+)

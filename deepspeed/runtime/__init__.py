@@ -1,1 +1,5 @@
 """The training runtime."""
+
+from deepspeed._lazy import lazy_names
+
+__getattr__, __dir__ = lazy_names(__name__, {".base_optimizer": "DeepSpeedOptimizer"})

@@ -1,1 +1,18 @@
 """Helpers that clients import."""
+
+from deepspeed._lazy import lazy_names
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "..runtime.dataloader": "RepeatingLoader",
+        ".init_on_device": "OnDevice",
+        ".logging": "log_dist logger set_log_level_from_string",
+        ".tensor_fragment": """safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state
+            safe_get_local_fp32_param safe_get_local_grad safe_get_local_optimizer_state safe_set_full_fp32_param
+            safe_set_full_grad safe_set_full_optimizer_state safe_set_local_fp32_param safe_set_local_grad
+            safe_set_local_optimizer_state safe_update_full_grad_vectorized""",
+        ".leaf_modules": """get_z3_leaf_modules set_z3_leaf_module set_z3_leaf_modules set_z3_leaf_modules_by_name
+            set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module""",
+    },
+)

@@ -1,1 +1,14 @@
-"""ZeRO: the sharding core."""
+"""ZeRO: the sharding core. docs/architecture.md is its map."""
+
+from deepspeed._lazy import lazy_names
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        ".partition_parameters": "Init GatheredParameters ZeroParamStatus gather_rows register_external_parameter "
+        "unwrap_model_for_generation",
+        ".parameter_offload": "DeepSpeedZeRoOffload",
+        ".pretrained": "load_pretrained",
+        ".tiling": "TiledLinear TiledLinearReturnBias",
+    },
+)

@@ -1,0 +1,24 @@
+"""Packages name their contents here and load them on first use, so that `import deepspeed` is quick."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_names(package: str, sources: dict[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`. `sources` maps a module to the names in it; submodules load too."""
+    homes = {name: module for module, names in sources.items() for name in names.split()}
+
+    def load(name: str) -> Any:
+        if name in homes:
+            value = getattr(importlib.import_module(homes[name], package), name)
+        elif name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{package}.{name}"):
+            value = importlib.import_module(f"{package}.{name}")
+        else:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        setattr(sys.modules[package], name, value)
+        return value
+
+    return load, lambda: sorted({*vars(sys.modules[package]), *homes})

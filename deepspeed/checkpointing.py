@@ -1,0 +1,7 @@
+"""`deepspeed.checkpointing` is `deepspeed.runtime.activation_checkpointing.checkpointing`."""
+
+import sys
+
+from deepspeed.runtime.activation_checkpointing import checkpointing
+
+sys.modules[__name__] = checkpointing

@@ -1,0 +1,120 @@
+"""Small messages between the hosts of a group. They never touch a device, so they never stall one."""
+
+import collections
+import contextlib
+import itertools
+import pickle
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deepspeed.comm import get_world_group
+from deepspeed.utils.torch_internals import default_store, group_timeout
+
+_ROLL_CALL_SECONDS = 2.0
+_shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, HostGroup]" = weakref.WeakKeyDictionary()
+_made: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter]" = weakref.WeakKeyDictionary()
+
+
+class RanksOutOfStep(RuntimeError):
+    """The ranks cannot go on together: one has died, is late, or is doing something else."""
+
+
+def by_rank(places: Iterable[tuple[int, str]]) -> str:
+    """One line for each run of ranks that are at the same place."""
+    lines = []
+    for place, run in itertools.groupby(places, key=lambda pair: pair[1]):
+        ranks = [rank for rank, _ in run]
+        who = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+        lines.append(f"\n  {who}: {place}")
+    return "".join(lines)
+
+
+class HostGroup:
+    """A gloo twin of a process group. Making one is collective, but among the members only."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        group = group or get_world_group()
+        self.rank, self.size = group.rank(), group.size()
+        self.ranks = dist.get_process_group_ranks(group)
+        self.timeout = group_timeout(group)
+        # Where this rank is, and where all were last together. Only an error needs the words.
+        self.whereabouts: Callable[[], tuple[str, str]] = lambda: ("waiting for the other ranks", "the start")
+        self.failure: RanksOutOfStep | None = None
+        made = _made.setdefault(get_world_group(), collections.Counter())
+        made[group.group_name] += 1
+        prefix = f"deepspeed/{group.group_name}/{self.ranks[0]}/{made[group.group_name]}"
+        self._store = dist.PrefixStore(prefix, default_store())
+        # torch's fake backend simulates one rank of many, whose peers always agree with it.
+        self.alone = self.size == 1 or dist.get_backend(group) == "fake"
+        if not self.alone:
+            self._gloo: Any = dist.ProcessGroupGloo(self._store, self.rank, self.size, self.timeout)
+
+    def unanimous(self, digest: int) -> bool:
+        """Whether every rank gave the same 63-bit number, in log2(size) rounds."""
+        extremes = torch.tensor([digest, -digest], device="cpu")
+        heard, distance = torch.empty_like(extremes), 1
+        while distance < self.size and not self.alone:
+            self._wait(
+                lambda distance=distance, extremes=extremes: [  # type: ignore[misc]
+                    self._gloo.recv([heard], (self.rank - distance) % self.size, distance),
+                    self._gloo.send([extremes], (self.rank + distance) % self.size, distance),
+                ]
+            )
+            extremes, distance = torch.maximum(extremes, heard), 2 * distance
+        return extremes.tolist() == [digest, -digest]
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in rank order."""
+        if self.alone:
+            return [value] * self.size
+        message = pickle.dumps(value)
+        lengths = self._all_gather(torch.tensor([len(message)], device="cpu")).flatten().tolist()
+        padded = torch.frombuffer(bytearray(message.ljust(max(lengths), b"\0")), dtype=torch.uint8)
+        return [pickle.loads(row.numpy().tobytes()) for row in self._all_gather(padded)]
+
+    def _all_gather(self, mine: torch.Tensor) -> torch.Tensor:
+        rows = mine.new_empty(self.size, len(mine))
+        self._wait(lambda: [self._gloo.allgather([list(rows)], [mine])])
+        return rows
+
+    def _wait(self, start: Callable[[], list[Any]]) -> None:
+        if self.failure:
+            raise self.failure
+        try:
+            for work in start():
+                work.wait()
+        except RuntimeError as error:
+            raise self.roll_call(error) from error
+
+    def roll_call(self, cause: Exception) -> RanksOutOfStep:
+        """After a wait has failed: say where this rank is, hear the others, and return the error to raise."""
+        if self.failure:
+            return self.failure
+        here, last = self.whereabouts()
+        answers = {self.rank: here}
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        with contextlib.suppress(RuntimeError):  # The store may have died with its rank.
+            self._store.set(f"where/{self.rank}", here)
+            while len(answers) < self.size and time.monotonic() < deadline:
+                time.sleep(0.05)
+                for rank in set(range(self.size)) - set(answers):
+                    if self._store.check([f"where/{rank}"]):
+                        answers[rank] = self._store.get(f"where/{rank}").decode()
+        silent = f"no answer: it has died, or is in the program's own code, some time after {last}"
+        places = by_rank((self.ranks[rank], answers.get(rank, silent)) for rank in range(self.size))
+        timeout = f"{self.timeout.total_seconds():g} s"
+        self.failure = RanksOutOfStep(f"a rank has died, or did not arrive within {timeout}:{places}\nCause: {cause}")
+        return self.failure
+
+
+def host_group(group: dist.ProcessGroup | None = None) -> HostGroup:
+    """The host group that all users of `group` share, on the main thread."""
+    group = group or get_world_group()
+    if group not in _shared:
+        _shared[group] = HostGroup(group)
+    return _shared[group]

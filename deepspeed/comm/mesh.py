@@ -1,0 +1,92 @@
+"""Unix sockets between every two ranks of one host: waits that sleep, and that end when a peer does."""
+
+import contextlib
+import os
+import secrets
+import select
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Sequence
+
+from .host import HostGroup
+
+# A peer is usually a moment behind, and waking from a sleep takes longer than that.
+_SPIN_SECONDS = 0.003
+_LONGEST_MESSAGE = 4096
+_open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A data loader's worker must not keep its dead parent's end open."""
+    for link in list(_open):
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+def _socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+class Mesh:
+    def __init__(self, host: HostGroup, links: dict[int, socket.socket]) -> None:
+        self._host, self._links = host, dict(sorted(links.items()))
+        self._polls = {peer: select.poll() for peer in links}
+        for peer, link in links.items():
+            link.setblocking(True)
+            self._polls[peer].register(link, select.POLLIN)
+            _open.add(link)
+            weakref.finalize(self, link.close)
+
+    @classmethod
+    def connect(cls, host: HostGroup) -> "Mesh | None":
+        """Collective. None unless every rank can reach every other, which proves that they share a host."""
+        links: dict[int, socket.socket] = {}
+        with _socket() as listener:
+            address = f"\0deepspeed-{secrets.token_hex(16)}"  # An abstract name leaves nothing on disk.
+            listener.bind(address)
+            listener.listen(host.size)
+            listener.settimeout(host.timeout.total_seconds())
+            addresses = host.exchange((address, os.getuid()))
+            with contextlib.suppress(OSError):
+                for peer in range(host.rank):
+                    link = _socket()
+                    link.connect(addresses[peer][0])
+                    link.send(struct.pack("q", host.rank))
+                    links[peer] = link
+            if not all(host.exchange(len(links) == host.rank and addresses[0][1] == os.getuid())):
+                return None
+            while len(links) < host.size - 1:
+                link, _ = listener.accept()
+                _, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                if user == os.getuid():
+                    links[struct.unpack("q", link.recv(8))[0]] = link
+        return cls(host, links)
+
+    def swap(self, message: bytes, files: Sequence[int] = ()) -> dict[int, tuple[bytes, list[int]]]:
+        """Send a message and open files to every peer, and return each peer's."""
+        if self._host.failure:
+            raise self._host.failure
+        try:
+            for link in self._links.values():
+                socket.send_fds(link, [message], files) if files else link.send(message)
+            return {peer: self._receive(peer) for peer in self._links}
+        except OSError as error:
+            for link in self._links.values():
+                link.close()  # Wakes the peers that wait for this rank, so that they answer the roll call.
+            raise self._host.roll_call(error) from error
+
+    def _receive(self, peer: int) -> tuple[bytes, list[int]]:
+        poll, patience = self._polls[peer].poll, time.monotonic() + _SPIN_SECONDS
+        while not poll(0):
+            if time.monotonic() < patience:
+                os.sched_yield()
+            elif not poll(1000 * self._host.timeout.total_seconds()):
+                raise TimeoutError(f"nothing came from rank {self._host.ranks[peer]}")
+        message, files, _, _ = socket.recv_fds(self._links[peer], _LONGEST_MESSAGE, 1)
+        if not message:
+            raise ConnectionResetError(f"rank {self._host.ranks[peer]} closed its connection")
+        return message, files

@@ -1,0 +1,148 @@
+"""The transport for CPU ranks on one host: each rank reads what it needs straight from its peers' buffers.
+
+Segments are anonymous files (memfd), so they vanish with their processes and the size of /dev/shm does not matter.
+A CPU has no copy engine to overlap with, so every operation is over when it returns.
+"""
+
+import contextlib
+import itertools
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from .host import RanksOutOfStep
+from .mesh import Mesh
+from .pool import Pool
+from .transport import DirectTransport, Pending, as_bytes, sum_into
+
+_STAGE_BYTES = 1 << 22
+
+
+@dataclass
+class _Segment:
+    number: int
+    file: int | None  # Open until the peers have been sent it.
+
+
+class SharedMemoryTransport(DirectTransport):
+    def __init__(self, group: dist.ProcessGroup, mesh: Mesh) -> None:
+        super().__init__(group, torch.device("cpu"))
+        self._mesh = mesh
+        self._numbers = itertools.count()
+        self._own: dict[int, _Segment] = {}  # By address.
+        self._freed: list[int] = []  # Numbers that the peers have yet to unmap.
+        self._mapped: dict[tuple[int, int], torch.UntypedStorage] = {}  # By peer and number.
+        self.pool = Pool(self._allocate)
+        self._stage = self._allocate(_STAGE_BYTES)  # Memory that is not shared passes through here, piece by piece.
+
+    def unanimous(self, digest: int) -> bool:
+        message = struct.pack("q", digest)
+        return all(theirs == message for theirs, _ in self._mesh.swap(message).values())
+
+    def all_gather(self, buffer: torch.Tensor) -> Pending:
+        raw = as_bytes(buffer)
+        width = len(raw) // self.size
+        for start, stop in self._pieces(width):
+            with self._showing(self.chunk(raw)[start:stop]) as theirs:
+                for peer, piece in theirs.items():
+                    self.chunk(raw, peer)[start:stop].copy_(piece)
+        return Pending()
+
+    def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
+        rows = buffer.view(self.size, len(out))
+        for start, stop in self._pieces(len(out), self.size * buffer.itemsize):
+            with self._showing(rows[:, start:stop]) as theirs:
+                others = [piece[self.rank] for piece in theirs.values()]
+                sum_into(out[start:stop], rows[self.rank, start:stop], others, add)
+        return Pending()
+
+    def all_reduce(self, buffer: torch.Tensor) -> Pending:
+        flat = buffer.view(-1)
+        for start, stop in self._pieces(len(flat), flat.itemsize):
+            piece = flat[start:stop]
+            with self._showing(piece) as theirs:
+                # Each sum is made on one rank and copied from there, so all ranks get the same bits.
+                own = piece.tensor_split(self.size)[self.rank]
+                for other in theirs.values():
+                    own.add_(other.tensor_split(self.size)[self.rank])
+            with self._showing(piece) as theirs:
+                for peer, other in theirs.items():
+                    piece.tensor_split(self.size)[peer].copy_(other.tensor_split(self.size)[peer])
+        return Pending()
+
+    def broadcast(self, buffer: torch.Tensor, source: int) -> Pending:
+        raw = as_bytes(buffer)
+        return self._copy_from(source, raw, 0, len(raw))
+
+    def scatter(self, buffer: torch.Tensor, source: int) -> Pending:
+        raw = as_bytes(buffer)
+        width = len(raw) // self.size
+        return self._copy_from(source, raw, self.rank * width, (self.rank + 1) * width)
+
+    def _copy_from(self, source: int, raw: torch.Tensor, first: int, last: int) -> Pending:
+        for start, stop in self._pieces(len(raw)):
+            with self._showing(raw[start:stop], needed=self.rank == source) as theirs:
+                low, high = max(first, start), min(last, stop)
+                if self.rank != source and low < high:
+                    raw[low:high].copy_(theirs[source][low - start : high - start])
+        return Pending()
+
+    @staticmethod
+    def _pieces(count: int, bytes_each: int = 1) -> list[tuple[int, int]]:
+        """Ranges that fit the stage. A rank cannot know whether its peers need theirs, so all cut alike."""
+        step = _STAGE_BYTES // bytes_each
+        return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+    @contextlib.contextmanager
+    def _showing(self, piece: torch.Tensor, needed: bool = True) -> Iterator[dict[int, torch.Tensor]]:
+        """Show `piece` to the peers for the length of the block, and see theirs."""
+        if piece.untyped_storage().data_ptr() not in self._own:
+            staged = piece.new_empty(0).set_(self._stage, 0, piece.shape)
+            piece = staged.copy_(piece) if needed else staged
+        segment = self._own[piece.untyped_storage().data_ptr()]
+        files, segment.file = [] if segment.file is None else [segment.file], None
+        freed, self._freed[:256] = self._freed[:256], []
+        fields = [piece.nbytes, segment.number, piece.storage_offset(), piece.stride(0), *freed]
+        messages = self._mesh.swap(struct.pack(f"{len(fields)}q", *fields), files)
+        for file in files:
+            os.close(file)
+        yield {peer: self._view(peer, piece, *message) for peer, message in messages.items()}
+        self._mesh.swap(b"read")
+
+    def _view(self, peer: int, like: torch.Tensor, message: bytes, files: list[int]) -> torch.Tensor:
+        fields = struct.unpack_from(f"{len(message) // 8}q", message)
+        if len(fields) < 4 or fields[0] != like.nbytes:
+            raise RanksOutOfStep(f"rank {self.host.ranks[peer]} is in another collective than this rank")
+        _, number, offset, stride, *freed = fields
+        for gone in freed:
+            self._mapped.pop((peer, gone), None)
+        for file in files:
+            self._mapped[peer, number] = _map(file)
+            os.close(file)
+        return like.new_empty(0).set_(self._mapped[peer, number], offset, like.shape, (stride, 1)[: like.dim()])
+
+    def _allocate(self, nbytes: int) -> torch.UntypedStorage:
+        file = os.memfd_create("deepspeed")
+        os.ftruncate(file, nbytes)
+        storage = _map(file)
+        self._own[storage.data_ptr()] = _Segment(next(self._numbers), file)
+        weakref.finalize(storage, _forget, self._own, self._freed, storage.data_ptr())
+        return storage
+
+
+def _map(file: int) -> torch.UntypedStorage:
+    return torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8).untyped_storage()
+
+
+def _forget(own: dict[int, _Segment], freed: list[int], address: int) -> None:
+    segment = own.pop(address)
+    if segment.file is None:
+        freed.append(segment.number)
+    else:
+        os.close(segment.file)

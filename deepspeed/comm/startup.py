@@ -1,0 +1,69 @@
+"""Starts torch's default process group, however the process was launched."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils.logging import logger
+
+from .discovery import discover_rank
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: datetime.timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Start the default group unless it is running. A process that no launcher started is a group of one.
+
+    `timeout` bounds every wait for another rank. It defaults to DEEPSPEED_TIMEOUT minutes, or else to 30.
+    """
+    if dist.is_initialized():
+        return
+    if dist_init_required is False:
+        raise RuntimeError("dist_init_required is False, but torch.distributed has not been initialised")
+    if auto_mpi_discovery and init_method is None:
+        discover_rank(distributed_port)
+    rank = rank if rank >= 0 else int(os.environ.get("RANK", -1))
+    world_size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
+    if rank < 0 and world_size > 1:
+        raise RuntimeError(f"the world size is {world_size}, but RANK is not set; start the script with `deepspeed`")
+    alone = world_size == 1 and init_method is None and "MASTER_ADDR" not in os.environ
+    if not alone:
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    if world_size == 1:  # Clients read these.
+        for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
+            os.environ.setdefault(name, value)
+    backend = dist_backend or get_accelerator().communication_backend_name()
+    select_device()
+    dist.init_process_group(
+        backend,
+        init_method=init_method,
+        store=dist.HashStore() if alone else None,
+        timeout=timeout or datetime.timedelta(minutes=float(os.environ.get("DEEPSPEED_TIMEOUT", 30))),
+        rank=max(rank, 0),
+        world_size=world_size,
+    )
+    if verbose:
+        logger.debug("rank %d of %d started on %s", dist.get_rank(), world_size, backend)
+
+
+def select_device(index: int | None = None) -> torch.device:
+    """Make this rank's device current and return it: `index`, else the one that is chosen, else LOCAL_RANK's."""
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cpu":
+        return torch.device("cpu")
+    if index is None:
+        # The remainder serves ranks that each see one GPU, and gloo ranks that share one.
+        index = accelerator.current_device() or int(os.environ.get("LOCAL_RANK", 0)) % accelerator.device_count()
+    accelerator.set_device(index)
+    return torch.device(accelerator.device_name(index))

@@ -1,0 +1,171 @@
+"""Moves the sharding core's buffers over torch.distributed.
+
+Every operation works in place on a flat buffer whose r-th equal chunk belongs to rank r. All ranks issue the same
+operations in the same order.
+
+No stream appears here. An asynchronous NCCL collective runs on the process group's own stream, after the work that
+the current stream held when it was issued, and `wait()` makes the current stream wait, not the host. A `Pending`
+holds its buffers until then, so the allocator cannot reuse them early.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from deepspeed import comm
+
+from .host import HostGroup, host_group
+from .pool import Pool
+
+_TAG = 0x5A3  # Keeps these messages apart from the program's own, which default to tag 0.
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Backends know few dtypes, and a copy needs none."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+def deliver(total: torch.Tensor, out: torch.Tensor, add: bool) -> None:
+    if add:
+        out.add_(total.to(out.device))
+    else:
+        out.copy_(total)
+
+
+def sum_into(out: torch.Tensor, own: torch.Tensor, others: Sequence[torch.Tensor], add: bool) -> None:
+    """out (+)= own + others, in the fewest passes. `own` is scratch."""
+    direct = bool(others) and not add and out.dtype == own.dtype
+    for other in others[:-1] if direct else others:
+        own.add_(other)
+    if direct:
+        torch.add(own, others[-1], out=out)
+    else:
+        deliver(own, out, add)
+
+
+class Pending:
+    """An operation in flight, together with the buffers that it needs."""
+
+    def __init__(self, finish: Callable[[], None] | None = None) -> None:
+        self._finish = finish
+
+    def wait(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
+
+
+class Transport:
+    """The backend's own collectives. This is the path for NCCL."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.host: HostGroup = host_group(group)
+        self.rank, self.size = self.host.rank, self.host.size
+        self.pool = Pool()
+
+    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """A short-lived buffer, of the kind that this transport moves fastest."""
+        if self.device.type == "cpu":
+            return self.pool.empty(numel, dtype)
+        return torch.empty(numel, dtype=dtype, device=self.device)
+
+    def chunk(self, buffer: torch.Tensor, rank: int | None = None) -> torch.Tensor:
+        width = len(buffer) // self.size
+        return buffer.narrow(0, width * (self.rank if rank is None else rank), width)
+
+    def unanimous(self, digest: int) -> bool:
+        return self.host.unanimous(digest)
+
+    def all_gather(self, buffer: torch.Tensor) -> Pending:
+        """Fill in the other ranks' chunks."""
+        raw = as_bytes(buffer)
+        return self._issue(lambda: [comm.all_gather_into_tensor(raw, self.chunk(raw), self.group, async_op=True)])
+
+    def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
+        """Store or add in `out`, of any dtype and device, the sum of this rank's chunk. `buffer` is spent."""
+        direct = not add and (out.dtype, out.device) == (buffer.dtype, buffer.device)
+        total = out if direct else self.chunk(buffer)
+        return self._issue(
+            lambda: [comm.reduce_scatter_tensor(total, buffer, group=self.group, async_op=True)],
+            None if direct else lambda: deliver(total, out, add),
+        )
+
+    def all_reduce(self, buffer: torch.Tensor) -> Pending:
+        return self._issue(lambda: [dist.all_reduce(buffer, group=self.group, async_op=True)])
+
+    def broadcast(self, buffer: torch.Tensor, source: int) -> Pending:
+        raw, sender = as_bytes(buffer), self.host.ranks[source]
+        return self._issue(lambda: [dist.broadcast(raw, sender, self.group, async_op=True)])
+
+    def scatter(self, buffer: torch.Tensor, source: int) -> Pending:
+        """Fill in this rank's chunk from the source's buffer. The other chunks may change too."""
+        return self.broadcast(buffer, source)
+
+    def merge(self, buffer: torch.Tensor) -> Pending:
+        """Join buffers that are zero wherever another rank's is not. As bytes, the sum is exact in any dtype."""
+        return self.all_reduce(as_bytes(buffer))
+
+    def _issue(self, start: Callable[[], list[Any]], then: Callable[[], None] | None = None) -> Pending:
+        with self._explained():
+            works = start()
+
+        def finish(keep: object = start) -> None:
+            with self._explained():
+                for work in works:
+                    work.wait()
+            if then:
+                then()
+
+        return Pending(finish)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise self.host.roll_call(error) from error
+
+
+class DirectTransport(Transport):
+    """Sends and receives into place. Gloo's own reduce-scatter is a whole all-reduce, and its all-gather copies."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self.peers = [rank for rank in range(self.size) if rank != self.rank]
+
+    def all_gather(self, buffer: torch.Tensor) -> Pending:
+        raw = as_bytes(buffer)
+        return self._swap({peer: self.chunk(raw) for peer in self.peers}, self._chunks(raw))
+
+    def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
+        own = self.chunk(buffer)
+        inbox = self.empty(len(own) * len(self.peers), own.dtype).view(len(self.peers), len(own)).unbind()
+        receives = dict(zip(self.peers, inbox, strict=True))
+        return self._swap(self._chunks(buffer), receives, lambda: sum_into(out, own, inbox, add))
+
+    def scatter(self, buffer: torch.Tensor, source: int) -> Pending:
+        raw = as_bytes(buffer)
+        return self._swap(self._chunks(raw), {}) if source == self.rank else self._swap({}, {source: self.chunk(raw)})
+
+    def _chunks(self, buffer: torch.Tensor) -> dict[int, torch.Tensor]:
+        return {peer: self.chunk(buffer, peer) for peer in self.peers}
+
+    def _swap(
+        self,
+        sends: dict[int, torch.Tensor],
+        receives: dict[int, torch.Tensor],
+        then: Callable[[], None] | None = None,
+    ) -> Pending:
+        operations = [
+            dist.P2POp(operation, tensor, self.host.ranks[peer], self.group, _TAG)
+            for operation, tensors in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in tensors.items()
+            if len(tensor)
+        ]
+        return self._issue(lambda: dist.batch_isend_irecv(operations) if operations else [], then)

@@ -1,0 +1,105 @@
+"""What `initialize` returns in place of the client's optimizer: a view of it, and of the update around it.
+
+Lightning subclasses this without running the constructor and forwards unknown attributes, so all state is in `_updater`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from deepspeed.runtime.zero.update import Updater
+
+
+class DeepSpeedOptimizer:
+    def __init__(self, updater: Updater) -> None:
+        self._updater = updater
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._updater.optimizer
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self._updater.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._updater.optimizer.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        return self._updater.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._updater.optimizer.state = state
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self._updater.optimizer.defaults
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the last update was skipped."""
+        return self._updater.overflow
+
+    @property
+    def loss_scaler(self) -> LossScaler:
+        return self._updater.scaler
+
+    @property
+    def cur_scale(self) -> float:
+        return self._updater.scaler.cur_scale
+
+    loss_scale = cur_scale
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self._updater.scaler.dynamic
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._updater.optimizer.add_param_group(param_group)
+
+    def check_overflow(self) -> bool:
+        """Collective. Whether the gradients so far would make the update be skipped."""
+        updater = self._updater
+        updater.settle("check_overflow()")
+        updater.overflow = not math.isfinite(updater.global_norm(updater.model.reducer.gradients()))
+        return updater.overflow
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._updater.zero_grad()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        """Update at once. `engine.step()` also counts micro-batches and steps the scheduler."""
+        if closure is not None:
+            raise NotImplementedError("the engine's optimizer takes no closure; call engine.backward(), then step")
+        self._updater.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part, for the same layout only. `engine.save_checkpoint` resumes anywhere."""
+        updater = self._updater
+        updater.adopt_edits()
+        return {
+            "optimizer_state_dict": updater.optimizer.state_dict(),
+            "masters": {slot.name: master.detach() for slot, master in updater.masters.items()},
+            "ranges": self._ranges(),
+            "loss_scaler": updater.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Masters come back only where they round to the weights, so load the model's weights as well."""
+        updater = self._updater
+        if not isinstance(state_dict, dict) or state_dict.get("ranges") != self._ranges():
+            raise ValueError("this state is not from this rank in this layout; use engine.load_checkpoint() instead")
+        updater.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        updater.scaler.load_state_dict(state_dict["loss_scaler"])
+        for slot, master in updater.masters.items():
+            if master.dtype != slot.dtype:
+                master.detach().copy_(state_dict["masters"][slot.name])
+
+    def _ranges(self) -> dict[str, list[int]]:
+        return {slot.name: [slot.start, slot.stop] for slot in self._updater.masters}

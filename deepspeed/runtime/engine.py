@@ -1,0 +1,336 @@
+"""The engine sequences forward, backward and step. The work is done in zero/ and checkpoint/."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DistributedSampler
+
+from deepspeed.checkpoint import consolidate, loading, saving
+from deepspeed.comm import get_local_rank, init_distributed
+from deepspeed.comm.startup import select_device
+from deepspeed.utils import groups
+from deepspeed.utils.logging import log_dist, warn_once
+
+from . import summary
+from .config import DeepSpeedConfig
+from .dataloader import DeepSpeedDataLoader
+from .lr_schedules import build_scheduler
+from .optimizers import build_optimizer, client_view
+from .queries import Queries
+from .zero.model import ShardedModel
+from .zero.parameter_offload import DeepSpeedZeRoOffload
+from .zero.schedule import schedule_for
+from .zero.stage3 import Stage3Model
+from .zero.update import Updater
+from .zero.utils import check_shardable
+
+Path = str | os.PathLike
+
+
+def autocast_if_enabled(engine: "DeepSpeedEngine") -> contextlib.AbstractContextManager:
+    dtype = engine.torch_autocast_dtype()
+    return torch.autocast(engine.device.type, dtype) if dtype else contextlib.nullcontext()
+
+
+class DeepSpeedEngine(Queries, nn.Module):
+    """Made by `deepspeed.initialize`. Attributes that it lacks are looked up on `module`."""
+
+    def __init__(
+        self,
+        args: Any,
+        model: nn.Module,
+        optimizer: Any = None,
+        model_parameters: Any = None,
+        training_data: Any = None,
+        lr_scheduler: Any = None,
+        mpu: Any = None,
+        dist_init_required: bool | None = None,
+        collate_fn: Callable[..., Any] | None = None,
+        config: Any = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(model, DeepSpeedEngine):
+            raise TypeError("this model is already an engine; pass its `.module` to wrap it again")
+        init_distributed(dist_init_required=dist_init_required)
+        self.module, self.mpu, self.collate_fn = model, mpu, collate_fn
+        groups.mpu = mpu
+        self.data_parallel_group = groups.data_parallel_group(mpu)
+        self.global_rank, self.world_size, self.local_rank = dist.get_rank(), dist.get_world_size(), get_local_rank()
+        self.dp_world_size, self.mp_world_size = (
+            self.data_parallel_group.size(),
+            groups._get_model_parallel_world_size(),
+        )
+        self._config = DeepSpeedConfig(config, mpu, self.dp_world_size)
+        self.config = self._config.raw
+        self.device = select_device(getattr(args, "device_rank", None))
+        self.global_steps = self.global_samples = self.skipped_steps = 0
+        self._step_applied = self.is_compiled = False
+
+        self.basic_optimizer = self._make_optimizer(optimizer, model_parameters)
+        self._shard()
+        self.lr_scheduler = self._make_scheduler(lr_scheduler)
+        self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
+        log_dist(summary.describe(self), [0])
+
+    def _make_optimizer(self, given: Any, params: Any) -> torch.optim.Optimizer | None:
+        zero = self._config.zero_config
+        if given is None and self._config.optimizer is None:
+            return None
+        if hasattr(given, "param_groups"):
+            optimizer = given
+        else:
+            params = list(self.module.parameters() if params is None else params)
+            if given is None and not params:  # Lightning's way to ask for an evaluation engine.
+                return None
+            on_host = self.device.type == "cpu" or bool(zero.stage and zero.offload_optimizer)
+            optimizer = given(params) if given else build_optimizer(self._config, params, on_host)
+        if zero.stage:
+            check_shardable(optimizer, self._config.zero_allow_untested_optimizer)
+        return optimizer
+
+    def _shard(self) -> None:
+        zero = self._config.zero_config
+        for key, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
+            if getattr(zero, key) and zero.stage < lowest:
+                warn_once(f"zero_optimization.{key} has no effect below stage {lowest}")
+        for module in self.module.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer.device != self.device and not buffer.is_meta:
+                    module._buffers[name] = buffer.to(self.device)
+        schedule, optimizer = schedule_for(self.data_parallel_group, self.device), self.basic_optimizer
+        kind = Stage3Model if zero.stage == 3 else ShardedModel
+        self.sharding = kind(self.module, self._config, schedule, trains=optimizer is not None)
+        self.updater = None if optimizer is None else Updater(optimizer, self.sharding, self.mpu)
+        self.optimizer = self.updater and client_view(self.updater)
+        if self.updater is None:
+            self.sharding.refresh()
+            if isinstance(self.sharding, Stage3Model):
+                self.optimizer = DeepSpeedZeRoOffload(self.sharding)
+
+    def _make_scheduler(self, given: Any) -> Any:
+        section = self._config.scheduler
+        if self.basic_optimizer is None:
+            return given if hasattr(given, "step") else None
+        if given is not None:
+            return given if hasattr(given, "step") else given(self.basic_optimizer)
+        return build_scheduler(section.type, self.basic_optimizer, section.params) if section else None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "module" not in vars(self).get("_modules", ()):
+                raise
+            return getattr(self.module, name)
+
+    # Training.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.sharding.schedule.depth:
+            self.sharding.recover()
+            self.sharding.refresh()
+        if self._config.fp16.enabled and self._config.fp16.auto_cast:
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
+            )
+        try:
+            with autocast_if_enabled(self):
+                return self.module(*args, **kwargs)
+        except KeyboardInterrupt:
+            self.sharding.interrupted()
+            raise
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True, create_graph: bool = False
+    ) -> torch.Tensor:
+        """Add the gradients of `loss`, averaged over ranks. Returns the loss divided by the accumulation steps."""
+        window = self._trainer("backward").model.window
+        if scale_wrt_gas and window.size > 1:
+            loss = loss / window.size
+        self.sharding.recover()
+        with self.sharding.reducer.driving():
+            self._scaled(loss).backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
+        return loss
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """Apply the loss scale, ahead of a plain `.backward()`."""
+        self.sharding.window.loss_was_scaled = True
+        return self._scaled(loss)
+
+    def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        scale = self.sharding.window.scaler.cur_scale
+        return loss if scale == 1 else loss.float() * scale
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """End a micro-batch. At the end of an accumulation window: clip, update, clear, and step the scheduler."""
+        updater = self._trainer("step")
+        window = updater.model.window
+        boundary, self._step_applied = window.at_boundary(), False
+        if boundary:
+            self._step_applied = updater.step()
+            self.global_steps += 1
+            self.global_samples += self.train_batch_size()
+            self.skipped_steps += not self._step_applied
+            if self._step_applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+            if (every := self.steps_per_print()) and self.global_steps % every == 0:
+                log_dist(f"step {self.global_steps}: lr {self.get_lr()}, {self.skipped_steps} skipped", [0])
+        window.advance(boundary)
+
+    def _trainer(self, action: str) -> Updater:
+        if self.updater is None:
+            raise RuntimeError(f"{action}() needs an optimizer: pass one to initialize(), or name one in the config")
+        self.updater.check_alive()
+        return self.updater
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.updater.zero_grad() if self.updater else self.module.zero_grad(set_to_none)
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Say whether the next `step()` updates, in place of the count. It holds until it is set again."""
+        self.sharding.window.boundary = is_boundary
+
+    def no_sync(self) -> contextlib.AbstractContextManager:
+        """Keep gradients on this rank, whole, until the next backward or update outside the block."""
+        return self.sharding.window.hold()
+
+    @contextlib.contextmanager
+    def coalesce_grad_reduction(self) -> Iterator[None]:
+        """Reduce the gradients of all the backward passes in the block once, at its end."""
+        with self.no_sync():
+            yield
+        if not self.sharding.window.holding:
+            self._trainer("coalesce_grad_reduction").settle("the end of coalesce_grad_reduction()")
+
+    def allreduce_gradients(self) -> None:
+        self._trainer("allreduce_gradients").settle("allreduce_gradients()")
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the number of accumulation steps."""
+        each = self.train_micro_batch_size_per_gpu() * self.dp_world_size
+        if train_batch_size <= 0 or train_batch_size % each:
+            raise ValueError(f"train_batch_size {train_batch_size} is no multiple of micro-batch x ranks ({each})")
+        window = self.sharding.window
+        done = window.micro_steps % window.size
+        self._config.train_batch_size = train_batch_size
+        self._config.gradient_accumulation_steps = train_batch_size // each
+        window.micro_steps += (min(done, window.size - 1) - window.micro_steps) % window.size  # Keep the phase.
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._config.train_micro_batch_size_per_gpu = micro_batch_size
+        self._config.train_batch_size = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DeepSpeedDataLoader:
+        """A loader of this rank's share of `dataset`. The routes "eval" and "predict" do not shuffle."""
+        rank = self.get_data_parallel_rank()
+        if data_sampler is None and route != "train" and hasattr(dataset, "__len__"):
+            data_sampler = DistributedSampler(dataset, self.dp_world_size, rank, shuffle=False)
+        return DeepSpeedDataLoader(
+            dataset,
+            batch_size or self.train_micro_batch_size_per_gpu(),
+            pin_memory and self.device.type != "cpu",
+            collate_fn=collate_fn or self.collate_fn,
+            num_local_io_workers=num_local_io_workers,
+            data_sampler=data_sampler,
+            data_parallel_world_size=self.dp_world_size,
+            data_parallel_rank=rank,
+            dataloader_drop_last=self.dataloader_drop_last(),
+        )
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
+        """Compile the module in place. Gathers and reductions stay outside the graphs."""
+        if not self.is_compiled:
+            self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+            self.is_compiled = True
+
+    def empty_partition_cache(self) -> None:
+        """Collective. Let go of gathered parameters and idle buffers."""
+        self.sharding.settle("empty_partition_cache()")
+        self.sharding.schedule.transport.pool.clear()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def destroy(self) -> None:
+        """Free gradients, masters and optimizer state, and take the hooks off. The model may be wrapped again."""
+        saving.wait_for_save(self)
+        self.sharding.retire()
+        self.sharding.schedule.transport.pool.clear()
+
+    # Checkpoints. All are collective; docs/checkpoints.md describes them.
+
+    def save_checkpoint(
+        self,
+        save_dir: Path,
+        tag: Any = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        return saving.save_checkpoint(self, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+
+    def load_checkpoint(
+        self,
+        load_dir: Path,
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Callable[..., Any] | None = None,
+        load_client_state: bool = True,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        return loading.load_checkpoint(
+            self,
+            load_dir,
+            tag,
+            load_module_strict,
+            load_optimizer_states,
+            load_lr_scheduler_states,
+            load_module_only,
+            custom_load_fn,
+            load_client_state,
+        )
+
+    def save_16bit_model(
+        self, save_dir: Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+    ) -> bool:
+        return consolidate.save_16bit_model(self, save_dir, save_filename, exclude_frozen_parameters)
+
+    save_fp16_model = save_16bit_model
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        return consolidate.consolidated_state_dict(self, exclude_frozen_parameters)
+
+    def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        return self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not param.requires_grad:
+                state.pop(prefix + name, None)
+        return state

@@ -1,0 +1,80 @@
+"""Multiplies the loss so that small fp16 gradients do not vanish."""
+
+from typing import Any
+
+import torch
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.config import ParsedConfig
+from deepspeed.runtime.config_sections import FP16Config
+
+
+class LossScaler:
+    """A fixed scale. It ignores a saved one, since the config decides it."""
+
+    dynamic = False
+
+    def __init__(self, scale: float = 1.0) -> None:
+        self.cur_scale = scale
+
+    @property
+    def loss_scale(self) -> float:
+        return self.cur_scale
+
+    def update_scale(self, overflow: bool) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cur_scale": self.cur_scale, "dynamic": self.dynamic}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class DynamicLossScaler(LossScaler):
+    """Halves after `hysteresis` overflows, and doubles after a window of clean updates."""
+
+    dynamic = True
+
+    def __init__(self, settings: FP16Config) -> None:
+        super().__init__(2.0**settings.initial_scale_power)
+        self._settings = settings
+        self.overflows = 0
+        self.clean_steps = 0
+
+    def update_scale(self, overflow: bool) -> None:
+        settings = self._settings
+        if overflow:
+            self.overflows, self.clean_steps = self.overflows + 1, 0
+            if self.overflows >= settings.hysteresis:
+                if self.cur_scale <= settings.min_loss_scale:
+                    raise FloatingPointError(
+                        f"gradients are still not finite with the loss scale already at minimum ({self.cur_scale:g}): "
+                        "the model overflows fp16, or its loss is not finite. Try bf16, or a lower learning rate."
+                    )
+                self.cur_scale = max(self.cur_scale / 2, settings.min_loss_scale)
+            return
+        self.clean_steps += 1
+        if settings.consecutive_hysteresis:
+            self.overflows = 0
+        if self.clean_steps >= settings.loss_scale_window:
+            self.cur_scale, self.overflows, self.clean_steps = 2 * self.cur_scale, 0, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "overflows": self.overflows, "clean_steps": self.clean_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("dynamic", True):  # The scale 1 of a bf16 run says nothing about fp16.
+            self.cur_scale = float(state["cur_scale"])
+            self.overflows, self.clean_steps = state.get("overflows", 0), state.get("clean_steps", 0)
+
+
+def autocast_dtype(config: ParsedConfig) -> torch.dtype | None:
+    section = config.torch_autocast
+    return (section.dtype or torch.get_autocast_dtype(get_accelerator().device_name())) if section.enabled else None
+
+
+def make_scaler(config: ParsedConfig) -> LossScaler:
+    if not config.fp16.enabled and autocast_dtype(config) is not torch.float16:
+        return LossScaler()
+    return LossScaler(config.fp16.loss_scale) if config.fp16.loss_scale else DynamicLossScaler(config.fp16)

@@ -1,0 +1,51 @@
+"""`deepspeed.initialize`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from deepspeed.comm import init_distributed
+
+from .config import DeepSpeedConfigError
+from .dataloader import DeepSpeedDataLoader
+from .engine import DeepSpeedEngine
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Any = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+) -> tuple[DeepSpeedEngine, Any, DeepSpeedDataLoader | None, Any]:
+    """Wrap a model for training, on every rank. Returns the engine, its optimizer, data loader and LR scheduler.
+
+    optimizer: an instance, or a function of `model_parameters`. It overrides the config's.
+    lr_scheduler: an instance, or a function of the torch optimizer. The engine steps it after each update.
+    config: a dict or a path. `config_params` is its older name, and `args.deepspeed_config` will do too.
+    mpu: the client's model-parallel grid; ZeRO then works within its data-parallel group.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"deepspeed.initialize needs a torch.nn.Module as `model`, not {type(model).__name__}")
+    if mesh_param is not None:
+        raise NotImplementedError("`mesh_param` asks for sequence parallelism, which is not supported")
+    from_args = args.get("deepspeed_config") if isinstance(args, Mapping) else getattr(args, "deepspeed_config", None)
+    given = [source for source in (config, config_params, from_args) if source is not None]
+    if not given:
+        raise DeepSpeedConfigError("there is no config: pass `config` to initialize(), or use --deepspeed_config")
+    if any(other != given[0] for other in given[1:]):
+        raise DeepSpeedConfigError("give only one of `config`, `config_params` and `args.deepspeed_config`")
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
+    engine = DeepSpeedEngine(
+        args, model, optimizer, model_parameters, training_data, lr_scheduler, mpu, None, collate_fn, given[0]
+    )
+    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

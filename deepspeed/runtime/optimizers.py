@@ -1,0 +1,72 @@
+"""Builds the optimizer that a config names, and the view of it that `initialize` returns."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
+from deepspeed.ops.optimizer import OnePassOptimizer
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3, Stage3Model
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.runtime.zero.update import Updater
+
+_TORCH = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__ if name[0].isupper()}
+del _TORCH["optimizer"]
+
+
+def build_optimizer(config: DeepSpeedConfig, params: Any, on_host: bool) -> torch.optim.Optimizer:
+    assert config.optimizer is not None
+    kind, options = config.optimizer.type.lower(), dict(config.optimizer.params)
+    if "max_grad_norm" in options:
+        raise DeepSpeedConfigError('optimizer.params.max_grad_norm is not supported; set "gradient_clipping" instead')
+    if "betas" in options:
+        options["betas"] = tuple(options["betas"])
+    cls: Callable[..., torch.optim.Optimizer]
+    if kind in ("adam", "adamw"):
+        decoupled = options.pop("adam_w_mode", True) or kind == "adamw"
+        if options.pop("torch_adam", False):
+            cls = torch.optim.AdamW if decoupled else torch.optim.Adam
+        else:
+            cls = DeepSpeedCPUAdam if on_host else FusedAdam
+            options["adamw_mode" if on_host else "adam_w_mode"] = decoupled
+    elif kind == "lion":
+        cls = DeepSpeedCPULion if on_host else FusedLion
+    elif kind == "adagrad" and on_host and options.keys() <= inspect.signature(DeepSpeedCPUAdagrad).parameters.keys():
+        cls = DeepSpeedCPUAdagrad
+    elif kind in _TORCH and kind != "muon":  # Upstream's Muon is another algorithm than torch's.
+        cls = _TORCH[kind]
+    else:
+        raise DeepSpeedConfigError(
+            f"optimizer.type {config.optimizer.type!r} is not supported{_guess(kind, [*_TORCH, 'lion'])}. Use Adam, "
+            "AdamW, Adagrad, Lion or a class of torch.optim, or pass an optimizer to initialize()."
+        )
+    known = list(inspect.signature(cls).parameters)[1:]
+    for key in options.keys() - set(known):
+        raise DeepSpeedConfigError(f"optimizer.params.{key} is no argument of {cls.__name__}{_guess(key, known)}")
+    return cls(params, **options)
+
+
+def _guess(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, [other for other in known if other != word], 1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def client_view(updater: Updater) -> Any:
+    """Clients tell the stages apart by this object's class."""
+    model = updater.model
+    if isinstance(model, Stage3Model):
+        return DeepSpeedZeroOptimizer_Stage3(updater, model)
+    if model.stage:
+        return DeepSpeedZeroOptimizer(updater)
+    if model.config.fp16.enabled:
+        return (FP16_Optimizer if isinstance(updater.optimizer, OnePassOptimizer) else FP16_UnfusedOptimizer)(updater)
+    return BF16_Optimizer(updater) if model.config.bf16.enabled else updater.optimizer

@@ -1,0 +1,113 @@
+"""The engine's getters: settings and counters under the names that clients know."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from .config import DeepSpeedConfig
+from .fp16.loss_scaler import autocast_dtype
+from .zero.model import ShardedModel
+from .zero.update import Updater
+
+
+def _setting(path: str) -> Callable[["Queries"], Any]:
+    read = attrgetter(path)
+    return lambda self: read(self._config)
+
+
+class Queries:
+    _config: DeepSpeedConfig
+    sharding: ShardedModel
+    updater: Updater | None
+
+    train_batch_size = _setting("train_batch_size")
+    train_micro_batch_size_per_gpu = _setting("train_micro_batch_size_per_gpu")
+    gradient_accumulation_steps = _setting("gradient_accumulation_steps")
+    gradient_clipping = _setting("gradient_clipping")
+    steps_per_print = _setting("steps_per_print")
+    wall_clock_breakdown = _setting("wall_clock_breakdown")
+    memory_breakdown = _setting("memory_breakdown")
+    dataloader_drop_last = _setting("dataloader_drop_last")
+    fp16_enabled = _setting("fp16.enabled")
+    fp16_auto_cast = _setting("fp16.auto_cast")
+    loss_scale = _setting("fp16.loss_scale")
+    bfloat16_enabled = _setting("bf16.enabled")
+    torch_autocast_enabled = _setting("torch_autocast.enabled")
+    use_node_local_storage = _setting("checkpoint.use_node_local_storage")
+    load_universal_checkpoint = _setting("checkpoint.load_universal")
+    zero_optimization = _setting("zero_enabled")
+    zero_optimization_stage = _setting("zero_config.stage")
+    zero_allow_untested_optimizer = _setting("zero_allow_untested_optimizer")
+    zero_force_ds_cpu_optimizer = _setting("zero_force_ds_cpu_optimizer")
+    zero_offload_optimizer = _setting("zero_config.offload_optimizer")
+    zero_offload_param = _setting("zero_config.offload_param")
+    zero_reduce_bucket_size = _setting("zero_config.reduce_bucket_size")
+    zero_allgather_bucket_size = _setting("zero_config.allgather_bucket_size")
+    zero_prefetch_bucket_size = _setting("zero_config.prefetch_bucket_size")
+    zero_max_live_parameters = _setting("zero_config.max_live_parameters")
+    zero_max_reuse_distance = _setting("zero_config.max_reuse_distance")
+    zero_param_persistence_threshold = _setting("zero_config.param_persistence_threshold")
+    zero_model_persistence_threshold = _setting("zero_config.model_persistence_threshold")
+    zero_gather_16bit_weights_on_model_save = _setting("zero_config.gather_16bit_weights_on_model_save")
+    zero_sub_group_size = _setting("zero_config.sub_group_size")
+    zero_overlap_comm = _setting("zero_config.overlap_comm")
+    zero_contiguous_gradients = _setting("zero_config.contiguous_gradients")
+    zero_reduce_scatter = _setting("zero_config.reduce_scatter")
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.sharding.stage >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.sharding.stage == 3
+
+    def zero_cpu_offload(self) -> bool:
+        return self.sharding.optimizer_offload is not None
+
+    def torch_autocast_dtype(self) -> Any:
+        return autocast_dtype(self._config)
+
+    def dynamic_loss_scale(self) -> bool:
+        return self.sharding.window.scaler.dynamic
+
+    def optimizer_name(self) -> str | None:
+        return self._config.optimizer.type.lower() if self._config.optimizer else None
+
+    def optimizer_params(self) -> dict[str, Any] | None:
+        return self._config.optimizer.params if self._config.optimizer else None
+
+    def scheduler_name(self) -> str | None:
+        return self._config.scheduler.type if self._config.scheduler else None
+
+    def scheduler_params(self) -> dict[str, Any] | None:
+        return self._config.scheduler.params if self._config.scheduler else None
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
+
+    def get_data_parallel_rank(self) -> int:
+        return self.sharding.schedule.transport.rank
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._groups()]
+
+    def get_mom(self) -> list[Any]:
+        return [group.get("betas", group.get("momentum", 0.0)) for group in self._groups()]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self.updater.optimizer.param_groups if self.updater else []
+
+    def get_global_grad_norm(self) -> float | None:
+        """The norm of the last update's gradient, before clipping. None before the first."""
+        return self.updater.norm if self.updater else None
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step()` will update."""
+        return self.sharding.window.at_boundary()
+
+    @property
+    def micro_steps(self) -> int:
+        return self.sharding.window.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, count: int) -> None:
+        self.sharding.window.micro_steps = count

@@ -1,0 +1,206 @@
+"""What a released parameter does when it is touched: metadata passes, a real use gathers, a copy is refused.
+
+Between passes it reports the shape (0,), which is how clients recognise it. Inside a pass or `zero.Init`, where the
+model's own code runs, it reports its true shape.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from deepspeed.utils.torch_internals import get_data, in_backward, plain_tensor_ops, set_data, without_dynamo
+
+from .slot import Slot, sharded_error, slot_of
+
+_METADATA = frozenset(
+    """__hash__ __dir__ __set__ __delete__ _has_compatible_shallow_copy_type _is_view data_ptr element_size get_device
+    is_complex is_conj is_floating_point is_inference is_neg is_pinned is_shared is_signed new new_empty new_full
+    new_ones new_tensor new_zeros register_hook register_post_accumulate_grad_hook requires_grad_ result_type
+    retain_grad""".split()  # noqa: SIM905
+)
+_SIZES = frozenset({"__len__", "dim", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"})
+_STRIDES = frozenset({"is_contiguous", "storage_offset", "stride"})
+_VALUE_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
+_CONVERSIONS = frozenset({"bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
+_COPIES = frozenset({"__deepcopy__", "__reduce_ex__", "_typed_storage", "storage", "untyped_storage"})
+
+
+class Placeholder(torch.Tensor):
+    """Stands for a released parameter's `.data`, which gathers on use, or for its `detach()`, which refuses.
+
+    `state_dict()` detaches, and is often called on one rank alone, where a gather would hang.
+    """
+
+    slot: Slot
+    gathers: bool
+
+    @staticmethod
+    def of(slot: Slot, gathers: bool) -> "Placeholder":
+        placeholder = _empty_like(slot).as_subclass(Placeholder)
+        placeholder.slot, placeholder.gathers = slot, gathers
+        return placeholder
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return _describe(self.slot)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+
+class _Variant:
+    """A passing class for a parameter. Whoever makes a new object of it means the parameter's own class."""
+
+    __slots__ = ()
+    own_class: type
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.own_class(*args, **kwargs)
+
+
+class Released(_Variant):
+    __slots__ = ()
+    _ds_slot: Slot
+
+    def __repr__(self) -> str:
+        return _describe(self._ds_slot)
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        raise sharded_error(self._ds_slot, "copied")
+
+    @property
+    def ds_tensor(self) -> torch.Tensor:
+        self._ds_slot.schedule.residency.stale = True  # The caller may write to it.
+        return self._ds_slot.shard.detach()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+
+class Watched(_Variant):
+    """A parameter that is bound in a pass. An edit through `.data` does not change its version, so it is noted here."""
+
+    __slots__ = ()
+    _ds_slot: Slot
+
+    @property
+    def data(self) -> torch.Tensor:
+        self._touch()
+        return get_data(self)  # type: ignore[arg-type]
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self._touch()
+        set_data(self, values)  # type: ignore[arg-type]
+
+    def _touch(self) -> None:
+        if unit := self._ds_slot.flat.unit:
+            unit.touched = True
+
+
+@functools.cache
+def released_class(own_class: type) -> type:
+    return type(own_class.__name__, (Released, own_class), {"own_class": own_class})
+
+
+@functools.cache
+def watched_class(own_class: type) -> type:
+    return type(own_class.__name__, (Watched, own_class), {"own_class": own_class})
+
+
+def _describe(slot: Slot) -> str:
+    return f"<{slot.name}: shape {tuple(slot.shape)}, {slot.dtype}, partitioned by ZeRO-3>"
+
+
+def _empty_like(slot: Slot) -> torch.Tensor:
+    return torch.empty(0, dtype=slot.dtype, device=slot.schedule.device)
+
+
+def _standing_for(value: object) -> Slot | None:
+    if isinstance(value, Placeholder):
+        return value.slot
+    return slot_of(value) if isinstance(value, Released) else None
+
+
+def _at_work(slot: Slot) -> bool:
+    return slot.schedule.depth > 0 or slot.schedule.loans.building > 0 or in_backward()
+
+
+@without_dynamo
+def _dispatch(func: Any, args: tuple, kwargs: dict) -> Any:
+    name, first = getattr(func, "__name__", ""), args[0] if args else None
+    slot = _standing_for(first)
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "__name__", "")
+        if attribute == "data" and name == "__set__":
+            return _assign(*args)
+        name = attribute if attribute in _VALUE_PROPERTIES or attribute in _SIZES else "__set__"
+    if name in _METADATA and not (name == "data_ptr" and slot and slot.schedule.depth):
+        with plain_tensor_ops():
+            return func(*args, **kwargs)
+    if slot is None:
+        if name in ("to", "type_as"):  # Only the dtype and device of the argument count.
+            return func(first, *(_empty_like(s) if (s := _standing_for(a)) else a for a in args[1:]), **kwargs)
+        return _use(func, args, kwargs)
+    return _call_on(slot, name, func, args, kwargs)
+
+
+def _call_on(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
+    first, rest, at_work = args[0], args[1:], _at_work(slot)
+    gathers = getattr(first, "gathers", True)
+    if name in _SIZES or (name in _STRIDES and not at_work):
+        like = torch.empty(slot.shape, dtype=slot.dtype, device="meta") if at_work and gathers else _empty_like(slot)
+        return func(like, *rest, **kwargs)
+    if name in ("data", "detach") and not (slot.schedule.depth or in_backward()):
+        return Placeholder.of(slot, gathers and (name == "data" or at_work))
+    if name == "copy_" and _standing_for(rest[0]) is slot:
+        return first
+    if name in _CONVERSIONS:
+        probe = _empty_like(slot)
+        result = func(probe, *(_empty_like(s) if (s := _standing_for(a)) else a for a in rest), **kwargs)
+        if result is probe or not torch.is_tensor(result):
+            return first if result is probe else result
+    if name in _COPIES and not slot.schedule.depth:
+        raise sharded_error(slot, "copied or saved")
+    if slot.unloaded and slot.schedule.loans.building:
+        return _skip(slot, name, func, args, kwargs)
+    return _use(func, args, kwargs)
+
+
+def _skip(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
+    """Under `skip_init` there are no values: writes do nothing, and anything derived is a meta tensor."""
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        return args[0]
+    return func(torch.empty(slot.shape, dtype=slot.dtype, device="meta"), *args[1:], **kwargs)
+
+
+def _assign(target: torch.Tensor, values: torch.Tensor) -> None:
+    slot, source = _standing_for(target), _standing_for(values)
+    if source is not None and source is slot:
+        return
+    if source is not None:
+        values = _use(torch.Tensor.clone, (values,), {}).detach()
+    if slot is None or isinstance(target, Placeholder):
+        set_data(target, values)
+    else:
+        _use(lambda param: setattr(param, "data", values), (target,), {})
+
+
+def _use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """Run an operation with every released parameter among its arguments gathered."""
+    found = [(value, slot) for value in tree_leaves((args, kwargs)) if (slot := _standing_for(value))]
+    if not found:
+        raise RuntimeError(f"{func} got a parameter that ZeRO-3 has partitioned; use it inside GatheredParameters")
+    for value, slot in found:
+        if not getattr(value, "gathers", True):
+            raise sharded_error(slot, "read through detach() or state_dict()")
+    if any(slot.unloaded and slot.schedule.loans.building for _, slot in found):  # `init.normal_(tensor=weight)`
+        return _skip(found[0][1], getattr(func, "__name__", ""), func, args or (found[0][0],), kwargs)
+    slots = list(dict.fromkeys(slot for _, slot in found))
+    with slots[0].schedule.loans.using(slots):
+        args, kwargs = tree_map(lambda v: v.slot.param.data if isinstance(v, Placeholder) else v, (args, kwargs))
+        return func(*args, **kwargs)

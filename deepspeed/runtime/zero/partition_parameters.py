@@ -1,0 +1,264 @@
+"""`zero.Init`, which shards a model while it is built, and the ways to get whole parameters back."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from deepspeed.accelerator import get_accelerator  # noqa: F401  (transformers reads it from here)
+from deepspeed.comm.startup import init_distributed, select_device
+from deepspeed.runtime.config import parse_config
+from deepspeed.utils.torch_internals import in_backward
+
+from .flat import Offload
+from .loans import check_loaded, shard_alone
+from .module_hooks import accept_whole_weights
+from .parameter import released_class
+from .schedule import Schedule, schedule_for
+from .slot import Slot, ZeroParamStatus, slot_of, slots_of
+
+__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "gather_rows", "register_external_parameter"]
+
+# transformers swaps these two around every Init, to stop it from changing the dtype of torch.arange. This Init
+# replaces none of torch's constructors, so the swap has nothing to undo, but the names have to exist.
+_orig_torch_arange = torch.arange
+
+
+def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
+    return fn
+
+
+class Init(contextlib.ContextDecorator):
+    """Shard each parameter soon after it is made, so that no rank ever holds the whole model.
+
+    Parameters end with the values that the group's first rank gave them, in `dtype` or else the config's. With
+    `skip_init` they get none: fill them with `load_pretrained`. `mem_efficient_linear`, `zero_param_parallel_group`
+    and `tensor_overrides` are hints without effect.
+    """
+
+    _active: "list[Init]" = []
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: dist.ProcessGroup | None = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_param_parallel_group: dist.ProcessGroup | None = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        sequence_data_parallel_group: dist.ProcessGroup | None = None,
+        param_swapper: Any = None,
+        tensor_overrides: Any = None,
+        skip_init: bool = False,
+    ) -> None:
+        self._enabled, self._skip = enabled, skip_init
+        if not enabled:
+            return
+        _refuse(
+            zero_quantized_weights=zero_quantized_weights,
+            zero_quantized_nontrainable_weights=zero_quantized_nontrainable_weights,
+            param_swapper=param_swapper,
+            remote_device=remote_device == "nvme",
+        )
+        source = config if config_dict_or_path is None else config_dict_or_path
+        parsed = None if source is None else parse_config(source)
+        section = parsed.zero_config.offload_param if parsed else None
+        self._dtype = dtype or (parsed.dtype if parsed else None)
+        on_host = section is not None or str(remote_device) == "cpu"
+        self._offload = Offload(pin_memory or bool(section and section.pin_memory)) if on_host else None
+        init_distributed()
+        group = data_parallel_group or sequence_data_parallel_group or (mpu and mpu.get_data_parallel_group())
+        self._schedule = schedule_for(group, select_device())
+        self._born: list[Slot] = []
+        self._owner: int | None = None
+        self._exits: list[contextlib.ExitStack] = []
+        if module is not None:
+            self._shard_existing(module)
+
+    def _shard_existing(self, root: nn.Module) -> None:
+        with self:
+            for module in root.modules():
+                for name, param in module.named_parameters(recurse=False):
+                    self._register(module, name, param)
+
+    def __enter__(self) -> "Init":
+        if self._enabled:
+            stack = contextlib.ExitStack()
+            self._exits.append(stack)
+            if not Init._active:
+                stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(_on_registration))
+            if self._schedule.device.type != "cpu":  # Random initialisation is far quicker on the device.
+                stack.enter_context(self._schedule.device)
+            Init._active.append(self)
+            self._schedule.loans.building += 1
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if not self._enabled:
+            return
+        born, self._born, self._owner = self._born, [], None
+        try:
+            if kind is None:
+                self._finish(born)
+            else:
+                self._schedule.loans.disown(born)
+        finally:
+            self._schedule.loans.building -= 1
+            Init._active.pop()
+            self._exits.pop().close()
+
+    def _register(self, module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+        if slot_of(param) or nn.parameter.is_lazy(param) or (param.is_meta and not self._skip):
+            accept_whole_weights(module)
+            return None
+        if id(module) != self._owner and not self._skip:
+            self._owner = id(module)  # Earlier modules are finished, and this meeting shards their parameters.
+            self._schedule.meet("zero.Init")
+        if param.is_meta:
+            blank = torch.empty((), dtype=param.dtype, device=self._schedule.device)
+            param = nn.Parameter(blank.expand(param.shape), param.requires_grad)
+        slot = Slot(param, self._schedule, f"{type(module).__name__}.{name}")
+        self._born.append(slot)
+        accept_whole_weights(module)
+        if self._skip:
+            slot.describe(torch.empty(param.shape, dtype=self._final_dtype(slot), device="meta"))
+            shard_alone(slot, self._offload)
+            slot.release(released_class(slot.own_class))
+            slot.unloaded = slot.numel > 0
+        else:
+            shard_alone(slot, self._offload)
+            self._schedule.loans.adopt(slot)
+        return param
+
+    def _final_dtype(self, slot: Slot) -> torch.dtype:
+        return self._dtype if self._dtype and slot.dtype.is_floating_point and slot.dtype.itemsize > 1 else slot.dtype
+
+    def _finish(self, born: list[Slot]) -> None:
+        self._schedule.settle("the end of zero.Init", f"{len(born)} parameters")
+        # Casting last lets every initialiser draw the numbers that it would draw outside the block.
+        for slot in born:
+            if slot.flat.lone and not slot.bound and slot.dtype != (dtype := self._final_dtype(slot)):
+                shard = slot.shard
+                slot.bind(torch.empty(0, dtype=dtype, device=self._schedule.device))
+                slot.describe(torch.empty(slot.shape, dtype=dtype, device="meta"))
+                shard_alone(slot, self._offload)
+                slot.shard.copy_(shard)
+                slot.release(released_class(slot.own_class))
+
+
+def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+    return Init._active[-1]._register(module, name, param)
+
+
+def _refuse(**arguments: Any) -> None:
+    for name, switched_on in arguments.items():
+        if switched_on:
+            raise NotImplementedError(f"zero.Init does not support this value of `{name}`")
+
+
+def _by_schedule(slots: Iterable[Slot]) -> list[tuple[Schedule, list[Slot]]]:
+    groups: dict[Schedule, list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault(slot.schedule, []).append(slot)
+    return sorted(groups.items(), key=lambda pair: pair[0].transport.host.ranks)
+
+
+def settle(params: Iterable[torch.Tensor]) -> None:
+    """Collective. Afterwards the parameters' shards hold every edit, and may be read or written."""
+    for schedule, _ in _by_schedule(slots_of(params)):
+        schedule.settle("a read or write of shards")
+
+
+class GatheredParameters:
+    """Make sharded parameters whole for the length of a `with` block. Every rank of their group must enter it.
+
+    With `modifier_rank`, a rank within that group, all ranks end with that rank's values. Without it, an edit that
+    all ranks make alike is kept, and any other raises. `fwd_module` is not needed: parameters gather where they
+    are used.
+    """
+
+    def __init__(
+        self,
+        params: torch.Tensor | Iterable[torch.Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        listed = [] if params is None or not enabled else [params] if isinstance(params, torch.Tensor) else list(params)
+        self._params, self._source = listed, modifier_rank
+        self._exits: list[contextlib.ExitStack] = []
+
+    def __enter__(self) -> None:
+        # Below stage 3 there is nothing to gather, but one rank's edit still has to reach the others.
+        slots = [slot for slot in slots_of(self._params) if slot.partitioned or self._source is not None]
+        with contextlib.ExitStack() as stack:
+            for schedule, members in _by_schedule(slots):
+                stack.enter_context(self._gather(schedule, members))
+            self._exits.append(stack.pop_all())
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.pop().__exit__(*error)
+
+    @contextlib.contextmanager
+    def _gather(self, schedule: Schedule, slots: list[Slot]) -> Iterator[None]:
+        source, loans = self._source, schedule.loans
+        if source is not None and not 0 <= source < schedule.transport.size:
+            raise ValueError(f"modifier_rank is {source}, but the group has {schedule.transport.size} rank(s)")
+        if source is None and (schedule.depth or in_backward()):
+            with loans.using([slot for slot in slots if slot.whole is None and not slot.loan]):
+                yield
+            return
+        loans.borrow(slots, compare=source is None)
+        try:
+            yield
+        except BaseException:
+            loans.cancel(slots)
+            raise
+        loans.give_back(slots, source)
+
+
+def gather_rows(param: torch.Tensor, rows: torch.Tensor | Sequence[int]) -> torch.Tensor:
+    """`param[rows]`, detached, moving only those rows. Every rank must call it with the same rows."""
+    slot = slot_of(param)
+    index = torch.as_tensor(rows, dtype=None if torch.is_tensor(rows) or len(rows) else torch.long, device="cpu")
+    shape = slot.shape if slot and not slot.bound else param.shape
+    if index.is_floating_point() or index.dtype == torch.bool or not shape:
+        raise TypeError("gather_rows needs integer row numbers, and a parameter with at least one dimension")
+    if (outside := index[(index < -shape[0]) | (index >= shape[0])]).numel():
+        raise IndexError(f"row {outside[0].item()} is out of range for a parameter with {shape[0]} rows")
+    if slot is None or slot.whole is not None or (slot.loan and slot.loan.pins):
+        return param.detach()[index.long().to(param.device)]
+    check_loaded([slot])
+    numbers = (index.flatten().long() % max(shape[0], 1)).tolist()
+    slot.schedule.settle("gather_rows()", f"{slot.name}, rows with hash {hash(tuple(numbers))}")
+    width = shape[1:].numel()
+    result = torch.zeros(len(numbers), width, dtype=slot.dtype, device=slot.schedule.device)
+    for out, row in zip(result, numbers, strict=True):
+        low, high = max(row * width, slot.start), min((row + 1) * width, slot.stop)
+        if low < high:
+            out[low - row * width : high - row * width] = slot.shard[low - slot.start : high - slot.start]
+    slot.schedule.transport.merge(result).wait()
+    return result.view(*index.shape, *shape[1:])
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Nothing needs registering: a parameter gathers wherever it is used."""
+    if not isinstance(parameter, nn.Parameter):
+        raise TypeError(f"expected a torch.nn.Parameter, not {type(parameter).__name__}")
+
+
+@contextlib.contextmanager
+def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
+    """Gather the whole model, so that each rank can generate at its own pace with no communication."""
+    with GatheredParameters(model.parameters()):
+        yield model

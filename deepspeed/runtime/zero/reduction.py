@@ -1,0 +1,332 @@
+"""Averages gradients across ranks, a bucket at a time.
+
+One rule keeps every loop right: a gradient is either still in `param.grad`, or has been *moved* into a bucket, and a
+reduction *adds* its result to what came before. So a gradient may come many times, late, or never, and holding it
+back (accumulation below stage 2, `no_sync`, `ds_grad_is_ready`) only means leaving it where autograd put it.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from deepspeed.comm.transport import Pending
+from deepspeed.utils.torch_internals import after_backward, plain_tensor_ops
+
+from .flat import Flat, Placement
+from .layout import cuts, runs
+from .slot import Slot
+
+if TYPE_CHECKING:
+    from .model import ShardedModel
+
+_MOST_IN_FLIGHT = 1  # Besides the one being issued.
+
+
+class Bucket:
+    """A run of flats whose gradients are reduced in one collective. Row r of its buffer has their r-th chunks."""
+
+    gathers = False
+
+    def __init__(self, flats: Sequence[Flat], reducer: "Reducer") -> None:
+        self.flats, self._reducer, self._transport = list(flats), reducer, flats[0].transport
+        self.model = reducer.model
+        self.key = reducer.schedule.register(self)
+        self.slots = [slot for flat in flats for slot in flat.slots]
+        self.numel = sum(flat.numel for flat in flats)
+        self.width = sum(flat.layout.width for flat in flats)
+        self.replicated = flats[0].placement is Placement.REPLICATED
+        own, config = flats[0].dtype, self.model.config
+        self.dtype = own if own.is_complex else config.data_types.grad_accum_dtype or own
+        self._wire_dtype = own if own.is_complex else config.communication_data_type or self.dtype
+        # At stage 0 the average goes back to `param.grad`, where the program may read, change or clear it.
+        self.in_place = self.replicated and self.dtype == own
+        self.bits = {slot: 1 << index for index, slot in enumerate(self.slots)}
+        self._columns: dict[Flat, int] = {}
+        self._targets: dict[Slot, list[tuple[Any, ...]]] = {}
+        column = 0
+        for flat in flats:
+            self._columns[flat] = column
+            for slot in flat.slots:
+                slot.bucket, self._targets[slot] = self, self._find_targets(slot, column)
+            column += flat.layout.width
+
+        self.buffer: torch.Tensor | None = None
+        self.total: torch.Tensor | None = None  # This rank's row of the average.
+        self._views: dict[Slot, torch.Tensor] = {}
+        self._has_total = False
+        self.missing: set[Slot] | None = None  # Until the bucket is next due.
+        self.last_touched = 0
+        # A bit for each slot: in the buffer now; sent by this rank in this pass; sent by any rank since the update.
+        self._moved = self.sent = self.used = 0
+
+    def _find_targets(self, slot: Slot, column: int) -> list[tuple[Any, ...]]:
+        """For each piece of a gradient: the range that it covers (None for all), and its place in the buffer."""
+        pieces = cuts(slot.flat.layout, slot.index, column, self.width)
+        if len(pieces) == 1 and pieces[0].rows == 1:
+            return [(None, (slot.shape, slot.strides, pieces[0].offset))]
+        return [
+            ((cut.start, cut.start + cut.rows * cut.columns), ((cut.rows, cut.columns), (self.width, 1), cut.offset))
+            for cut in pieces
+        ]
+
+    def _open(self) -> torch.Tensor:
+        self.buffer = self._transport.empty(self.flats[0].layout.ranks * self.width, self._wire_dtype)
+        return self.buffer
+
+    def move(self, slot: Slot, grad: torch.Tensor) -> None:
+        """Take a gradient from its parameter. It is divided on the way, so that the sum over ranks is the mean."""
+        buffer, share = self._open() if self.buffer is None else self.buffer, self._reducer.share
+        slot.param.grad = None
+        if grad.requires_grad or grad.is_sparse:
+            grad = grad.detach().to_dense()
+        bit = self.bits[slot]
+        for span, place in self._targets[slot]:
+            piece = grad if span is None else grad.reshape(-1)[span[0] : span[1]].view(place[0])
+            if self._moved & bit:
+                buffer.as_strided(*place).add_(piece, alpha=1 / self._transport.size)
+            else:
+                torch.mul(piece, share, out=buffer.as_strided(*place))
+        self._moved |= bit
+
+    def held(self) -> list[Slot]:
+        with plain_tensor_ops():
+            return [slot for slot in self.slots if slot.param.grad is not None]
+
+    def sweep(self, everything: bool) -> None:
+        """Move the gradients that were left on the parameters."""
+        with plain_tensor_ops():
+            for slot in self.slots:
+                grad = slot.param.grad
+                if grad is not None and (everything or is_ready(slot)):
+                    self.move(slot, grad)
+
+    def reduce(self) -> None:
+        """Collective. A rank sends zeros for the gradients that it lacks."""
+        self.sweep(everything=False)
+        buffer = self._open() if self.buffer is None else self.buffer
+        if not self._moved:
+            buffer.zero_()
+        elif self._moved + 1 != 1 << len(self.slots):
+            for slot, bit in self.bits.items():
+                for _, place in () if self._moved & bit else self._targets[slot]:
+                    buffer.as_strided(*place).zero_()
+        self.sent |= self._moved
+        self.buffer, self._moved = None, 0
+        self._reducer.wait(self)
+        self._reducer.issued(self, self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer))
+        self._has_total = True
+
+    def _reduce_scatter(self, buffer: torch.Tensor) -> Pending:
+        if self.total is None:
+            offload = self.model.optimizer_offload
+            empty = offload.empty if offload else functools.partial(torch.empty, device=self._transport.device)
+            self.total = empty(self.width, dtype=self.dtype)
+        return self._transport.reduce_scatter(buffer, self.total, add=self._has_total)
+
+    def _all_reduce(self, buffer: torch.Tensor) -> Pending:
+        pending, add = self._transport.all_reduce(buffer), self._has_total
+
+        def finish() -> None:
+            pending.wait()
+            self.total = self.total.add_(buffer) if add and self.total is not None else buffer.to(self.dtype)
+            self._views = {}
+
+        return Pending(finish)
+
+    def end_pass(self) -> None:
+        self.sent = 0
+        self._reducer.wait()
+        if self.in_place and self.total is not None:
+            for slot, bit in self.bits.items():
+                if self.used & bit:
+                    mean = self.total.as_strided(*self._targets[slot][0][1]) if slot.numel else slot.param.detach()
+                    slot.param.grad = mean if slot.param.grad is None else mean.add_(slot.param.grad)
+            self.total, self._has_total, self.used = None, False, 0
+
+    def gradient(self, slot: Slot) -> torch.Tensor | None:
+        """This rank's range of a parameter's mean gradient, or None if no rank had one."""
+        if self.in_place:
+            return slot.param.grad
+        if not self.used & self.bits[slot]:
+            return None
+        if slot not in self._views:
+            assert self.total is not None
+            row = self.total.narrow(0, self._columns[slot.flat], slot.flat.layout.width)
+            view = slot.flat.owned(slot, row)
+            self._views[slot] = view.view(slot.shape) if self.replicated else view
+        return self._views[slot]
+
+    def clear(self, free: bool = False) -> None:
+        self.buffer, self.missing, self._has_total = None, None, False
+        self._moved = self.sent = self.used = 0
+        if free or self.replicated:
+            self.total, self._views = None, {}
+        with plain_tensor_ops():
+            for slot in self.slots:
+                slot.param.grad = None
+
+
+def is_ready(slot: Slot) -> bool:
+    return vars(slot.param).get("ds_grad_is_ready", True)
+
+
+class Reducer:
+    # The reducer whose engine.backward() is running. A graph may run through other engines' parameters too.
+    driver: ClassVar["Reducer | None"] = None
+
+    def __init__(self, model: "ShardedModel") -> None:
+        self.model, self.schedule, self.window = model, model.schedule, model.window
+        self.buckets: list[Bucket] = []
+        self.share = torch.tensor(1 / self.schedule.transport.size, dtype=torch.float64, device="cpu")
+        self.unreduced = False  # Some gradient of this rank's has not been sent.
+        self._active = self._reducing = False
+        self._clock = 0  # Elements of gradient so far.
+        self._unfinished: dict[Bucket, None] = {}
+        self._in_flight: collections.deque[tuple[Bucket, Pending]] = collections.deque()
+        self._hooks: list[Any] = []
+        self._nodes: list[Any] = []
+
+    def add(self, flats: Sequence[Flat]) -> None:
+        """Reduce these flats' gradients from now on. They are given in the order of the forward pass."""
+        limit, buckets = self.model.config.zero_config.reduce_bucket_size, []
+        for kind in dict.fromkeys((flat.dtype, flat.placement) for flat in flats):
+            alike = [(flat, flat.numel) for flat in flats if (flat.dtype, flat.placement) == kind]
+            buckets += [Bucket(run, self) for run in runs(alike, limit)]
+        self.buckets += buckets
+        for bucket in buckets:
+            for slot in bucket.slots:
+                self._hook(bucket, slot)
+            self.unreduced |= bool(bucket.held())
+
+    def _hook(self, bucket: Bucket, slot: Slot) -> None:
+        with plain_tensor_ops(), torch.inference_mode(False):
+            trainable = slot.param.requires_grad
+            slot.param.requires_grad_()
+            node = torch.autograd.graph.get_gradient_edge(slot.param).node
+            self._nodes.append(node)  # The parameter holds it only weakly.
+            self._hooks.append(node.register_prehook(self._rescale))
+            self._hooks.append(node.register_hook(functools.partial(self._arrived, bucket, slot)))
+            slot.param.requires_grad_(trainable)
+
+    def _rescale(self, grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor, ...] | None:
+        """Apply what engine.backward() would have applied to the loss."""
+        driver = Reducer.driver
+        if driver is self or grads[0] is None:
+            return None
+        window = self.window
+        factor = window.scaler.cur_scale / driver.window.scaler.cur_scale if driver else window.plain_backward_factor()
+        return None if factor == 1 else (grads[0] * factor,)
+
+    def _arrived(self, bucket: Bucket, slot: Slot, *_: Any) -> None:
+        if not self._active:
+            self._begin()
+            after_backward(self._end)
+        with plain_tensor_ops():
+            grad = slot.param.grad
+            if grad is None or not self._reducing or not is_ready(slot):
+                self.unreduced |= grad is not None
+                return
+            if bucket.missing is None:
+                self._expect(bucket)
+            bucket.move(slot, grad)
+        assert bucket.missing is not None
+        bucket.missing.discard(slot)
+        bucket.last_touched = self._clock = self._clock + slot.numel
+        if not bucket.missing:
+            self._due(bucket)
+
+    def _expect(self, bucket: Bucket) -> None:
+        # A bucket with an unused parameter never fills. It goes out once backward has clearly moved on.
+        for other in list(self._unfinished):
+            if self._clock - other.last_touched > 2 * max(other.numel, bucket.numel):
+                self._due(other)
+        bucket.missing = {slot for slot in bucket.slots if slot.param.requires_grad}
+        self._unfinished[bucket] = None
+
+    def _due(self, bucket: Bucket, can_wait: bool = False) -> None:
+        bucket.missing = None
+        self._unfinished.pop(bucket, None)
+        self.schedule.due(bucket, can_wait or self.model.stage < 2)
+
+    def _begin(self, flush: bool = False) -> None:
+        self._reducing = flush or self.window.reduces_now(self.model.reduces_every_backward)
+        if self._reducing or self.model.stage == 3:
+            self.schedule.enter(self.model, self.model.backward_pass(self._reducing))
+        self._active = self.window.fresh_gradients = True
+
+    def _end(self, failed: bool = False) -> None:
+        if not self._active:
+            return
+        self._active = False
+        if failed:
+            self.unreduced = True
+            self._unfinished.clear()
+            for bucket in self.buckets:
+                bucket.missing = None
+        elif self._reducing:
+            for bucket in reversed(self.buckets):
+                if self.unreduced:
+                    bucket.sweep(everything=True)
+                if bucket.buffer is not None and not self.schedule.is_waiting(bucket):
+                    self._due(bucket)
+                bucket.missing = None
+            self._unfinished.clear()
+            self.unreduced = False
+        if self._reducing or self.model.stage == 3:
+            self.schedule.leave(failed)
+
+    @contextlib.contextmanager
+    def driving(self, flush: bool = False) -> Iterator[None]:
+        """Around a backward that the engine runs itself, on a loss that it has scaled."""
+        outer, Reducer.driver = Reducer.driver, self
+        try:
+            self._begin(flush)
+            yield
+        except BaseException:
+            self._end(failed=True)
+            raise
+        finally:
+            Reducer.driver = outer
+        self._end()
+
+    def recover(self) -> None:
+        """Outside any backward: clean up after one that raised."""
+        self._end(failed=True)
+
+    def flush(self) -> None:
+        """Send what this rank has held back. The others join in at their next vote."""
+        if self.unreduced:
+            with self.driving(flush=True):
+                pass
+
+    def issued(self, bucket: Bucket, pending: Pending) -> None:
+        self._in_flight.append((bucket, pending))
+        while len(self._in_flight) > _MOST_IN_FLIGHT:
+            self._in_flight.popleft()[1].wait()
+
+    def wait(self, only: Bucket | None = None) -> None:
+        while any(only in (None, bucket) for bucket, _ in self._in_flight):
+            self._in_flight.popleft()[1].wait()
+
+    def gradients(self) -> dict[Slot, torch.Tensor]:
+        found = ((slot, bucket.gradient(slot)) for bucket in self.buckets for slot in bucket.slots)
+        return {slot: grad for slot, grad in found if grad is not None}
+
+    def clear(self, free: bool = False) -> None:
+        self.wait()
+        self.unreduced = False
+        for bucket in self.buckets:
+            bucket.clear(free)
+
+    def close(self) -> None:
+        self.clear(free=True)
+        for hook in self._hooks:
+            hook.remove()
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                slot.bucket = None
+        self.buckets, self._hooks, self._nodes = [], [], []

@@ -1,0 +1,227 @@
+"""Which sharded units are gathered.
+
+The set of *held* units changes only at plan steps and at votes, so it is the same on all ranks, and they agree on
+which gathers can be left out. Whether a held unit's parameters are *bound* to its buffers is each rank's own affair.
+
+Dropping a unit only lets go of its buffers. A view that someone else holds stays valid, and keeps its memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from deepspeed.comm.transport import Pending
+from deepspeed.utils.torch_internals import plain_tensor_ops
+
+from .flat import Flat
+from .parameter import released_class, watched_class
+from .plan import Plan
+from .slot import Slot
+
+if TYPE_CHECKING:
+    from .schedule import Schedule
+    from .stage3 import Stage3Model
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In elements."""
+
+    live: int
+    reuse: int
+    prefetch: int
+
+
+class Unit:
+    """The flats that are gathered together."""
+
+    gathers = True
+
+    def __init__(self, flats: Sequence[Flat], model: "Stage3Model", limits: Limits) -> None:
+        self.flats, self.model, self.limits = list(flats), model, limits
+        self.key = model.schedule.register(self)
+        self.name = flats[0].slots[0].name
+        self.numel = sum(flat.numel for flat in flats)
+        self.buffers: dict[Flat, torch.Tensor] = {}
+        self.touched = False  # `.data` was handed out, and edits through that leave no trace.
+        self._pending: list[Pending] = []
+        self._bound: list[tuple[Slot, int]] = []  # With each parameter's version at the time.
+        for flat in flats:
+            flat.unit = self
+
+    def start_gather(self) -> None:
+        with torch.inference_mode(False):
+            for flat in self.flats:
+                self.buffers[flat], pending = flat.gather()
+                self._pending.append(pending)
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.pop().wait()
+
+    def bind(self) -> None:
+        with torch.inference_mode(False), plain_tensor_ops():
+            for flat, buffer in self.buffers.items():
+                view = buffer.as_strided
+                for slot in flat.slots:
+                    if not slot.bound and slot.flat is flat:
+                        slot.bind(view(slot.shape, slot.strides, slot.offset), watched_class(slot.own_class))
+                        self._bound.append((slot, slot.param._version))
+
+    def unbind(self) -> None:
+        """Edits that the model made to its own weights go back to the shards."""
+        bound, self._bound = self._bound, []
+        for slot, version in bound:
+            if self.touched or slot.param._version != version:
+                slot.keep(slot.values())
+            if slot.loan is None:
+                slot.release(released_class(slot.own_class))
+        self.touched = False
+
+
+class Residency:
+    def __init__(self, schedule: "Schedule") -> None:
+        self._schedule = schedule
+        self.stale = False  # This rank has written to a shard. The next vote makes all ranks drop what they hold.
+        self.running: list[Sequence[Unit]] = []  # A running module's units stay bound even when no longer held.
+        self._held: dict[Unit, None] = {}
+        self._live = 0
+        self._bound: set[Unit] = set()
+        self._lingering: set[Unit] = set()
+        self._in_use: Unit | None = None  # At the last plan step.
+        self._current: Unit | None = None  # On this rank.
+        self._last_plan: Plan | None = None
+        self._looping = False
+
+    # This rank alone.
+
+    def fetch(self, unit: Unit) -> None:
+        """Make `unit.buffers` ready to read."""
+        if unit is not self._current:
+            self._schedule.reach(unit, unit in self._held, unit.name)
+            while unit not in self._held:  # The vote that another task needed may have dropped it.
+                self._schedule.request([unit], f"a gather of {unit.name}")
+            unit.wait()
+            self._current = unit
+
+    def push(self, units: Sequence[Unit]) -> None:
+        """Bind the units' parameters until the matching `pop`, at least."""
+        self.running.append(units)
+        for unit in units:
+            self.fetch(unit)
+            if unit not in self._bound:
+                unit.bind()
+                self._bound.add(unit)
+
+    def pop(self) -> None:
+        self.running.pop()
+        if self._lingering:
+            for unit in list(self._lingering):
+                self._unbind(unit)
+
+    def unbind_all(self) -> None:
+        self._current = None
+        for unit in list(self._bound):
+            self._unbind(unit)
+
+    def rebind(self, unit: Unit) -> None:
+        """Some of the unit's parameters were released behind its back."""
+        if unit in self._bound:
+            unit.unbind()
+            self._bound.discard(unit)
+            self._lingering.discard(unit)
+        if any(unit in units for units in self.running):
+            self.push([unit])
+            self.running.pop()
+
+    def _unbind(self, unit: Unit) -> None:
+        if any(unit in units for units in self.running):
+            self._lingering.add(unit)
+        else:
+            self._lingering.discard(unit)
+            self._bound.discard(unit)
+            unit.unbind()
+
+    # All ranks alike.
+
+    def begin(self, plan: Plan) -> None:
+        if self._looping and plan is not self._last_plan:
+            self.drop_all()
+        # The same forward twice running, with no backward to come: generation or evaluation.
+        self._looping = plan is self._last_plan and not plan.is_backward and not plan.backward_follows
+        self._last_plan = plan
+
+    def step(self, plan: Plan, index: int) -> None:
+        """Gather the unit of one plan step, drop those that are not worth keeping, and prefetch."""
+        tasks: list[Any] = plan.tasks
+        unit, ahead = tasks[index], []
+        limits, room = unit.limits, unit.limits.live - unit.numel
+        fetched = 0
+        for later in range(index + 1, len(tasks)):
+            task = tasks[later]
+            if task.gathers:
+                # The first may exceed the prefetch size, or a large layer would never be prefetched.
+                fetched += task.numel
+                if fetched > room or not limits.prefetch or (ahead and fetched > limits.prefetch):
+                    break
+                ahead.append(task)
+        wanted = [unit, *ahead]
+        last, self._in_use = self._in_use, unit
+        if last is not None and last in self._held and last not in wanted and not self._reusable(last, plan, index):
+            self._drop(last)
+        self._make_room(wanted, plan, index)
+        for task in wanted:
+            self._hold(task)
+
+    def serve(self, units: Sequence[Unit]) -> None:
+        """Gather units out of turn. With no plan to say what is needed next, only a small model is kept."""
+        if units:
+            for unit in [unit for unit in self._held if unit not in units and not unit.model.stays_gathered]:
+                self._drop(unit)
+            for unit in units:
+                self._hold(unit)
+
+    def end(self, plan: Plan) -> None:
+        self._in_use = None
+        for unit in list(self._held):
+            if plan.is_backward or self._live > unit.limits.live or not self._reusable(unit, plan, len(plan.tasks)):
+                self._drop(unit)
+
+    def drop_all(self) -> None:
+        for unit in list(self._held):
+            self._drop(unit)
+        self.stale = False
+
+    def _reusable(self, unit: Unit, plan: Plan, index: int) -> bool:
+        if unit.model.stays_gathered and plan.backward_follows:
+            return True
+        if self._looping:
+            return unit.model.sharded_numel <= min(unit.limits.live, unit.limits.reuse)
+        return plan.distance(unit, index) <= unit.limits.reuse
+
+    def _make_room(self, wanted: list[Unit], plan: Plan, index: int) -> None:
+        excess = self._live + sum(unit.numel for unit in set(wanted) if unit not in self._held) - wanted[0].limits.live
+        if excess > 0:
+            spare = [unit for unit in self._held if unit not in wanted]
+            spare.sort(key=lambda unit: plan.distance(unit, index))
+            while spare and excess > 0:
+                excess -= spare[-1].numel
+                self._drop(spare.pop())
+
+    def _hold(self, unit: Unit) -> None:
+        if unit not in self._held:
+            self._held[unit] = None
+            self._live += unit.numel
+            unit.start_gather()
+
+    def _drop(self, unit: Unit) -> None:
+        del self._held[unit]
+        self._live -= unit.numel
+        unit.wait()
+        unit.buffers = {}
+        if unit is self._current:
+            self._current = None
+        if unit in self._bound:
+            self._unbind(unit)

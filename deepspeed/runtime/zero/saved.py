@@ -1,0 +1,86 @@
+"""Keeps autograd from holding gathered weights between forward and backward.
+
+Where autograd would save a view of a weight, it gets a token that says how to make the view again. Reading a token
+gathers the unit, so backward fetches exactly what it uses, whatever shape the model's outputs have. A view that gets
+past these hooks costs memory, never correctness.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from deepspeed.utils import torch_internals as internals
+
+from .parameter import Released, Watched
+from .slot import Slot
+
+
+class _Token(NamedTuple):
+    slot: Slot
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int  # From the parameter's first element.
+
+
+def _token(tensor: torch.Tensor, param: Any) -> _Token | None:
+    slot = param._ds_slot
+    if tensor is param and (not slot.bound or param.is_contiguous()):
+        return _Token(slot, slot.shape, slot.strides, 0)
+    # A view may date from an earlier binding, or read the bytes as another dtype.
+    if slot.bound and tensor.dtype == slot.dtype and tensor.untyped_storage() is param.untyped_storage():
+        return _Token(slot, tensor.shape, tensor.stride(), tensor.storage_offset() - param.storage_offset())
+    return None
+
+
+def _pack(outer: Callable[[torch.Tensor], Any] | None, tensor: torch.Tensor) -> Any:
+    base = tensor._base
+    param = tensor if base is None else base
+    if isinstance(param, (Watched, Released)) and (token := _token(tensor, param)):
+        return token
+    # Detached, or an output would hold its own graph alive. Hooks switch off torch's version check, hence the copy.
+    return (outer(tensor),) if outer else (tensor.detach(), tensor._version)
+
+
+def _unpack(outer: Callable[[Any], torch.Tensor] | None, packed: Any) -> torch.Tensor:
+    if type(packed) is _Token:
+        return _read(*packed)
+    if outer:
+        return outer(packed[0])
+    tensor, version = packed
+    if tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} went from version {version} to {tensor._version}"
+        )
+    return tensor
+
+
+def _read(slot: Slot, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    unit, schedule = slot.flat.unit, slot.schedule
+    if unit and not schedule.depth and internals.in_backward():
+        unit.model.join_backward()
+    if unit and schedule.depth:
+        schedule.residency.fetch(unit)
+        return unit.buffers[slot.flat].as_strided(shape, strides, slot.offset + offset)
+    with schedule.loans.using([] if slot.bound else [slot]):
+        values = slot.values()
+        return values.as_strided(shape, strides, values.storage_offset() + offset)
+
+
+def start_tokens() -> bool:
+    """Whether the hooks were set, and so have to be taken off with `stop_tokens`."""
+    if internals.in_backward():  # A recomputation, whose weights are needed again at once.
+        return False
+    try:
+        pack, unpack = internals.active_saved_tensor_hooks() or (None, None)
+    except LookupError:
+        return False
+    if getattr(pack, "__module__", None) == "torch.utils.checkpoint":  # It saves nothing, and counts what it sees.
+        return False
+    internals.push_saved_tensor_hooks(functools.partial(_pack, pack), functools.partial(_unpack, unpack))
+    return True
+
+
+stop_tokens = internals.pop_saved_tensor_hooks

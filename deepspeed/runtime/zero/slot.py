@@ -1,0 +1,174 @@
+"""The one record of a parameter. The `ds_*` attributes that clients read are derived from it."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from deepspeed.utils.torch_internals import get_data, plain_tensor_ops, set_data
+
+if TYPE_CHECKING:
+    from .flat import Flat
+    from .loans import Loan
+    from .reduction import Bucket
+    from .schedule import Schedule
+
+_ids = itertools.count()
+
+
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+class Slot:
+    """Where a parameter's values are.
+
+    This rank owns elements `start` to `stop` of the flattened parameter, and `shard` is their only lasting copy.
+    A resident parameter is also `whole` on every rank, with `shard` a view of that. Any other is either *bound*
+    to gathered values or *released*.
+    """
+
+    flat: "Flat"
+    index: int  # In the flat.
+    offset: int
+    start: int
+    stop: int
+    shard: torch.Tensor
+    whole: torch.Tensor | None = None
+
+    def __init__(self, param: torch.Tensor, schedule: "Schedule", name: str) -> None:
+        self.param, self.schedule, self.name = param, schedule, name
+        self.key = schedule.register(self)
+        self.own_class = type(param)
+        self.describe(param)
+        self.bound = True
+        self.partitioned = False  # Stage 3, where clients expect the ds_* attributes.
+        self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
+        self.loan: Loan | None = None
+        self.bucket: Bucket | None = None
+        self._blank: torch.Tensor | None = None
+        vars(param).update(_ds_slot=self, __reduce_ex__=functools.partial(_pickle_plain, param))
+
+    def describe(self, values: torch.Tensor) -> None:
+        self.shape, self.numel, self.dtype = values.shape, values.numel(), values.dtype
+        self.strides = torch.empty(self.shape, device="meta").stride()
+        self._blank = None
+
+    def expose(self) -> None:
+        """Give the parameter the attributes of stage 3. Having `ds_id` is how clients tell that it needs a gather."""
+        attributes, self.partitioned = vars(self.param), True
+        attributes.setdefault("ds_id", next(_ids))
+        attributes.update(
+            ds_numel=self.numel,
+            ds_shape=self.shape,
+            ds_tensor=self.shard.detach(),
+            ds_persist=self.whole is not None,
+            ds_status=ZeroParamStatus.AVAILABLE if self.bound else ZeroParamStatus.NOT_AVAILABLE,
+            ds_active_sub_modules=set(),
+            ds_process_group=self.schedule.transport.group,
+            partition_numel=lambda: -(-self.numel // self.schedule.transport.size),
+            all_gather=self._all_gather,
+            partition=self._partition,
+        )
+
+    def forget(self) -> None:
+        """Leave a bound parameter as a plain one."""
+        for name in _added_names(self.param):
+            del vars(self.param)[name]
+
+    def bind(self, values: torch.Tensor, cls: type | None = None) -> None:
+        param = self.param
+        param.__class__ = cls or self.own_class
+        set_data(param, values)
+        self.bound = True
+        if self.partitioned:
+            param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
+
+    def release(self, cls: type) -> None:
+        # Autograd needs the true shape to accumulate a gradient, so the data is one element, repeated.
+        # It is NaN, so that code which gets past `cls` cannot compute anything that looks right.
+        if self._blank is None:
+            value = torch.nan if self.dtype.is_floating_point else 0
+            with torch.inference_mode(False):
+                self._blank = torch.full((), value, dtype=self.dtype, device=self.schedule.device).expand(self.shape)
+        if self.bound:
+            set_data(self.param, self._blank)
+            self.param.__class__ = cls
+            self.param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+            self.bound = False
+
+    def keep(self, values: torch.Tensor) -> None:
+        """Store this rank's part of the parameter's whole values."""
+        if self.whole is None:
+            self.shard.copy_(values.reshape(-1)[self.start : self.stop])
+        elif values.data_ptr() != self.whole.data_ptr() or not values.is_contiguous():
+            self.whole.copy_(values.contiguous().view(-1))
+        self.mark_written()
+
+    def mark_written(self) -> None:
+        """Call after writing to `shard` or `whole`: gathered copies are out of date."""
+        self.unloaded = False
+        self.schedule.residency.stale = True
+
+    def was_replaced(self) -> bool:
+        """Whether `.data` of a resident parameter has been pointed at other memory."""
+        assert self.whole is not None
+        param = self.param
+        return param.data_ptr() != self.whole.data_ptr() or param.shape != self.shape or not param.is_contiguous()
+
+    def values(self) -> torch.Tensor:
+        """The data of a bound parameter."""
+        return get_data(self.param)
+
+    @property
+    def requires_grad(self) -> bool:
+        with plain_tensor_ops():
+            return self.param.requires_grad
+
+    def _all_gather(self, param_list: Iterable[torch.Tensor] | None = None) -> None:
+        slots = slots_of(param_list or [self.param])
+        self.schedule.loans.borrow([slot for slot in slots if not slot.bound])
+
+    def _partition(self, param_list: Iterable[torch.Tensor] | None = None, has_been_updated: bool = False) -> None:
+        """Edits are kept whatever `has_been_updated` says."""
+        slots = slots_of(param_list or [self.param])
+        self.schedule.loans.give_back([slot for slot in slots if slot.loan and slot.loan.pins], None)
+
+
+def slot_of(param: object) -> Slot | None:
+    slot = getattr(param, "_ds_slot", None)
+    return slot if slot is not None and slot.param is param else None  # Clients copy __dict__ between parameters.
+
+
+def slots_of(params: Iterable[object]) -> list[Slot]:
+    """Each slot once, in an order that all ranks share, even if the parameters came from a set."""
+    return sorted({slot for slot in map(slot_of, params) if slot}, key=lambda slot: slot.key)
+
+
+def _added_names(param: torch.Tensor) -> list[str]:
+    ours = ("_ds_slot", "__reduce_ex__", "partition_numel", "all_gather", "partition")
+    return [name for name in vars(param) if name in ours or name.startswith("ds_")]
+
+
+def _pickle_plain(param: torch.Tensor, protocol: int) -> Any:
+    """A saved parameter carries its values and the client's attributes, but no part of the engine."""
+    slot = slot_of(param)
+    if slot and not slot.bound:
+        raise sharded_error(slot, "saved")
+    added = _added_names(param)
+    plain = torch.nn.Parameter(get_data(param), param.requires_grad)
+    vars(plain).update({name: value for name, value in vars(param).items() if name not in added})
+    return plain.__reduce_ex__(protocol)
+
+
+def sharded_error(slot: Slot, verb: str) -> RuntimeError:
+    return RuntimeError(
+        f"{slot.name} (shape {tuple(slot.shape)}) is partitioned across ranks by ZeRO-3, so it cannot be {verb} here. "
+        "Do this inside `with deepspeed.zero.GatheredParameters(params):` on every rank, or save the model with "
+        "engine.save_16bit_model() or engine.save_checkpoint()."
+    )

@@ -1,0 +1,102 @@
+"""What only stage 3 decides: parameters are sharded too, and gathered unit by unit."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.utils.leaf_modules import mark_from_config, z3_leaf_module
+
+from .flat import Placement
+from .model import ShardedModel, numel, offload_of
+from .module_hooks import Gate, accept_whole_weights
+from .packing import group_by_module
+from .parameter_offload import DeepSpeedZeRoOffload
+from .residency import Limits, Unit
+from .schedule import Schedule
+from .slot import slot_of
+from .update import Updater
+
+
+class Stage3Model(ShardedModel):
+    def __init__(self, module: nn.Module, config: DeepSpeedConfig, schedule: Schedule, trains: bool) -> None:
+        super().__init__(module, config, schedule, trains)
+        zero = config.zero_config
+        self._limits = Limits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
+        self._persistent_room = zero.model_persistence_threshold
+        self.sharded_numel = 0
+        self.stays_gathered = False  # The limits let the whole model stay gathered from forward to backward.
+        self.may_be_unloaded = True
+        self.hooks: list[Any] = []
+        self._gates: list[Gate] = []
+        mark_from_config(module, zero.leaf_module)
+
+    def _unit_size(self) -> int:
+        """One unit is in use while the next arrives, and a whole number of units fills a bucket."""
+        bucket = self.config.zero_config.reduce_bucket_size
+        most = min(bucket, self._limits.prefetch, self._limits.live // 2)
+        return bucket // -(-bucket // most) if most else 0
+
+    def _place(self, params: dict[torch.Tensor, str]) -> None:
+        zero, small = self.config.zero_config, {}
+        for param, name in params.items():
+            if numel(param) <= min(zero.param_persistence_threshold, self._persistent_room):
+                self._persistent_room -= numel(param)
+                small[param] = name
+        self._make_resident(small, zero.reduce_bucket_size, Placement.RESIDENT)
+        sizes = {param: numel(param) for param in params if param not in small}
+        for group in group_by_module(self.module, sizes, self._unit_size(), z3_leaf_module):
+            members = {param: params[param] for param in group}
+            Unit(self._make_flats(members, Placement.SHARDED, offload_of(zero.offload_param)), self, self._limits)
+
+    def _packed(self) -> None:
+        units = {slot.flat.unit for slot in self.names if slot.flat.unit}
+        self.sharded_numel = sum(unit.numel for unit in units)
+        self.stays_gathered = self.sharded_numel <= min(self._limits.live, self._limits.reuse // 2)
+        self.may_be_unloaded = True
+        self.attach()
+
+    def needs_tokens(self) -> bool:
+        return not self.stays_gathered
+
+    def attach(self) -> None:
+        """Hook every module that has a sharded parameter in it or below it, since any may be called first."""
+        self.detach()
+        done: dict[nn.Module, bool] = {}
+
+        def visit(module: nn.Module, name: str) -> bool:
+            if module not in done:
+                done[module] = False
+                below = [visit(child, f"{name}.{key}") for key, child in module.named_children()]
+                slots = map(slot_of, module.parameters(recurse=z3_leaf_module(module)))
+                units = list(dict.fromkeys(s.flat.unit for s in slots if s and s.flat.unit))
+                done[module] = bool(units) or any(below)
+                if done[module]:
+                    self._gates.append(Gate(self, name, units))
+                    self.hooks += self._gates[-1].attach(module)
+                    accept_whole_weights(module)
+            return done[module]
+
+        visit(self.module, type(self.module).__name__)
+
+    def detach(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        self.hooks, self._gates = [], []
+
+    def interrupted(self) -> None:
+        for gate in self._gates:
+            gate.unwind()
+        self.schedule.abandon()
+
+    def retire(self) -> None:
+        super().retire()
+        self.detach()
+
+
+class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
+    def __init__(self, updater: Updater, model: Stage3Model) -> None:
+        super().__init__(updater)
+        self.parameter_offload = DeepSpeedZeRoOffload(model)

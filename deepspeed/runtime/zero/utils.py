@@ -1,0 +1,28 @@
+"""Which optimizers can be sharded."""
+
+import torch
+
+from deepspeed.ops.optimizer import OnePassOptimizer
+
+# By class name, since most come from libraries that need not be installed.
+_ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+_NEED_WHOLE_TENSORS = ("adafactor", "galore", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap")
+
+
+class ZeRORuntimeException(RuntimeError):
+    pass
+
+
+def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> None:
+    """A rank's optimizer sees flat ranges, which gives the right result only if it treats each element alone."""
+    name, lineage = type(optimizer).__name__, [cls.__name__ for cls in type(optimizer).__mro__]
+    if any(word in ancestor.lower() for ancestor in lineage for word in _NEED_WHOLE_TENSORS):
+        raise ZeRORuntimeException(
+            f"{name} computes on whole matrices, and ZeRO stages 1 to 3 give it flat pieces of them, so its result "
+            "would be wrong. Use stage 0, or an element-wise optimizer such as AdamW."
+        )
+    if not (allow_untested or isinstance(optimizer, OnePassOptimizer) or _ELEMENTWISE.intersection(lineage)):
+        raise ZeRORuntimeException(
+            f"{name} is untested with ZeRO, which gives it flat pieces of the parameters. If it updates each element "
+            'independently, set "zero_allow_untested_optimizer": true in the config.'
+        )

@@ -1,0 +1,44 @@
+"""The accumulation window: which backward reduces, which `step()` updates, and what multiplies the loss."""
+
+import contextlib
+from collections.abc import Iterator
+
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.fp16.loss_scaler import make_scaler
+
+
+class Window:
+    def __init__(self, config: DeepSpeedConfig) -> None:
+        self._config = config
+        self.scaler = make_scaler(config)
+        self.micro_steps = 0  # Calls of step().
+        self.boundary: bool | None = None  # The client's word, which overrides the count until it is set again.
+        self.loss_was_scaled = False  # By engine.scale(), for a plain loss.backward().
+        self.holding = 0
+        self.is_open = False  # The last step() did not update.
+        self.fresh_gradients = False  # A backward has run since then.
+
+    @property
+    def size(self) -> int:
+        return self._config.gradient_accumulation_steps
+
+    def at_boundary(self) -> bool:
+        return (self.micro_steps + 1) % self.size == 0 if self.boundary is None else self.boundary
+
+    def advance(self, updated: bool) -> None:
+        self.micro_steps += 1
+        self.is_open, self.fresh_gradients, self.loss_was_scaled = not updated, False, False
+
+    def reduces_now(self, every_backward: bool) -> bool:
+        return not self.holding and (every_backward or self.at_boundary())
+
+    def plain_backward_factor(self) -> float:
+        return (1.0 if self.loss_was_scaled else self.scaler.cur_scale) / self.size
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        self.holding += 1
+        try:
+            yield
+        finally:
+            self.holding -= 1

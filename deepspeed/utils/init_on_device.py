@@ -1,0 +1,22 @@
+"""Builds a model on a given device and in a given dtype."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+
+class OnDevice:
+    def __init__(self, dtype: torch.dtype, device: str | torch.device = "meta", enabled: bool = True) -> None:
+        self._dtype, self._device, self._enabled = dtype, torch.device(device), enabled
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        if self._enabled:
+            before = torch.get_default_dtype()
+            torch.set_default_dtype(self._dtype)
+            self._exits.callback(torch.set_default_dtype, before)
+            self._exits.enter_context(self._device)
+
+    def __exit__(self, *_: Any) -> None:
+        self._exits.close()

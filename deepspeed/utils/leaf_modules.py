@@ -1,0 +1,67 @@
+"""Leaf modules: stage 3 gathers one whole, with everything below it. This changes speed and memory, never results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+
+def z3_leaf_module(model: nn.Module) -> bool:
+    return vars(model).get("_z3_leaf", False)
+
+
+def set_z3_leaf_module(model: nn.Module, flag: bool) -> None:
+    vars(model)["_z3_leaf"] = flag
+
+
+def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if z3_leaf_module(module)]
+
+
+def _is_instance(_: str, module: nn.Module, wanted: type | str) -> bool:
+    if isinstance(wanted, type):
+        return isinstance(module, wanted)
+    return any(wanted in (cls.__name__, f"{cls.__module__}.{cls.__qualname__}") for cls in type(module).__mro__)
+
+
+def _mark(
+    model: nn.Module, patterns: Sequence[Any], matches: Callable[[str, nn.Module, Any], bool], flag: bool, strict: bool
+) -> tuple[list[nn.Module], list[Any]]:
+    """The modules that matched, and the patterns that nothing did."""
+    patterns = [patterns] if isinstance(patterns, (str, type)) else patterns
+    hits = [(module, p) for name, module in model.named_modules() for p in patterns if matches(name, module, p)]
+    if strict and not hits:
+        raise ValueError(f"no module of {type(model).__name__} matches {list(patterns)}")
+    for module, _ in hits:
+        set_z3_leaf_module(module, flag)
+    return list(dict.fromkeys(module for module, _ in hits)), [p for p in patterns if all(p != hit for _, hit in hits)]
+
+
+def set_z3_leaf_modules(
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+) -> list[nn.Module]:
+    return _mark(model, leaf_module_classes, _is_instance, True, raise_if_not_found)[0]
+
+
+def unset_z3_leaf_modules(
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+) -> list[nn.Module]:
+    return _mark(model, leaf_module_classes, _is_instance, False, raise_if_not_found)[0]
+
+
+def set_z3_leaf_modules_by_name(
+    model: nn.Module, module_names: Sequence[str], flag: bool = True, raise_if_not_found: bool = True
+) -> tuple[list[nn.Module], list[str]]:
+    return _mark(model, module_names, lambda name, _, wanted: name == wanted, flag, raise_if_not_found)
+
+
+def set_z3_leaf_modules_by_suffix(
+    model: nn.Module, module_name_suffixes: Sequence[str], flag: bool = True, raise_if_not_found: bool = True
+) -> tuple[list[nn.Module], list[str]]:
+    return _mark(model, module_name_suffixes, lambda name, _, end: name.endswith(end), flag, raise_if_not_found)
+
+
+def mark_from_config(model: nn.Module, section: Any) -> None:
+    set_z3_leaf_modules(model, section.classes, raise_if_not_found=False)
+    set_z3_leaf_modules_by_name(model, section.names, raise_if_not_found=bool(section.names))
+    set_z3_leaf_modules_by_suffix(model, section.name_suffixes, raise_if_not_found=bool(section.name_suffixes))

@@ -1,0 +1,75 @@
+"""Every use of torch's private interface, so that a new torch can break only this file."""
+
+import contextlib
+import datetime
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+plain_tensor_ops = torch._C.DisableTorchFunctionSubclass
+without_dynamo = torch._disable_dynamo
+# These reach past any `data` property of a subclass.
+get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie on a storage, counting those that only autograd or a collective holds."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, run `callback` once when the outermost pass ends."""
+    handles: list[Any] = []
+
+    def queue(*_: Any) -> None:
+        for handle in handles:
+            handle.remove()
+        handles.clear()
+        torch.autograd.Variable._execution_engine.queue_callback(finished)
+
+    def finished() -> None:
+        # A reentrant pass ends inside a node of the outer one, whose successors have yet to run.
+        outer = torch._C._current_autograd_node()
+        successors = [node for node, _ in outer.next_functions if node is not None] if outer is not None else []
+        handles.extend(node.register_prehook(queue) for node in successors)
+        if not handles:
+            callback()
+
+    queue()
+
+
+def active_saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost saved-tensor hooks. Raises LookupError if some are set but this torch cannot show them."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        raise LookupError("saved-tensor hooks are disabled")
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    try:
+        torch._C._autograd._saved_tensors_hooks_disable("")  # Fails exactly when hooks are set.
+    except RuntimeError as error:
+        raise LookupError("saved-tensor hooks are set") from error
+    finally:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    return None
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(device).options._timeout
+    return dist.constants.default_pg_timeout
