@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-#ifdef __F16C__
+#if defined(__F16C__) || defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
@@ -13,7 +13,7 @@
 #define DS_INLINE static inline __attribute__((always_inline))
 
 /* Elements converted at once: few enough that all the streams of a kernel stay in flight together. */
-enum { DS_TILE = 64 };
+enum { DS_TILE = 32 };
 
 DS_INLINE uint32_t bits_of(float value)
 {
@@ -31,10 +31,23 @@ DS_INLINE float float_of(uint32_t bits)
 
 DS_INLINE float from_bf16(uint16_t half) { return float_of((uint32_t)half << 16); }
 
-/* The upper half of the result is the nearest bf16, for any value but NaN. */
-DS_INLINE uint32_t round_upper_half(float value) { return bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1); }
+DS_INLINE uint16_t to_bf16(float value)
+{
+    uint32_t bits = bits_of(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
-DS_INLINE uint16_t to_bf16(float value) { return (value != value ? 0x7fc00000 : round_upper_half(value)) >> 16; }
+#ifdef __AVX2__
+/* Eight of to_bf16, each in 32 bits. Compilers spend more instructions on narrowing these than on rounding. */
+DS_INLINE __m256i to_bf16_lanes(const float *in)
+{
+    __m256 value = _mm256_loadu_ps(in);
+    __m256i bits = _mm256_castps_si256(value), is_nan = _mm256_castps_si256(_mm256_cmp_ps(value, value, _CMP_UNORD_Q));
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    __m256i rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+    return _mm256_blendv_epi8(_mm256_srli_epi32(rounded, 16), _mm256_set1_epi32(0x7fc0), is_nan);
+}
+#endif
 
 #if defined(__F16C__)
 
@@ -84,6 +97,12 @@ DS_INLINE void narrow(uint16_t *restrict out, const float *restrict in, int kind
 {
     int i = 0;
     if (kind == DS_BF16) {
+#ifdef __AVX2__
+        for (; i + 16 <= count; i += 16) {
+            __m256i interleaved = _mm256_packus_epi32(to_bf16_lanes(in + i), to_bf16_lanes(in + i + 8));
+            _mm256_storeu_si256((void *)(out + i), _mm256_permute4x64_epi64(interleaved, _MM_SHUFFLE(3, 1, 2, 0)));
+        }
+#endif
         for (; i < count; i++) out[i] = to_bf16(in[i]);
         return;
     }

@@ -20,13 +20,17 @@ typedef struct {
 
 typedef enum { ADAM, ADAGRAD, LION } algorithm;
 
-/* A quick test for the usual case, in which nothing was edited. It may raise a false alarm on NaN. */
+/* A quick test for the usual case, in which nothing was edited. It may raise a false alarm on a tie or NaN. */
 DS_INLINE int may_be_edited(const float *restrict param, const uint16_t *restrict weight, int kind, int count)
 {
     if (kind == DS_BF16) {
-        uint32_t difference = 0;
-        for (int i = 0; i < count; i++) difference |= (round_upper_half(param[i]) >> 16) ^ weight[i];
-        return difference != 0;
+        /* A float rounds to a bf16 whose bits lie less than 0x8000 from its own. */
+        uint32_t farthest = 0;
+        for (int i = 0; i < count; i++) {
+            uint32_t offset = bits_of(param[i]) - ((uint32_t)weight[i] << 16) + 0x7fff;
+            farthest = offset > farthest ? offset : farthest;
+        }
+        return farthest > 2 * 0x7fff;
     }
     uint16_t expected[DS_TILE], difference = 0;
     narrow(expected, param, kind, count);

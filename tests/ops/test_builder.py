@@ -113,6 +113,20 @@ def _check_conversions(half):
     assert weights[overflowed].isnan().all()
 
 
+def _check_smallest_edits(half):
+    """A lone edit of one step up or down is seen, even where the master lies halfway between the two values."""
+    lower = torch.tensor([1.0, -3.0, 0.0]).to(half).view(torch.int16)
+    lower = torch.cat([lower, lower + 1])
+    ties = (lower.view(half).float() + (lower + 1).view(half).float()) / 2
+    master = ties.repeat_interleave(256)
+    weight, expected = master.to(half), master.clone()
+    nearest = ties.to(half).view(torch.int16)
+    weight[::256] = torch.where(nearest == lower, lower + 1, lower).view(half)
+    expected[::256] = weight[::256]
+    DeepSpeedCPUAdam([master]).step(grads={master: torch.zeros_like(master)}, weights={master: weight})
+    assert torch.equal(master, expected)
+
+
 def _results():
     torch.manual_seed(0)
     param = torch.randn(1001)
@@ -131,8 +145,9 @@ def test_every_instruction_set_rounds_alike(isa, kernels, monkeypatch):
     monkeypatch.setattr(builder, "_instruction_set", lambda: isa)
     monkeypatch.setattr(native, "library", CPUAdamBuilder().load)
     assert _results() == expected
-    _check_conversions(torch.bfloat16)
-    _check_conversions(torch.float16)
+    for half in (torch.bfloat16, torch.float16):
+        _check_conversions(half)
+        _check_smallest_edits(half)
 
 
 THREADS = """
