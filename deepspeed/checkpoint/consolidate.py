@@ -1,0 +1,82 @@
+"""A live engine's whole weights, gathered on one rank."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from deepspeed.checkpoint.commit import make_folder
+from deepspeed.checkpoint.errors import agree
+from deepspeed.checkpoint.folder import PathLike
+from deepspeed.checkpoint.inventory import Inventory, LiveParameter
+from deepspeed.checkpoint.team import Team
+from deepspeed.checkpoint.weights import write_state_dict
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from deepspeed.utils.logging import logger
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+_GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, beyond one parameter.
+
+
+def consolidated_state_dict(engine: "DeepSpeedEngine", exclude_frozen_parameters: bool = False) -> dict | None:
+    """Collective. The module's state dict on the first rank's CPU, in the training dtype; None on the other ranks."""
+    return _consolidate(engine, Team(engine).rank == 0, exclude_frozen_parameters)
+
+
+def save_16bit_model(
+    engine: "DeepSpeedEngine",
+    save_dir: PathLike,
+    save_filename: str = "pytorch_model.bin",
+    exclude_frozen_parameters: bool = False,
+) -> bool:
+    zero, team = engine._config.zero_config, Team(engine)
+    if zero.stage == 3 and not zero.gather_16bit_weights_on_model_save:
+        if team.rank == 0:
+            logger.warning("save_16bit_model wrote nothing: stage3_gather_16bit_weights_on_model_save is false")
+        return False
+    content, path = _consolidate(engine, team.rank == 0, exclude_frozen_parameters), Path(save_dir, save_filename)
+
+    def write() -> None:
+        if content is not None:
+            make_folder(path.parent)
+            write_state_dict(content, path, safetensors=path.suffix == ".safetensors")
+
+    agree(team.peers, write)
+    return True
+
+
+def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict | None:
+    engine.sharding.settle()
+    inventory = Inventory(engine.module)
+    wanted = [each for each in inventory.parameters if not exclude_frozen or each.param.requires_grad]
+    entries = dict(inventory.extra)
+    for batch in _batches(wanted):
+        with GatheredParameters([each.param for each in batch if not each.is_whole]):
+            for each in batch if receives else ():
+                entries |= dict.fromkeys(each.keys, _host_copy(each.param))
+    if not receives:
+        return None
+    entries |= {key: _host_copy(buffer) for key, buffer in inventory.buffers.items()}
+    result: Any = OrderedDict((key, entries[key]) for key in inventory.entries if key in entries)
+    if hasattr(inventory.entries, "_metadata"):
+        result._metadata = inventory.entries._metadata
+    return result
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _batches(parameters: list[LiveParameter]) -> Iterator[list[LiveParameter]]:
+    batch, size = [], 0
+    for parameter in parameters:
+        batch.append(parameter)
+        size += torch.Size(parameter.shape).numel()
+        if size >= _GATHER_ELEMENTS:
+            yield batch
+            batch, size = [], 0
+    yield batch

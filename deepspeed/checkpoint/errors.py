@@ -1,0 +1,67 @@
+"""Checkpoint failures, and how one rank's failure becomes every rank's."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint is damaged, or does not fit the model that it is loaded into."""
+
+
+def damaged(path: os.PathLike[str], reason: str) -> CheckpointError:
+    return CheckpointError(f"Checkpoint file {path} is damaged: {reason}")
+
+
+def missing(path: os.PathLike[str]) -> CheckpointError:
+    return CheckpointError(f"Checkpoint file {path} is missing")
+
+
+def listed(names: Iterable[object], limit: int = 12) -> str:
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
+
+
+class Peers(Protocol):
+    """The ranks that save or load together."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def exchange(self, value: Any, /) -> list[Any]: ...
+
+
+def share(peers: Peers, action: Callable[[], T]) -> list[T]:
+    """Run `action` on every rank and return all results. If it fails anywhere, raise everywhere."""
+    result, failure, cause = None, None, None
+    try:
+        result = action()
+    except Exception as error:
+        failure, cause = _portable(error, peers.rank), error
+    outcomes = peers.exchange((result, failure))
+    for _, first_failure in outcomes:
+        if first_failure is not None:
+            raise (failure or first_failure) from cause
+    return [outcome for outcome, _ in outcomes]
+
+
+def agree(peers: Peers, action: Callable[[], T]) -> T:
+    """Like `share`, but each rank keeps its result to itself."""
+    kept: list[T] = []
+    share(peers, lambda: kept.append(action()))
+    return kept[0]
+
+
+def _portable(error: Exception, rank: int) -> Exception:
+    """A copy of the error that is certain to pickle, and says where it arose."""
+    where = f"(on rank {rank})"
+    if isinstance(error, OSError) and error.errno:
+        return OSError(error.errno, f"{error.strerror} {where}", error.filename)
+    if type(error) in (CheckpointError, ValueError, TypeError, FileNotFoundError):
+        return type(error)(f"{error} {where}")
+    return CheckpointError(f"{type(error).__name__}: {error} {where}")

@@ -1,0 +1,92 @@
+"""Tags, and finding the checkpoint that a path and a tag stand for."""
+
+import os
+import re
+from pathlib import Path, PurePath
+
+from deepspeed.checkpoint.errors import CheckpointError, damaged, missing
+from deepspeed.checkpoint.manifest import DATA_FILE, MANIFEST
+
+PathLike = str | os.PathLike[str]
+
+LATEST = "latest"
+LATEST_UNIVERSAL = "latest_universal"
+SCRIPT = "zero_to_fp32.py"
+STAGING_PREFIX = ".partial-"
+UPSTREAM_FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_?)?mp_rank_\d+_?(model|optim)_states\.pt")
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def checked_tag(tag: object) -> str:
+    text = str(tag)
+    if PurePath(text).is_absolute() or ".." in PurePath(text).parts or "\0" in text:
+        raise ValueError(f"The checkpoint tag {text!r} points outside the checkpoint folder")
+    return text
+
+
+def checked_new_tag(tag: object) -> str:
+    text = checked_tag(tag)
+    first = next(iter(PurePath(text).parts), "")
+    if first in ("", LATEST, LATEST_UNIVERSAL, SCRIPT) or first.startswith(STAGING_PREFIX) or text != text.strip():
+        raise ValueError(f"{text!r} cannot be a checkpoint tag: it is empty, reserved or has space at its ends")
+    return text
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    names = names_in(folder)
+    if MANIFEST in names and (any(map(DATA_FILE.fullmatch, names)) or _is_ours(folder / MANIFEST)):
+        return True
+    if any(map(UPSTREAM_FILE.fullmatch, names)):
+        return True
+    # Without a manifest, data files are either a first save that never committed, or a checkpoint that lost it.
+    if any(map(DATA_FILE.fullmatch, names)) and not any(n.startswith(STAGING_PREFIX) for n in names_in(folder.parent)):
+        raise missing(folder / MANIFEST)
+    return False
+
+
+def _is_ours(manifest: Path) -> bool:
+    with open(manifest, "rb") as file:
+        return b"deepspeed-ranges" in file.read(64)
+
+
+def find_tag(root: Path, tag: object = None, universal: bool = False) -> str | None:
+    """The folder to load, relative to `root`; None if there is nothing to load."""
+    if tag is not None:
+        return str(tag) if holds_checkpoint(root / checked_tag(tag)) else None
+    for pointer in (LATEST_UNIVERSAL, LATEST) if universal else (LATEST,):
+        if (root / pointer).is_file():
+            return _follow(root, pointer)
+    if holds_checkpoint(root):
+        return "."
+    if universal:
+        raise ValueError(f"checkpoint.load_universal is set, but {root} has neither {LATEST_UNIVERSAL} nor {LATEST}")
+    return None
+
+
+def _follow(root: Path, pointer: str) -> str:
+    tag = checked_tag((root / pointer).read_text("utf-8", errors="replace").strip())
+    if not tag:
+        raise damaged(root / pointer, "it is empty")
+    if not holds_checkpoint(root / tag):
+        raise CheckpointError(f"{root / pointer} names the checkpoint {tag!r}, which is missing from {root}")
+    return tag
+
+
+def nothing_to_load(root: Path, tag: object) -> str:
+    tags = [name for name in names_in(root) if (root / name / MANIFEST).is_file()]
+    wanted = f"no checkpoint tagged {str(tag)!r}" if tag is not None else f"no checkpoint and no {LATEST!r} file"
+    return f"There is {wanted} in {root}" + (f"; it has the tags {tags}" if tags else "")
+
+
+def find_folder(root: PathLike, tag: object = None) -> Path:
+    """For the tools, to which nothing to load is an error."""
+    found = find_tag(Path(root), tag)
+    if found is None:
+        raise FileNotFoundError(nothing_to_load(Path(root), tag))
+    return Path(root) / found

@@ -1,0 +1,114 @@
+"""A live module's state, sorted by how it is saved: parameters by range, buffers whole, and the rest as values."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from deepspeed.checkpoint.stored import StoredTensor
+from deepspeed.checkpoint.values import is_dense
+from deepspeed.runtime.zero.parameter import Placeholder
+from deepspeed.runtime.zero.slot import Slot, slot_of
+
+
+@dataclass(eq=False)
+class LiveParameter:
+    param: torch.Tensor
+    slot: Slot | None  # None for a plain tensor, which every rank has whole.
+    keys: list[str]  # Several if it is tied; none if the state dict does not list it.
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple((self.slot or self.param).shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.slot or self.param).dtype
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The elements that this rank owns."""
+        return (self.slot.start, self.slot.stop) if self.slot else (0, self.param.numel())
+
+    @property
+    def owned(self) -> torch.Tensor:
+        return self.slot.shard if self.slot else self.param.detach()
+
+    @property
+    def is_whole(self) -> bool:
+        return self.slot is None or self.slot.whole is not None
+
+
+class Inventory:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = module
+        # Clients replace `state_dict`, and not always with one that takes arguments.
+        accepted = inspect.signature(module.state_dict).parameters.values()
+        keeps = any(argument.name == "keep_vars" or argument.kind is argument.VAR_KEYWORD for argument in accepted)
+        self.entries = module.state_dict(keep_vars=True) if keeps else module.state_dict()
+        self.buffers: dict[str, torch.Tensor] = {}
+        self.extra: dict[str, Any] = {}
+        found: dict[int, LiveParameter] = {}
+        by_memory = {_memory(param): param for param in module.parameters() if _memory(param)}
+        for key, value in self.entries.items():
+            param = _parameter_behind(value, by_memory)
+            if param is not None:
+                found.setdefault(id(param), LiveParameter(param, slot_of(param), [], key)).keys.append(key)
+            elif isinstance(value, torch.Tensor) and is_dense(value):
+                self.buffers[key] = value.detach()
+            else:
+                self.extra[key] = value
+        self.parameters = list(found.values())
+
+    def unlisted(self, trained: Iterable[Slot], names: Mapping[Slot, str]) -> list[LiveParameter]:
+        """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form."""
+        listed = {parameter.slot for parameter in self.parameters}
+        return [LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot not in listed]
+
+    def misshapen(self, sources: Mapping[str, StoredTensor]) -> list[str]:
+        shapes = {key: parameter.shape for parameter in self.parameters for key in parameter.keys}
+        shapes |= {key: tuple(buffer.shape) for key, buffer in self.buffers.items() if self._has_fixed_shape(key)}
+        return [
+            f"{key} (saved {list(sources[key].shape)}, here {list(shape)})"
+            for key, shape in shapes.items()
+            if key in sources and sources[key].shape != shape
+        ]
+
+    def load_rest(self, values: dict[str, Any]) -> None:
+        """Hand buffers and extra state to the module's own loader, so that its hooks run."""
+        # A module's loader may look its parameters up. Given themselves, they stay as they are.
+        whole = {key: each.param.detach() for each in self.parameters if each.is_whole for key in each.keys}
+        state: Any = OrderedDict(whole | values)
+        state._metadata = getattr(self.entries, "_metadata", None)
+        self.module.load_state_dict(state, strict=False)
+
+    def _has_fixed_shape(self, key: str) -> bool:
+        """Modules with a loader of their own may resize a buffer to fit, as quantization observers do."""
+        path, _, name = key.rpartition(".")
+        try:
+            owner = self.module.get_submodule(path)
+        except AttributeError:
+            return False
+        loader = type(owner)._load_from_state_dict
+        plain = loader.__module__.startswith("torch.nn.modules.") and not torch.nn.parameter.is_lazy(self.entries[key])
+        return plain and name in dict(owner.named_buffers(recurse=False))
+
+
+def _memory(tensor: torch.Tensor) -> tuple | None:
+    if not is_dense(tensor) or not tensor.numel() or not tensor.data_ptr():
+        return None
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _parameter_behind(value: Any, by_memory: Mapping[Any, torch.Tensor]) -> torch.Tensor | None:
+    if isinstance(value, Placeholder):
+        return value.slot.param
+    if slot_of(value):
+        return value
+    if not isinstance(value, torch.Tensor) or not is_dense(value):
+        return None
+    return value if isinstance(value, torch.nn.Parameter) else by_memory.get(_memory(value))

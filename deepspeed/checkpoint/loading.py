@@ -1,0 +1,227 @@
+"""`engine.load_checkpoint`, in two phases. Every rank first checks all that it will read; only then does any write."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from deepspeed.checkpoint import background, weights
+from deepspeed.checkpoint.errors import CheckpointError, agree, listed, missing, share
+from deepspeed.checkpoint.folder import PathLike, find_tag, nothing_to_load
+from deepspeed.checkpoint.inventory import Inventory, LiveParameter
+from deepspeed.checkpoint.manifest import MANIFEST
+from deepspeed.checkpoint.optimizer_state import OptimizerLoad
+from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
+from deepspeed.checkpoint.snapshot import group_names
+from deepspeed.checkpoint.state import COUNTERS, Reader, SavedState
+from deepspeed.checkpoint.stored import StoredTensor, checksum
+from deepspeed.checkpoint.team import Team
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from deepspeed.utils.logging import logger
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.engine import DeepSpeedEngine
+
+
+def load_checkpoint(
+    engine: "DeepSpeedEngine",
+    load_dir: PathLike,
+    tag: object = None,
+    load_module_strict: bool = True,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    custom_load_fn: Callable[..., Any] | None = None,
+    load_client_state: bool = True,
+) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    background.wait(engine)
+    background.join_all()
+    if engine.updater:
+        engine.updater.check_alive()
+    engine.sharding.settle()
+    team, root = Team(engine), Path(load_dir)
+    universal = engine._config.checkpoint.load_universal
+    found = share(team.peers, lambda: find_tag(root, tag, universal) if team.rank == 0 else None)[0]
+    if found is None:
+        if team.rank == 0:
+            logger.warning(f"{nothing_to_load(root, tag)}. Nothing was loaded")
+        return None, None
+    manifest_data = _agree_on_manifest(team, root / found, engine._config.checkpoint.use_node_local_storage)
+    with_optimizer = load_optimizer_states and not load_module_only and engine.updater is not None
+
+    def check() -> _Load:
+        load = _Load(engine)
+        groups = group_names(engine.updater, load.parameters) if with_optimizer else None
+        replica = team.replicas.index(team.rank)
+        reader = Reader(replica, len(team.replicas), team.part, len(team.parts), load_client_state, groups)
+        load.open(open_checkpoint(root / found, reader, manifest_data), reader)
+        load.check_module(load_module_strict, custom_load_fn)
+        if with_optimizer:
+            load.check_optimizer()
+        if load_lr_scheduler_states and not load_module_only:
+            load.check_scheduler()
+        return load
+
+    load = agree(team.peers, check)
+    agree(team.peers, load.write_parameters)
+    engine.sharding.publish()
+    if custom_load_fn is None:
+        agree(team.peers, load.write_rest)
+    else:
+        load.call(custom_load_fn)
+    engine.sharding.settle()
+    if load.unlisted:  # After the module's loader, which may have set them from a rounded form.
+        agree(team.peers, load.write_unlisted)
+        engine.sharding.publish()
+    if not load_module_only:
+        agree(team.peers, load.write_progress)
+    return str(load.state.path), load.client_state
+
+
+def _agree_on_manifest(team: Team, folder: Path, node_local: bool) -> bytes | None:
+    """The first rank's manifest. After a crash, another node's may be one save ahead of it."""
+    data = agree(team.peers, lambda: manifest_bytes(folder))
+    digests = team.peers.exchange(data and checksum(data))
+    if len(set(digests)) == 1:
+        return data
+    if node_local:
+        return team.peers.exchange(data if team.rank == 0 else None)[0]
+    odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+    problem = missing(folder / MANIFEST) if digests[odd] is None else f"{folder / MANIFEST} is another file"
+    raise CheckpointError(f"{problem} on rank {odd}. Every rank must see the folder that the first rank loads")
+
+
+class _Load:
+    def __init__(self, engine: "DeepSpeedEngine") -> None:
+        self.engine, self.inventory = engine, Inventory(engine.module)
+        self.masters = engine.updater.masters if engine.updater else {}
+        self.parameters = self.inventory.parameters + self.inventory.unlisted(self.masters, engine.sharding.names)
+        self.sources: dict[LiveParameter, StoredTensor] = {}
+        self.unlisted: dict[LiveParameter, StoredTensor] = {}
+        self.saved_names: dict[LiveParameter, str] = {}
+        self.optimizer: OptimizerLoad | None = None
+        self.scheduler = None
+
+    def open(self, state: SavedState, reader: Reader) -> None:
+        self.state, self.speaks = state, reader.rank == 0 and reader.part == 0
+        state.verify_files(reader.rank, reader.world)
+        trained = {name: torch.Size(each.tensor.shape) for name, each in state.parameters.items() if each.trained}
+        self.client_state = {
+            "buffer_names": list(state.buffers),
+            "param_shapes": [trained],
+            "shared_params": state.aliases,
+            "global_samples": state.counters.get("global_samples", 0),
+            "ds_config": state.config,
+            "ds_version": state.writer,
+            **(state.client_state() if reader.allow_pickle else {}),
+        }
+
+    def check_module(self, strict: bool, custom_load_fn: object) -> None:
+        state, inventory = self.state, self.inventory
+        tensors = {key: tensor for key in state.keys if (tensor := state.tensor(key))}
+        self.custom = custom_load_fn is not None
+        if not self.custom:
+            self._check_names(tensors, strict)
+        for parameter in self.parameters:
+            self._match(parameter, tensors)
+        for parameter, source in (self.sources | self.unlisted).items():
+            source.verify(*parameter.span)
+        if self.custom:
+            self.rest = weights.materialize(weights.lazy_state_dict(state, None))
+        else:
+            wanted = inventory.buffers.keys() | inventory.extra.keys()
+            self.rest = {key: tensor.read() for key, tensor in tensors.items() if key in wanted}
+            self.rest |= {key: value for key, value in state.extra().items() if key in wanted}
+
+    def _check_names(self, tensors: dict[str, StoredTensor], strict: bool) -> None:
+        saved, live = dict.fromkeys(self.state.keys), self.inventory.entries
+        absent = [key for key in live if key not in saved]
+        problems = {"Wrong shape": self.inventory.misshapen(tensors)}
+        if strict:
+            problems |= {"Missing keys": absent, "Unexpected keys": [key for key in saved if key not in live]}
+        lines = [f"{kind}: {listed(names)}." for kind, names in problems.items() if names]
+        if lines and strict and set(absent) & set(self.state.excluded):
+            lines.append("It was saved with exclude_frozen_parameters: pass load_module_strict=False.")
+        if lines:
+            raise CheckpointError(
+                " ".join([f"The checkpoint {self.state.path.parent} does not fit the model.", *lines])
+            )
+
+    def _match(self, parameter: LiveParameter, tensors: dict[str, StoredTensor]) -> None:
+        if parameter.keys:
+            # Of tied names that were saved apart, the last wins, as in load_state_dict.
+            key = next((key for key in reversed(parameter.keys) if key in tensors), None)
+            if key is not None and tensors[key].shape == parameter.shape:
+                self.sources[parameter], self.saved_names[parameter] = tensors[key], self.state.aliases.get(key, key)
+        elif saved := self.state.unlisted.get(parameter.name):
+            if saved.tensor.shape != parameter.shape:
+                shapes = f"{list(saved.tensor.shape)} in the checkpoint, and {list(parameter.shape)} here"
+                raise CheckpointError(f"The optimizer's parameter {parameter.name} has the shape {shapes}")
+            self.unlisted[parameter], self.saved_names[parameter] = saved.tensor, parameter.name
+
+    def check_optimizer(self) -> None:
+        saved = self.state.optimizer()
+        if saved is not None:
+            self.optimizer = OptimizerLoad(self.engine.updater, saved, self.saved_names)
+        elif self.speaks:
+            logger.warning(f"{self.state.path.parent} holds no optimizer state, so the optimizer keeps its own")
+
+    def check_scheduler(self) -> None:
+        if self.engine.lr_scheduler is not None:
+            self.scheduler = self.state.scheduler()
+            if self.scheduler is None and self.speaks:
+                logger.warning(f"{self.state.path.parent} holds no scheduler state, so the scheduler keeps its own")
+
+    def write_parameters(self) -> None:
+        for parameter, source in () if self.custom else self.sources.items():
+            self._write(parameter, source)
+
+    def write_unlisted(self) -> None:
+        for parameter, source in self.unlisted.items():
+            self._write(parameter, source)
+
+    def _write(self, parameter: LiveParameter, source: StoredTensor) -> None:
+        owned = parameter.owned
+        master = self.masters.get(parameter.slot, owned).detach() if parameter.slot else owned
+        source.read_into(master, parameter.span[0])
+        if parameter.slot:
+            if master.data_ptr() != owned.data_ptr():
+                owned.copy_(master.view(-1))
+            parameter.slot.mark_written()
+
+    def write_rest(self) -> None:
+        self.inventory.load_rest(self.rest)
+
+    def call(self, custom_load_fn: Callable[..., Any]) -> None:
+        """The client's loader gets whole tensors on both sides, on every rank."""
+        module = self.engine.module
+        sharded = [each.param for each in self.inventory.parameters if not each.is_whole]
+        with GatheredParameters(sharded) if sharded else contextlib.nullcontext():
+            custom_load_fn(src=self.rest, dst=module)
+        self.engine.sharding.settle()
+        if self.engine.updater:
+            self.engine.updater.adopt_edits()
+        for parameter, source in self.sources.items():
+            if parameter.slot in self.masters:  # Where it took the saved weights, their low bits come back too.
+                master = self.masters[parameter.slot].detach().view(-1)
+                saved = torch.empty_like(master)
+                source.read_into(saved, parameter.span[0])
+                taken = saved.to(parameter.dtype) == parameter.owned.to(master.device)
+                master.copy_(torch.where(taken, saved, master))
+
+    def write_progress(self) -> None:
+        if self.scheduler is not None:
+            self.engine.lr_scheduler.load_state_dict(self.scheduler)
+        if self.optimizer is not None:
+            self.optimizer.write()
+        counters, window = self.state.counters, self.engine.sharding.window
+        for name in COUNTERS:
+            setattr(self.engine, name, counters.get(name, 0))
+        # The next micro-batch opens a window, whatever was being accumulated here.
+        if counters.get("gradient_accumulation_steps") != window.size:
+            window.micro_steps -= window.micro_steps % window.size
+        window.is_open = window.fresh_gradients = False
+        if self.engine.updater:
+            self.engine.updater.zero_grad()

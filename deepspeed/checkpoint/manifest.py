@@ -1,0 +1,147 @@
+"""The manifest: the one file that says what a checkpoint is. Replacing it commits a save.
+
+A change that an older reader would misread needs a new VERSION, and every older version must stay readable.
+Fields typed `Any` hold what `values.encode` returns.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationError
+
+from deepspeed.checkpoint.errors import CheckpointError, damaged
+from deepspeed.checkpoint.stored import checksum
+
+FORMAT = "deepspeed-ranges"
+VERSION = 1
+MANIFEST = "manifest.json"
+# The generation in the name lets the files of two saves lie side by side while a tag is overwritten.
+DATA_FILE = re.compile(r"(?:rank\d+|client\d+|stage)-gen(\d+)\.(?:safetensors|pt)")
+
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # A bare name cannot lead out of the folder.
+Kind = Literal["trained", "frozen"]
+
+
+def tensor_file(rank: int, generation: int) -> str:
+    return f"rank{rank:05}-gen{generation}.safetensors"
+
+
+def client_file(rank: int, generation: int) -> str:
+    return f"client{rank:05}-gen{generation}.pt"
+
+
+def stage_file(generation: int) -> str:
+    return f"stage-gen{generation}.pt"
+
+
+class File(BaseModel):
+    size: NonNegativeInt
+    head: NonNegativeInt  # The leading bytes that `checksum` covers. Pieces cover the rest.
+    checksum: str
+
+
+class Piece(NamedTuple):
+    start: NonNegativeInt
+    stop: NonNegativeInt
+    file: FileName
+    offset: NonNegativeInt
+    checksums: list[str]
+
+
+class Tensor(BaseModel):
+    shape: list[NonNegativeInt]
+    dtype: str
+    pieces: list[Piece] = []
+
+
+class Parameter(BaseModel):
+    kind: Kind
+    dtype: str  # In the module. The tensor is the master, where there is one.
+    tensor: Tensor
+
+
+class ParameterState(BaseModel):
+    elementwise: dict[str, Tensor] = {}  # Shaped as the parameter, and cut with it.
+    whole: dict[str, Tensor] = {}
+    values: dict[str, Any] = {}
+
+
+class Group(BaseModel):
+    names: list[str]
+    options: Any
+
+
+class Optimizer(BaseModel):
+    type: str
+    groups: list[Group]
+    state: dict[str, ParameterState]
+    values: Any  # Entries of `optimizer.state` that belong to no parameter.
+    scaler: Any
+
+
+class Replica(BaseModel):
+    """The module's state that is not parameters, in which data-parallel ranks may differ."""
+
+    buffers: dict[str, Tensor]
+    extra: dict[str, Any]
+
+
+class Rank(BaseModel):
+    replica: NonNegativeInt
+    client: FileName
+
+
+class Part(BaseModel):
+    """What one data-parallel group holds. There are several only under a client's own model parallelism."""
+
+    keys: list[str]  # Of the module's state dict, in order.
+    parameters: dict[str, Parameter]
+    aliases: dict[str, str]
+    unlisted: dict[str, Parameter]  # Trained, but not in the state dict.
+    excluded: list[str]
+    replicas: list[Replica]
+    ranks: list[Rank]
+    optimizer: Optimizer | None
+    scheduler: Any
+
+
+class Manifest(BaseModel):
+    writer: str
+    stage: int
+    node_local: bool
+    counters: dict[str, int]
+    config: Any
+    stage_file: FileName
+    files: dict[FileName, File]
+    parts: list[Part]
+
+
+def serialize(manifest: Manifest) -> bytes:
+    content = manifest.model_dump()
+    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), "content": content}
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def parse(data: bytes, path: Path) -> Manifest:
+    try:
+        document = json.loads(data)
+        name, version = document["format"], document["version"]
+        if (name, version) != (FORMAT, VERSION):
+            raise CheckpointError(
+                f"{path} is version {version} of the format {name!r}, and this release reads version {VERSION} "
+                f"of {FORMAT!r}. Unless the file is damaged, a later release wrote it: upgrade deepspeed"
+            )
+        if document["checksum"] != _checksum(document["content"]):
+            raise damaged(path, "it fails its checksum")
+        return Manifest.model_validate(document["content"])
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path, f"it is not a whole manifest ({type(error).__name__}: {error})") from None
+
+
+def _checksum(content: Any) -> str:
+    return checksum(json.dumps(content, separators=(",", ":")).encode())

@@ -1,0 +1,136 @@
+"""Opens a checkpoint folder, ours or upstream's."""
+
+from pathlib import Path
+from typing import Any
+
+from deepspeed.checkpoint import manifest as schema
+from deepspeed.checkpoint.errors import CheckpointError, damaged
+from deepspeed.checkpoint.folder import UPSTREAM_FILE, names_in
+from deepspeed.checkpoint.manifest import MANIFEST, Manifest
+from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameter, SavedParameterState, SavedState
+from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored, verify_bytes
+from deepspeed.checkpoint.values import decode, named_dtype, unpickled
+from deepspeed.utils.logging import warn_once
+
+
+def manifest_bytes(folder: Path) -> bytes | None:
+    return (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else None
+
+
+def open_checkpoint(folder: Path, reader: Reader, manifest_data: bytes | None = None) -> SavedState:
+    manifest_data = manifest_bytes(folder) if manifest_data is None else manifest_data
+    if manifest_data is None:
+        from deepspeed.checkpoint.upstream.reading import open_upstream
+
+        state = open_upstream(folder, reader)
+    else:
+        if any(map(UPSTREAM_FILE.fullmatch, names_in(folder))):
+            warn_once(f"{folder} also holds files in upstream's format. They are ignored while {MANIFEST} is there")
+        state = Ranges(folder, schema.parse(manifest_data, folder / MANIFEST)).open(reader)
+    if reader.parts not in (None, state.parts):
+        raise CheckpointError(
+            f"{folder} was saved at model-parallel size {state.parts} and cannot be read at size {reader.parts}: "
+            "only the client knows how it split its tensors"
+        )
+    return state
+
+
+class Ranges:
+    """A checkpoint in this package's format."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.paths = {name: folder / name for name in manifest.files}
+
+    def open(self, reader: Reader) -> SavedState:
+        manifest = self.manifest
+        part = manifest.parts[reader.part % len(manifest.parts)]
+        rank = part.ranks[reader.saved_rank(len(part.ranks))]
+        if manifest.node_local and not self._path(rank.client).exists():
+            rank = next((other for other in part.ranks if self._path(other.client).exists()), rank)
+        replica = part.replicas[rank.replica]
+        return SavedState(
+            path=self._path(rank.client),
+            format=f"{schema.FORMAT} {schema.VERSION}",
+            writer=manifest.writer,
+            stage=manifest.stage,
+            world=len(part.ranks),
+            parts=len(manifest.parts),
+            counters=manifest.counters,
+            config=decode(manifest.config),
+            keys=part.keys,
+            parameters=self._parameters(part.parameters),
+            aliases=part.aliases,
+            unlisted=self._parameters(part.unlisted),
+            excluded=part.excluded,
+            buffers=self._tensors(replica.buffers),
+            extra=lambda: decode(replica.extra, reader.allow_pickle),
+            optimizer=lambda: self._optimizer(part.optimizer, reader.allow_pickle) if part.optimizer else None,
+            scheduler=lambda: decode(part.scheduler, reader.allow_pickle),
+            client_state=lambda: self._client_state(rank.client),
+            verify_files=self._verify_files,
+        )
+
+    def verify_file(self, name: str) -> None:
+        """Check the file's size, and its bytes up to where the tensors begin."""
+        path, record = self._path(name), self.manifest.files[name]
+        with open_stored(path) as file:
+            size = file.seek(0, 2)
+            if size != record.size:
+                cause = "truncated" if size < record.size else "extended"
+                raise damaged(path, f"it has {size} bytes, not {record.size} ({cause}, or from another save)")
+            verify_bytes(file, 0, record.head, record.checksum)
+
+    def tensors(self) -> list[StoredTensor]:
+        """Every tensor of every part and rank."""
+        records: list[schema.Tensor] = []
+        for part in self.manifest.parts:
+            records += [parameter.tensor for parameter in (*part.parameters.values(), *part.unlisted.values())]
+            records += [tensor for replica in part.replicas for tensor in replica.buffers.values()]
+            for state in part.optimizer.state.values() if part.optimizer else ():
+                records += [*state.elementwise.values(), *state.whole.values()]
+        return [self._tensor(record) for record in records]
+
+    def _verify_files(self, rank: int, world: int) -> None:
+        if self.manifest.node_local:  # The others' files are out of sight. One that is needed is missed when read.
+            names = [name for name, path in self.paths.items() if path.exists()]
+        else:
+            names = list(self.paths)[rank::world]
+        for name in names:
+            self.verify_file(name)
+
+    def _path(self, name: str) -> Path:
+        if name not in self.paths:
+            raise damaged(self.folder / MANIFEST, f"it uses {name} without listing it")
+        return self.paths[name]
+
+    def _tensor(self, record: schema.Tensor) -> StoredTensor:
+        tensor = StoredTensor(tuple(record.shape), named_dtype(record.dtype))
+        for start, stop, file, offset, checksums in record.pieces:
+            if len(checksums) != -(-(stop - start) * tensor.dtype.itemsize // BLOCK_BYTES):
+                raise damaged(self.folder / MANIFEST, f"a piece of {file} has the wrong number of checksums")
+            tensor.extents.append(Extent(start, stop, self._path(file), offset, checksums))
+        return tensor
+
+    def _tensors(self, records: dict[str, schema.Tensor]) -> dict[str, StoredTensor]:
+        return {name: self._tensor(record) for name, record in records.items()}
+
+    def _parameters(self, records: dict[str, schema.Parameter]) -> dict[str, SavedParameter]:
+        return {
+            name: SavedParameter(self._tensor(record.tensor), named_dtype(record.dtype), record.kind == "trained")
+            for name, record in records.items()
+        }
+
+    def _optimizer(self, record: schema.Optimizer, allow_pickle: bool) -> SavedOptimizer:
+        state = {
+            name: SavedParameterState(
+                self._tensors(entry.elementwise), self._tensors(entry.whole), decode(entry.values, allow_pickle)
+            )
+            for name, entry in record.state.items()
+        }
+        groups = [(group.names, decode(group.options, allow_pickle)) for group in record.groups]
+        return SavedOptimizer(record.type, groups, state, decode(record.values, allow_pickle), decode(record.scaler))
+
+    def _client_state(self, name: str) -> dict[str, Any]:
+        self.verify_file(name)
+        return unpickled(self._path(name).read_bytes())

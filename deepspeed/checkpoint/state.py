@@ -1,0 +1,84 @@
+"""A checkpoint as its readers see it, whichever format it is in: whole, named tensors that are read on demand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deepspeed.checkpoint.stored import StoredTensor
+
+COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+
+
+@dataclass
+class SavedParameter:
+    tensor: StoredTensor  # The master, where there is one.
+    dtype: torch.dtype  # In the module.
+    trained: bool
+
+
+@dataclass
+class SavedParameterState:
+    elementwise: dict[str, StoredTensor] = field(default_factory=dict)
+    whole: dict[str, StoredTensor] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class SavedOptimizer:
+    type: str | None
+    groups: list[tuple[list[str], dict[str, Any]]]  # The names of each group's parameters, and its options.
+    state: dict[str, SavedParameterState]
+    values: dict[Any, Any]
+    scaler: dict[str, Any]
+
+
+@dataclass
+class SavedState:
+    """One model-parallel part of a checkpoint. What may need pickle is a function, so that it can be left unread."""
+
+    path: Path  # What load_checkpoint returns.
+    format: str
+    writer: str
+    stage: int
+    world: int
+    parts: int
+    counters: dict[str, int]
+    config: Any
+    keys: list[str]
+    parameters: dict[str, SavedParameter]
+    aliases: dict[str, str]
+    buffers: dict[str, StoredTensor]
+    extra: Callable[[], dict[str, Any]]
+    optimizer: Callable[[], SavedOptimizer | None]
+    scheduler: Callable[[], Any]
+    client_state: Callable[[], dict[str, Any]]
+    # Checks what reading ranges does not. Ranks divide the work: the arguments are a rank and their number.
+    verify_files: Callable[[int, int], None]
+    unlisted: dict[str, SavedParameter] = field(default_factory=dict)
+    excluded: list[str] = field(default_factory=list)
+
+    def parameter(self, key: str) -> SavedParameter | None:
+        return self.parameters.get(self.aliases.get(key, key))
+
+    def tensor(self, key: str) -> StoredTensor | None:
+        parameter = self.parameter(key)
+        return parameter.tensor if parameter else self.buffers.get(key)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Who reads: a data-parallel rank of a model-parallel part. The default suits the tools."""
+
+    rank: int = 0
+    world: int = 1
+    part: int = 0
+    parts: int | None = 1  # None accepts any number.
+    allow_pickle: bool = False
+    groups: list[list[str]] | None = None  # The names in the optimizer's groups: upstream's stage 0 saves none.
+
+    def saved_rank(self, saved_world: int) -> int:
+        """Whose buffers and client state to take: this rank's own if it had any, else the first rank's."""
+        return self.rank if saved_world == self.world else 0

@@ -1,0 +1,173 @@
+"""Tensors that lie in files, read by range.
+
+Everything goes through `read` calls rather than memory maps: an I/O error is then an exception and not a signal,
+and what has been read does not stay in the process's memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import torch
+import xxhash
+
+from deepspeed.checkpoint.errors import CheckpointError, damaged, missing
+
+BLOCK_BYTES = 4 << 20  # What one checksum covers. Part of the format.
+_CACHE_BYTES = 256 << 10  # Read and hashed at a time, so that the bytes are still in the CPU's cache.
+_STAGING_BYTES = 16 << 20
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, without a copy."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def blocks_of(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The bytes of any tensor, one checksum block at a time. Only a block at a time leaves the device."""
+    for block in tensor.detach().reshape(-1).split(BLOCK_BYTES // tensor.element_size()):
+        if block.numel():
+            yield memory_of(block.cpu().contiguous())
+
+
+def open_stored(path: Path) -> BinaryIO:
+    try:
+        return open(path, "rb", buffering=0)
+    except FileNotFoundError:
+        raise missing(path) from None
+
+
+def read_exactly(file: BinaryIO, memory: memoryview) -> None:
+    while len(memory):
+        count = file.readinto(memory)  # type: ignore[attr-defined]
+        if not count:
+            raise damaged(Path(file.name), "it is truncated")
+        memory = memory[count:]
+
+
+class Extent(NamedTuple):
+    """Elements `start` to `stop` of a flattened tensor, which lie at byte `offset` of a file."""
+
+    start: int
+    stop: int
+    path: Path
+    offset: int
+    checksums: Sequence[str] = ()
+
+
+@dataclass
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    extents: list[Extent] = field(default_factory=list)
+    load: Callable[[], torch.Tensor] | None = None  # Stands in for the extents of what cannot be read by range.
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def verify(self, start: int = 0, stop: int | None = None) -> None:
+        """Check every block that the range touches."""
+        for extent, first, last in self._cover(start, self.numel if stop is None else stop):
+            self._verify_blocks(extent, first, last)
+
+    def read(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The whole tensor, verified."""
+        self.verify()
+        result = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
+        self.read_into(result)
+        return result
+
+    def read_into(self, target: torch.Tensor, start: int = 0) -> None:
+        """Fill `target`, of any dtype and device, with the elements from `start` on. Call `verify` first."""
+        target = target.detach()
+        if self.load is not None:
+            target.copy_(self.load().reshape(-1)[start : start + target.numel()].view(target.shape))
+        elif not target.is_contiguous():
+            dense = torch.empty(target.shape, dtype=self.dtype, device="cpu")
+            self.read_into(dense, start)
+            target.copy_(dense)
+        else:
+            for extent, first, last in self._cover(start, start + target.numel()):
+                with open_stored(extent.path) as file:
+                    file.seek(extent.offset + (first - extent.start) * self.dtype.itemsize)
+                    self._fill(target.view(-1)[first - start : last - start], file)
+
+    def cut(self, start: int, shape: Sequence[int]) -> "StoredTensor":
+        """The elements from `start` on, as a tensor of that shape. For tensors without checksums."""
+        stop = start + math.prod(shape)
+        if self.load is not None:
+            return StoredTensor(tuple(shape), self.dtype, load=lambda: self.read().view(-1)[start:stop])
+        size = self.dtype.itemsize
+        extents = [
+            Extent(first - start, last - start, extent.path, extent.offset + (first - extent.start) * size)
+            for extent, first, last in self._cover(start, stop)
+        ]
+        return StoredTensor(tuple(shape), self.dtype, extents)
+
+    def _fill(self, target: torch.Tensor, file: BinaryIO) -> None:
+        if target.is_cpu and target.dtype == self.dtype:
+            read_exactly(file, memory_of(target))
+            return
+        length = min(target.numel(), _STAGING_BYTES // self.dtype.itemsize)
+        staging = torch.empty(length, dtype=self.dtype, device="cpu")
+        for part in target.split(length):
+            read_exactly(file, memory_of(staging[: len(part)]))
+            part.copy_(staging[: len(part)])
+
+    def _cover(self, start: int, stop: int) -> Iterator[tuple[Extent, int, int]]:
+        """Extents that hold the range between them, each with the part to take from it."""
+        if self.load is not None or start == stop:
+            return
+        ordered = sorted(extent for extent in self.extents if extent.start < stop and extent.stop > start)
+        # Node-local checkpoints repeat some ranges on every node: take the copy that is here.
+        if any(left.stop > right.start for left, right in zip(ordered, ordered[1:], strict=False)):
+            ordered = [extent for extent in ordered if extent.path.exists()] or ordered
+        for extent in ordered:
+            if extent.start <= start < min(extent.stop, stop):
+                yield extent, start, min(extent.stop, stop)
+                start = extent.stop
+        if start < stop:
+            files = sorted({str(extent.path) for extent in self.extents})
+            raise CheckpointError(f"The checkpoint is incomplete: elements {start} to {stop} are in none of {files}")
+
+    def _verify_blocks(self, extent: Extent, first: int, last: int) -> None:
+        size = self.dtype.itemsize
+        total = (extent.stop - extent.start) * size
+        blocks = range((first - extent.start) * size // BLOCK_BYTES, -(-(last - extent.start) * size // BLOCK_BYTES))
+        with open_stored(extent.path) as file:
+            for block in blocks if extent.checksums else ():
+                offset, length = extent.offset + block * BLOCK_BYTES, min(BLOCK_BYTES, total - block * BLOCK_BYTES)
+                verify_bytes(file, offset, length, extent.checksums[block])
+
+
+def verify_bytes(file: BinaryIO, offset: int, length: int, expected: str) -> None:
+    digest, memory = xxhash.xxh3_64(), memoryview(bytearray(min(length, _CACHE_BYTES)))
+    file.seek(offset)
+    for done in range(0, length, _CACHE_BYTES):
+        part = memory[: length - done]
+        read_exactly(file, part)
+        digest.update(part)
+    if digest.hexdigest() != expected:
+        reason = f"bytes {offset} to {offset + length} fail their checksum (altered, or from another save)"
+        raise damaged(Path(file.name), reason)
+
+
+def joined(parts: Sequence[StoredTensor]) -> StoredTensor:
+    """The parts, flattened, end to end."""
+    total = sum(part.numel for part in parts)
+    if any(part.load is not None for part in parts):
+        return StoredTensor((total,), parts[0].dtype, load=lambda: torch.cat([part.read().view(-1) for part in parts]))
+    extents, base = [], 0
+    for part in parts:
+        extents += [extent._replace(start=base + extent.start, stop=base + extent.stop) for extent in part.extents]
+        base += part.numel
+    return StoredTensor((total,), parts[0].dtype, extents)

@@ -1,0 +1,21 @@
+"""What upstream calls its files and keys."""
+
+UNIVERSAL_FOLDER = "zero"
+UNIVERSAL_OPTIMIZER = "optimizer_state.pt"
+MASTER = "fp32"
+
+# The keys of a model file that are the engine's. All others are the client's.
+ENGINE_KEYS = frozenset(
+    """module buffer_names optimizer param_shapes frozen_param_shapes frozen_param_fragments shared_params lr_scheduler
+    data_sampler random_ltd sparse_tensor_module_names csr_tensor_module_names skipped_steps global_steps global_samples
+    dp_world_size mp_world_size checkpoint_parallel_dimensions ds_config ds_version""".split()  # noqa: SIM905
+)
+
+
+def model_file(part: int, stage3_rank: int | None = None) -> str:
+    prefix = "" if stage3_rank is None else f"zero_pp_rank_{stage3_rank}_"
+    return f"{prefix}mp_rank_{part:02}_model_states.pt"
+
+
+def optimizer_file(part: int, rank: int, bf16: bool) -> str:
+    return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_{part:02}_optim_states.pt"

@@ -1,0 +1,118 @@
+"""Small Python values as JSON, and back without loss: scheduler state, hyperparameters, step counts.
+
+What JSON lacks is written as `{"$": kind, "value": ...}`. Only an object of the client's own class needs pickle.
+"""
+
+import base64
+import collections
+import io
+import math
+from typing import Any
+
+import torch
+
+from deepspeed.checkpoint.errors import CheckpointError
+from deepspeed.checkpoint.stored import blocks_of, memory_of
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"The checkpoint holds the dtype {name!r}, which torch {torch.__version__} lacks")
+    return dtype
+
+
+def pickled(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.serialization.save(value, buffer)  # Not torch.save, which some clients replace while they save.
+    return buffer.getvalue()
+
+
+def unpickled(data: bytes) -> Any:
+    return torch.serialization.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+
+
+def encode(value: Any, exact: bool = True) -> Any:
+    """With `exact` off, an object that would need pickle is replaced by its text."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else _tagged("float", repr(value))
+    if kind is list:
+        return [encode(item, exact) for item in value]
+    if kind is dict and "$" not in value and all(type(key) is str for key in value):
+        return {key: encode(item, exact) for key, item in value.items()}
+    if kind in _SEQUENCES.values():
+        return _tagged(kind.__name__, [encode(item, exact) for item in value])
+    if kind in _MAPPINGS.values():
+        return _tagged(kind.__name__, [[encode(key, exact), encode(item, exact)] for key, item in value.items()])
+    if kind is bytes:
+        return _tagged("bytes", _text(value))
+    if kind is torch.dtype:
+        return _tagged("dtype", dtype_name(value))
+    if kind is torch.Tensor and is_dense(value):
+        return _tagged("tensor", [dtype_name(value.dtype), list(value.shape), _text(b"".join(blocks_of(value)))])
+    if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return encode(value.item(), exact)
+    return _tagged("pickle", _text(pickled(value))) if exact else str(value)
+
+
+def decode(value: Any, allow_pickle: bool = False) -> Any:
+    if isinstance(value, list):
+        return [decode(item, allow_pickle) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$" not in value:
+        return {key: decode(item, allow_pickle) for key, item in value.items()}
+    kind, content = value["$"], decode(value["value"], allow_pickle)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](content)
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(content))
+    if kind == "pickle" and not allow_pickle:
+        raise needs_pickle()
+    return _DECODERS[kind](content)
+
+
+def needs_pickle() -> CheckpointError:
+    return CheckpointError(
+        "The checkpoint's scheduler, optimizer or module state holds an object that only pickle can restore. "
+        "Leave that state out of the load or, if you trust the checkpoint, allow the client's state to be loaded"
+    )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is just its elements, unlike sparse and quantized ones."""
+    return tensor.layout == torch.strided and not tensor.is_quantized and not hasattr(tensor, "__tensor_flatten__")
+
+
+def _tagged(kind: str, content: Any) -> dict[str, Any]:
+    return {"$": kind, "value": content}
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _tensor(content: list[Any]) -> torch.Tensor:
+    dtype, shape, text = content
+    tensor = torch.empty(shape, dtype=named_dtype(dtype), device="cpu")
+    memory_of(tensor)[:] = base64.b64decode(text)
+    return tensor
+
+
+_DECODERS: dict[str, Any] = {
+    "float": float,
+    "bytes": base64.b64decode,
+    "dtype": named_dtype,
+    "tensor": _tensor,
+    "pickle": lambda text: unpickled(base64.b64decode(text)),
+}

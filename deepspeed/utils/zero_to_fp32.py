@@ -1,0 +1,111 @@
+"""Turns a checkpoint, ours or upstream's and of any stage, into an ordinary state dict. No ranks are needed."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deepspeed.checkpoint import manifest, weights
+from deepspeed.checkpoint.cli import reporting_errors
+from deepspeed.checkpoint.folder import PathLike, find_folder, names_in
+from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
+from deepspeed.checkpoint.state import Reader
+from deepspeed.checkpoint.upstream.names import model_file
+
+
+def _lazy_weights(checkpoint_dir: PathLike, tag: str | None, exclude_frozen: bool, dtype: torch.dtype) -> dict:
+    state = open_checkpoint(find_folder(checkpoint_dir, tag), Reader())
+    state.verify_files(0, 1)
+    return weights.lazy_state_dict(state, dtype, exclude_frozen)
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: PathLike, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
+) -> dict[str, Any]:
+    """The model's state dict, on the CPU. With `lazy_mode`, a tensor is read when its `contiguous()` is called."""
+    entries = _lazy_weights(checkpoint_dir, tag, exclude_frozen_parameters, torch.float32)
+    return entries if lazy_mode else weights.materialize(entries)
+
+
+def convert_zero_checkpoint_to_state_dict(
+    checkpoint_dir: PathLike,
+    output_dir: PathLike,
+    dtype: torch.dtype | str = torch.float32,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    """Write the weights into `output_dir` as `save_pretrained` does, holding one shard in memory at a time."""
+    entries = _lazy_weights(checkpoint_dir, tag, exclude_frozen_parameters, weights.parse_dtype(dtype))
+    weights.write_shards(entries, Path(output_dir), max_shard_size, safe_serialization)
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: PathLike,
+    output_dir: PathLike,
+    max_shard_size: int | str | None = "5GB",
+    safe_serialization: bool = False,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+) -> None:
+    convert_zero_checkpoint_to_state_dict(
+        checkpoint_dir, output_dir, torch.float32, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
+    )
+
+
+def load_state_dict_from_zero_checkpoint(
+    model: torch.nn.Module, checkpoint_dir: PathLike, tag: str | None = None
+) -> torch.nn.Module:
+    """Move a plain model to the CPU and load the weights into it, not strictly."""
+    state_dict = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    model.cpu().load_state_dict(state_dict, strict=False)
+    return model
+
+
+def _manifest(folder: Path) -> manifest.Manifest | None:
+    data = manifest_bytes(folder)
+    return None if data is None else manifest.parse(data, folder / manifest.MANIFEST)
+
+
+def get_optim_files(checkpoint_dir: PathLike) -> list[str]:
+    """Files of a tag folder in which `torch.load(file)["optimizer_state_dict"]["zero_stage"]` is the stage."""
+    folder = Path(checkpoint_dir)
+    if ours := _manifest(folder):
+        return [str(folder / ours.stage_file)]
+    names = [name for name in names_in(folder) if name.endswith("_optim_states.pt")]
+    if not names:
+        raise FileNotFoundError(f"There are no optimizer files in {folder}")
+    return [str(folder / name) for name in sorted(names, key=lambda name: [*map(int, re.findall(r"\d+", name))])]
+
+
+def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
+    """The file of a tag folder that has the keys of `client_state` at its top level."""
+    folder = Path(checkpoint_dir)
+    ours = _manifest(folder)
+    path = folder / (ours.parts[0].ranks[0].client if ours else model_file(0, 0 if zero_stage == 3 else None))
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}")
+    return str(path)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint_dir", help="the folder given to save_checkpoint, or a tag folder in it")
+    parser.add_argument("output_dir", help="where the weights go")
+    parser.add_argument("-t", "--tag", help="default: the one that `latest` names")
+    parser.add_argument("--max_shard_size", default="5GB", help="of one output file (default: %(default)s)")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors rather than .bin")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true", help="write only what was trained")
+    parser.add_argument("--dtype", default="float32", help="of floating-point tensors (default: %(default)s)")
+    parser.add_argument("-d", "--debug", action="store_true", help="show a traceback with an error")
+    options = vars(parser.parse_args(arguments))
+    with reporting_errors(options.pop("debug")):
+        convert_zero_checkpoint_to_state_dict(**options)
+
+
+if __name__ == "__main__":
+    main()
