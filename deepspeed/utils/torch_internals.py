@@ -15,6 +15,7 @@ without_dynamo = torch._disable_dynamo
 # These reach past any `data` property of a subclass.
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+_use_count = torch._C.TensorBase._use_count
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -22,6 +23,11 @@ pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors lie on a storage, counting those that only autograd or a collective holds."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def holders_of(tensor: torch.Tensor) -> int:
+    """References to this very tensor from outside Python: its views, its gradient accumulator, autograd's saves."""
+    return _use_count(tensor) - 1
 
 
 def in_backward() -> bool:

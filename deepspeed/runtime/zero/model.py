@@ -306,4 +306,4 @@ def whole_values(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if slot and not slot.bound:
             released.setdefault(slot.flat, []).append(slot)
     read = {s.param: v for flat, slots in released.items() for s, v in zip(slots, flat.read(slots), strict=True)}
-    return [read[param] if param in read else param.data for param in params]
+    return [read[param] if param in read else param.data for param in params]  # noqa: SIM401

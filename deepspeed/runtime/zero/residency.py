@@ -86,6 +86,7 @@ class Residency:
         self._schedule = schedule
         self.stale = False  # This rank has written to a shard. The next vote makes all ranks drop what they hold.
         self.running: list[Sequence[Unit]] = []  # A running module's units stay bound even when no longer held.
+        self.in_graph: dict[Slot, None] = {}  # Released parameters that keep their values for autograd's sake.
         self._held: dict[Unit, None] = {}
         self._live = 0
         self._bound: set[Unit] = set()
@@ -136,6 +137,10 @@ class Residency:
             self.push([unit])
             self.running.pop()
 
+    def sweep(self) -> None:
+        with plain_tensor_ops():
+            self.in_graph = {slot: None for slot in self.in_graph if not slot.bound and not slot.let_go()}
+
     def _unbind(self, unit: Unit) -> None:
         if any(unit in units for units in self.running):
             self._lingering.add(unit)
@@ -172,6 +177,8 @@ class Residency:
         if last is not None and last in self._held and last not in wanted and not self._reusable(last, plan, index):
             self._drop(last)
         self._make_room(wanted, plan, index)
+        if self.in_graph and plan.is_backward and not unit.model.stays_gathered:  # Left by a recomputation.
+            self.sweep()
         for task in wanted:
             self._hold(task)
 
@@ -188,10 +195,13 @@ class Residency:
         for unit in list(self._held):
             if plan.is_backward or self._live > unit.limits.live or not self._reusable(unit, plan, len(plan.tasks)):
                 self._drop(unit)
+        if plan.is_backward:
+            self.sweep()
 
     def drop_all(self) -> None:
         for unit in list(self._held):
             self._drop(unit)
+        self.sweep()
         self.stale = False
 
     def _reusable(self, unit: Unit, plan: Plan, index: int) -> bool:

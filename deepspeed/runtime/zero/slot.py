@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from deepspeed.utils.torch_internals import get_data, plain_tensor_ops, set_data
+from deepspeed.utils.torch_internals import get_data, holders_of, plain_tensor_ops, set_data
 
 if TYPE_CHECKING:
     from .flat import Flat
@@ -90,17 +90,29 @@ class Slot:
             param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
 
     def release(self, cls: type) -> None:
+        if self.bound:
+            param = self.param
+            if not self.let_go():
+                self.schedule.residency.in_graph[self] = None
+            param.__class__ = cls
+            param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+            self.bound = False
+
+    def let_go(self) -> bool:
+        """Drop the whole values, unless autograd may have saved the parameter itself, and will read them later."""
+        param = self.param
+        if holders_of(param) > (self.bucket is not None):  # A bucket keeps the gradient accumulator alive.
+            values = get_data(param)
+            if (values.shape, values.dtype) == (self.shape, self.dtype):
+                return False
         # Autograd needs the true shape to accumulate a gradient, so the data is one element, repeated.
-        # It is NaN, so that code which gets past `cls` cannot compute anything that looks right.
+        # It is NaN, so that code which gets past the released class cannot compute anything that looks right.
         if self._blank is None:
             value = torch.nan if self.dtype.is_floating_point else 0
             with torch.inference_mode(False):
                 self._blank = torch.full((), value, dtype=self.dtype, device=self.schedule.device).expand(self.shape)
-        if self.bound:
-            set_data(self.param, self._blank)
-            self.param.__class__ = cls
-            self.param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
-            self.bound = False
+        set_data(param, self._blank)
+        return True
 
     def keep(self, values: torch.Tensor) -> None:
         """Store this rank's part of the parameter's whole values."""
