@@ -25,6 +25,7 @@ from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .zero.model import ShardedModel
 from .zero.parameter_offload import DeepSpeedZeRoOffload
+from .zero.reduction import Lease
 from .zero.schedule import schedule_for
 from .zero.stage3 import Stage3Model
 from .zero.update import Updater
@@ -108,6 +109,9 @@ class DeepSpeedEngine(Queries, nn.Module):
         self.sharding = kind(self.module, self._config, schedule, trains=optimizer is not None)
         self.updater = None if optimizer is None else Updater(optimizer, self.sharding, self.mpu)
         self.optimizer = self.updater and client_view(self.updater)
+        self._lease = Lease(self.sharding.reducer)
+        if self.optimizer is not optimizer:
+            vars(self.optimizer)["_lease"] = self._lease
         if self.updater is None:
             self.sharding.refresh()
             if isinstance(self.sharding, Stage3Model):
@@ -272,6 +276,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         """Free gradients, masters and optimizer state, and take the hooks off. The model may be wrapped again."""
         saving.wait_for_save(self)
         self.sharding.retire()
+        self.sharding.schedule.residency.let_go()
         self.sharding.schedule.transport.pool.clear()
 
     # Checkpoints. All are collective; docs/checkpoints.md describes them.

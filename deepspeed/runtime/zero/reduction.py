@@ -188,7 +188,6 @@ class Reducer:
         self._unfinished: dict[Bucket, None] = {}
         self._in_flight: collections.deque[tuple[Bucket, Pending]] = collections.deque()
         self._hooks: list[Any] = []
-        self._nodes: list[Any] = []
 
     def add(self, flats: Sequence[Flat]) -> None:
         """Reduce these flats' gradients from now on. They are given in the order of the forward pass."""
@@ -206,8 +205,7 @@ class Reducer:
         with plain_tensor_ops(), torch.inference_mode(False):
             trainable = slot.param.requires_grad
             slot.param.requires_grad_()
-            node = torch.autograd.graph.get_gradient_edge(slot.param).node
-            self._nodes.append(node)  # The parameter holds it only weakly.
+            node = slot.accumulator = torch.autograd.graph.get_gradient_edge(slot.param).node
             self._hooks.append(node.register_prehook(self._rescale))
             self._hooks.append(node.register_hook(functools.partial(self._arrived, bucket, slot)))
             slot.param.requires_grad_(trainable)
@@ -324,9 +322,26 @@ class Reducer:
 
     def close(self) -> None:
         self.clear(free=True)
+        self.unhook()
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                slot.bucket = None
+        self.buckets = []
+
+    def unhook(self) -> None:
         for hook in self._hooks:
             hook.remove()
         for bucket in self.buckets:
             for slot in bucket.slots:
-                slot.bucket = None
-        self.buckets, self._hooks, self._nodes = [], [], []
+                slot.accumulator = None
+        self._hooks = []
+
+
+class Lease:
+    """Held by whatever can step. The hooks close a cycle inside autograd, which the garbage collector cannot see."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+
+    def __del__(self) -> None:
+        self._reducer.unhook()

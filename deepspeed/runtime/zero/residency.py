@@ -6,7 +6,8 @@ which gathers can be left out. Whether a held unit's parameters are *bound* to i
 Dropping a unit only lets go of its buffers. A view that someone else holds stays valid, and keeps its memory.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -93,7 +94,7 @@ class Residency:
         self._lingering: set[Unit] = set()
         self._in_use: Unit | None = None  # At the last plan step.
         self._current: Unit | None = None  # On this rank.
-        self._last_plan: Plan | None = None
+        self._last_plan: Callable[[], Plan | None] = lambda: None  # Weak, or it would keep its model alive.
         self._looping = False
 
     # This rank alone.
@@ -137,6 +138,11 @@ class Residency:
             self.push([unit])
             self.running.pop()
 
+    def let_go(self) -> None:
+        """Between passes, free what is held. The next vote, which comes before any gather, has the others follow."""
+        self.drop_all()
+        self.stale = True
+
     def sweep(self) -> None:
         with plain_tensor_ops():
             self.in_graph = {slot: None for slot in self.in_graph if not slot.bound and not slot.let_go()}
@@ -152,11 +158,11 @@ class Residency:
     # All ranks alike.
 
     def begin(self, plan: Plan) -> None:
-        if self._looping and plan is not self._last_plan:
+        if self._looping and plan is not self._last_plan():
             self.drop_all()
         # The same forward twice running, with no backward to come: generation or evaluation.
-        self._looping = plan is self._last_plan and not plan.is_backward and not plan.backward_follows
-        self._last_plan = plan
+        self._looping = plan is self._last_plan() and not plan.is_backward and not plan.backward_follows
+        self._last_plan = weakref.ref(plan)
 
     def step(self, plan: Plan, index: int) -> None:
         """Gather the unit of one plan step, drop those that are not worth keeping, and prefetch."""

@@ -51,6 +51,7 @@ class Slot:
         self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
         self.loan: Loan | None = None
         self.bucket: Bucket | None = None
+        self.accumulator: Any = None  # Autograd's node, which has the bucket's hooks. The parameter holds it weakly.
         self._blank: torch.Tensor | None = None
         vars(param).update(_ds_slot=self, __reduce_ex__=functools.partial(_pickle_plain, param))
 
@@ -101,7 +102,7 @@ class Slot:
     def let_go(self) -> bool:
         """Drop the whole values, unless autograd may have saved the parameter itself, and will read them later."""
         param = self.param
-        if holders_of(param) > (self.bucket is not None):  # A bucket keeps the gradient accumulator alive.
+        if holders_of(param) > (self.accumulator is not None):
             values = get_data(param)
             if (values.shape, values.dtype) == (self.shape, self.dtype):
                 return False
