@@ -15,7 +15,7 @@ from .parameter import released_class
 from .plan import Plan
 from .reduction import Reducer
 from .schedule import Pass, Schedule
-from .slot import Slot, slot_of
+from .slot import Slot, replicas, slot_of
 from .window import Window
 
 if TYPE_CHECKING:
@@ -228,6 +228,7 @@ class ShardedModel:
             values = values.contiguous()
             self.schedule.transport.broadcast(values, 0).wait()
         set_data(param, values)
+        replicas[param] = self.schedule
 
     def _dtype(self, param: torch.Tensor) -> torch.dtype:
         # Below 16 bits a float is a quantized weight, which only its own module can interpret.

@@ -18,7 +18,7 @@ from .loans import check_loaded, shard_alone
 from .module_hooks import accept_whole_weights
 from .parameter import released_class
 from .schedule import Schedule, schedule_for
-from .slot import Slot, ZeroParamStatus, slot_of, slots_of
+from .slot import Slot, ZeroParamStatus, replicas, slot_of, slots_of
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "gather_rows", "register_external_parameter"]
 
@@ -208,6 +208,8 @@ class GatheredParameters:
 
     def __exit__(self, *error: Any) -> None:
         self._exits.pop().__exit__(*error)
+        if error[0] is None and self._source is not None:
+            _broadcast_replicas(self._params, self._source)
 
     @contextlib.contextmanager
     def _gather(self, schedule: Schedule, slots: list[Slot]) -> Iterator[None]:
@@ -225,6 +227,20 @@ class GatheredParameters:
             loans.cancel(slots)
             raise
         loans.give_back(slots, source)
+
+
+def _broadcast_replicas(params: Iterable[torch.Tensor | None], source: int) -> None:
+    """Collective. Frozen parameters below stage 3 have no slot, yet one rank's edit has to reach the others."""
+    found = {
+        param: replicas[param] for param in params if param is not None and param in replicas and not slot_of(param)
+    }
+    for schedule in dict.fromkeys(found.values()):
+        mine = [param for param in found if found[param] is schedule]
+        schedule.meet("the end of GatheredParameters", (f"modifier_rank={source}", *(tuple(p.shape) for p in mine)))
+        for param in mine if schedule.transport.size > 1 else ():
+            values = param.detach().to(schedule.device).contiguous()
+            schedule.transport.broadcast(values, source).wait()
+            param.detach().copy_(values)
 
 
 def gather_rows(param: torch.Tensor, rows: torch.Tensor | Sequence[int]) -> torch.Tensor:

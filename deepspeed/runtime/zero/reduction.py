@@ -230,6 +230,8 @@ class Reducer:
                 return
             if bucket.missing is None:
                 self._expect(bucket)
+                if slot.param.grad is None:  # The bucket's turn came meanwhile, and took the gradient along.
+                    return
             bucket.move(slot, grad)
         assert bucket.missing is not None
         bucket.missing.discard(slot)

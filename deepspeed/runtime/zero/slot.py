@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.utils.torch_internals import get_data, holders_of, plain_tensor_ops, set_data
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from .schedule import Schedule
 
 _ids = itertools.count()
+# Parameters that an engine keeps as they are, with no slot, and the schedule of the ranks that hold a copy.
+replicas = WeakIdKeyDictionary()
 
 
 class ZeroParamStatus(enum.Enum):
