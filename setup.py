@@ -13,23 +13,30 @@ ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
 from op_builder import ALL_OPS, BuildError  # noqa: E402
-from op_builder.toolchain import find_ninja  # noqa: E402
+from op_builder.cpu import CPUKernelsBuilder  # noqa: E402
+from op_builder.cuda import CUDAKernelsBuilder  # noqa: E402
+from op_builder.toolchain import find_ninja, find_nvcc  # noqa: E402
 
 # Top-level folders that are installed inside the package. In a checkout, symbolic links stand in their place.
 MOVED = {"deepspeed.ops.op_builder": "op_builder", "deepspeed.ops.csrc": "csrc"}
 
 
 def wanted_libraries() -> list:
-    """One builder for each library that DS_BUILD_OPS, or a switch such as DS_BUILD_CPU_ADAM, asks for."""
+    """One builder for each library that DS_BUILD_OPS, or a switch such as DS_BUILD_CPU_ADAM, asks for.
+
+    The CUDA kernels need the CPU's too. DS_BUILD_OPS leaves them out without nvcc; an op's own switch insists.
+    """
     default = os.environ.get("DS_BUILD_OPS", "0")
-    wanted = {}
-    for name, builder in ALL_OPS.items():
-        switch = os.environ.get(f"DS_BUILD_{name.upper()}", default)
+    cpu = cuda = False
+    for name in ALL_OPS:
+        variable = f"DS_BUILD_{name.upper()}"
+        switch = os.environ.get(variable, default)
         if switch not in ("", "0", "1"):
-            sys.exit(f"DS_BUILD_OPS and DS_BUILD_{name.upper()} must be 0 or 1, not {switch!r}")
+            sys.exit(f"DS_BUILD_OPS and {variable} must be 0 or 1, not {switch!r}")
         if switch == "1":
-            wanted[builder.LIBRARY] = builder
-    return list(wanted.values())
+            cpu = True
+            cuda |= name.startswith("fused_") and (variable in os.environ or find_nvcc() is not None)
+    return [builder() for builder, wanted in [(CPUKernelsBuilder, cpu), (CUDAKernelsBuilder, cuda)] if wanted]
 
 
 class BuildWithKernels(build_py):
@@ -79,7 +86,7 @@ setup(
     setup_requires=["ninja"] if wanted_libraries() and not find_ninja() else [],
     packages=packages(),
     package_dir={"deepspeed": "deepspeed", **MOVED},
-    package_data={"deepspeed.ops.csrc": ["**/*.c", "**/*.h"]},
+    package_data={"deepspeed.ops.csrc": ["**/*.c", "**/*.cu", "**/*.h"]},
     include_package_data=False,
     entry_points={
         "console_scripts": [

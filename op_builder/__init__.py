@@ -4,7 +4,8 @@ setup.py imports this folder too, so it imports nothing from deepspeed, and torc
 """
 
 from .builder import OpBuilder
-from .cpu import CPUAdagradBuilder, CPUAdamBuilder, CPULionBuilder, FusedAdamBuilder, FusedLionBuilder
+from .cpu import CPUAdagradBuilder, CPUAdamBuilder, CPULionBuilder
+from .cuda import FusedAdamBuilder, FusedLionBuilder
 from .toolchain import BuildError
 
 ALL_OPS: dict[str, OpBuilder] = {

@@ -59,7 +59,10 @@ def _open(path: Path) -> ctypes.CDLL | None:
 
 
 class OpBuilder:
-    """A shared library of plain C functions. Ops that name the same LIBRARY share one build."""
+    """A shared library of plain C functions. Ops that name the same LIBRARY share one build.
+
+    A *variant* is a build for one kind of hardware: here, an instruction set.
+    """
 
     NAME = ""
     LIBRARY = ""
@@ -78,58 +81,81 @@ class OpBuilder:
 
     def is_installed(self) -> bool:
         """Whether the package came with this library, built by DS_BUILD_OPS=1."""
-        return (PREBUILT / self._file_name(_instruction_set())).exists()
+        return self._prebuilt().exists()
 
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether the library is there, or the tools to build it are. Builds nothing."""
-        if self.is_installed() or os.path.exists(cache_folder() / self._file_name(_instruction_set())):
-            return True
-        missing = [name for name, found in [("a C compiler", find_compiler()), ("ninja", find_ninja())] if not found]
-        if missing and verbose:
-            print(f"{self.name} needs {' and '.join(missing)}")
-        return not missing
+        try:
+            if not (self.is_installed() or self._is_cached()):
+                self._compiler()
+                if not find_ninja():
+                    raise BuildError("ninja was not found")
+        except BuildError as error:
+            if verbose:
+                print(f"{self.name}: {error}")
+            return False
+        return True
 
     def load(self, verbose: bool = False) -> ctypes.CDLL:
         """The library, built first if need be. Raises BuildError when that is impossible."""
-        isa = _instruction_set()
-        name = self._file_name(isa)
+        if library := _open(self._prebuilt()):
+            return library
+        variant = self._variant()
+        name = self._file_name(variant)
         if name not in _loaded:
-            _loaded[name] = _open(PREBUILT / name) or _open(cache_folder() / name) or self._build_anywhere(isa, verbose)
+            _loaded[name] = _open(cache_folder() / name) or self._build_anywhere(variant, verbose)
         return _loaded[name]
 
     def prebuild(self, folder: Path) -> None:
-        """Build for every instruction set, since a wheel may be installed on another CPU."""
+        """Build for all hardware, since a wheel may be installed on another machine."""
         folder.mkdir(parents=True, exist_ok=True)
-        for isa in instruction_sets():
-            self._compile(folder / self._file_name(isa), isa, verbose=True)
+        for variant in self._prebuilt_variants():
+            self._compile(folder / self._file_name(variant), variant, verbose=True)
 
-    def _flags(self, isa: str) -> list[str]:
-        return [*_FLAGS, *instruction_sets()[isa]]
+    def _compiler(self) -> list[str]:
+        if compiler := find_compiler():
+            return compiler
+        raise BuildError(f"no C compiler was found (looked for {os.environ.get('CC') or 'cc, gcc and clang'})")
 
-    def _file_name(self, isa: str) -> str:
-        digest = hashlib.sha256(" ".join(self._flags(isa)).encode())
+    def _variant(self) -> str:
+        return _instruction_set()
+
+    def _prebuilt_variants(self) -> list[str]:
+        return list(instruction_sets())
+
+    def _prebuilt(self) -> Path:
+        return PREBUILT / self._file_name(self._variant())
+
+    def _is_cached(self) -> bool:
+        return os.path.exists(cache_folder() / self._file_name(self._variant()))
+
+    def _flags(self, variant: str) -> list[str]:
+        return [*_FLAGS, *instruction_sets()[variant]]
+
+    def _file_name(self, variant: str) -> str:
+        digest = hashlib.sha256(" ".join(self._flags(variant)).encode())
         for path in [*self.sources(), *sorted(CSRC.rglob("*.h"))]:
             digest.update(Path(path).read_bytes())
-        return f"{self.LIBRARY or self.name}-{platform.machine()}-{isa.lower()}-{digest.hexdigest()[:16]}.so"
+        return f"{self.LIBRARY or self.name}-{platform.machine()}-{variant.lower()}-{digest.hexdigest()[:16]}.so"
 
-    def _compile(self, target: Path, isa: str, verbose: bool) -> None:
+    def _compile(self, target: Path, variant: str, verbose: bool) -> None:
         sources = [Path(path).absolute() for path in self.sources()]
-        compile_library(target, sources, self._flags(isa), ["-lm", "-ldl"], verbose)
+        compile_library(target, self._compiler(), sources, self._flags(variant), verbose)
 
-    def _build_in(self, folder: Path, isa: str, verbose: bool) -> ctypes.CDLL:
-        target = folder / self._file_name(isa)
+    def _build_in(self, folder: Path, variant: str, verbose: bool) -> ctypes.CDLL:
+        target = folder / self._file_name(variant)
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(target.with_suffix(".lock")):
             if library := _open(target):
                 return library
-            self._compile(target, isa, verbose)
+            self._compile(target, variant, verbose)
             return ctypes.CDLL(str(target))
 
-    def _build_anywhere(self, isa: str, verbose: bool) -> ctypes.CDLL:
+    def _build_anywhere(self, variant: str, verbose: bool) -> ctypes.CDLL:
         try:
             with contextlib.suppress(OSError):  # The cache may be read-only, full, or mounted noexec.
-                return self._build_in(cache_folder(), isa, verbose)
+                return self._build_in(cache_folder(), variant, verbose)
             with tempfile.TemporaryDirectory(prefix="deepspeed-", ignore_cleanup_errors=True) as folder:
-                return self._build_in(Path(folder), isa, verbose)
+                return self._build_in(Path(folder), variant, verbose)
         except OSError as error:
             raise BuildError(f"neither {cache_folder()} nor a temporary folder could be used: {error}") from error

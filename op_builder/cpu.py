@@ -22,11 +22,3 @@ class CPUAdagradBuilder(CPUKernelsBuilder):
 
 class CPULionBuilder(CPUKernelsBuilder):
     NAME = "cpu_lion"
-
-
-class FusedAdamBuilder(CPUKernelsBuilder):
-    NAME = "fused_adam"
-
-
-class FusedLionBuilder(CPUKernelsBuilder):
-    NAME = "fused_lion"

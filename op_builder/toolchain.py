@@ -1,4 +1,4 @@
-"""Runs the C compiler through ninja."""
+"""Runs the C compiler, or nvcc, through ninja."""
 
 import os
 import shlex
@@ -20,6 +20,13 @@ def find_compiler() -> list[str] | None:
     return next((command for command in candidates if shutil.which(command[0])), None)
 
 
+def find_nvcc() -> list[str] | None:
+    """The nvcc of CUDA_HOME, of the PATH, or of the toolkit's usual place."""
+    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    candidates = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(([os.path.abspath(path)] for path in map(shutil.which, candidates) if path), None)
+
+
 def find_ninja() -> str | None:
     # The package's own copy comes first: its folder is not on the PATH unless the environment was activated.
     try:
@@ -33,13 +40,13 @@ def _command(words: Sequence[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _ninja_file(compiler: list[str], sources: Sequence[Path], flags: Sequence[str], libraries: Sequence[str]) -> str:
+def _ninja_file(compiler: list[str], sources: Sequence[Path], flags: Sequence[str]) -> str:
     objects = [f"{index}.o" for index in range(len(sources))]
     commands = {
         output: [*compiler, *flags, "-c", str(source), "-o", output]
         for source, output in zip(sources, objects, strict=True)
     }
-    link = [*compiler, *flags, "-shared", *objects, *libraries, "-o", "library.so"]
+    link = [*compiler, *flags, "-shared", *objects, "-lm", "-ldl", "-o", "library.so"]
     commands["library.so"] = link
     lines = ["rule run", "  command = $line"]
     for output, words in commands.items():
@@ -48,16 +55,14 @@ def _ninja_file(compiler: list[str], sources: Sequence[Path], flags: Sequence[st
 
 
 def compile_library(
-    target: Path, sources: Sequence[Path], flags: Sequence[str], libraries: Sequence[str], verbose: bool = False
+    target: Path, compiler: list[str], sources: Sequence[Path], flags: Sequence[str], verbose: bool = False
 ) -> None:
     """Build a shared library. `target` appears whole or not at all, even if the build is killed."""
-    compiler, ninja = find_compiler(), find_ninja()
-    if compiler is None:
-        raise BuildError(f"no C compiler was found (looked for {os.environ.get('CC') or 'cc, gcc and clang'})")
+    ninja = find_ninja()
     if ninja is None:
         raise BuildError("ninja was not found (pip install ninja)")
     with tempfile.TemporaryDirectory(prefix=".build-", dir=target.parent) as scratch:
-        Path(scratch, "build.ninja").write_text(_ninja_file(compiler, sources, flags, libraries), encoding="utf-8")
+        Path(scratch, "build.ninja").write_text(_ninja_file(compiler, sources, flags), encoding="utf-8")
         done = subprocess.run([ninja, "-v"], cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         output = done.stdout.decode(errors="replace")
         if done.returncode:

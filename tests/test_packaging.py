@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from deepspeed._version import __version__
-from deepspeed.ops.op_builder.toolchain import find_compiler
+from deepspeed.ops.op_builder.toolchain import find_compiler, find_nvcc
 
 ROOT = Path(__file__).resolve().parent.parent
 NO_COMPILER = {"CC": "no-such-compiler"}
@@ -40,7 +40,7 @@ for entry in importlib.metadata.distribution("deepspeed").entry_points:
     assert callable(entry.load())
 param = torch.ones(3)
 FusedAdam([param], lr=0.5).step(grads={param: torch.ones(3)})
-print(round(param[0].item(), 4), native.library() is not None, installed_ops["fused_adam"])
+print(round(param[0].item(), 4), native.library() is not None, installed_ops["cpu_adam"])
 """
 
 
@@ -102,6 +102,8 @@ def test_an_installed_wheel_builds_its_kernels_on_first_use(wheel, tmp_path):
 def test_kernels_built_ahead_of_time_need_no_compiler(tmp_path):
     wheel = build("wheel", copy_checkout(tmp_path / "checkout"), DS_BUILD_OPS="1")
     assert not wheel.name.endswith("any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert any("prebuilt/cuda_kernels" in name for name in archive.namelist()) == bool(find_nvcc())
     assert install_and_use(wheel, tmp_path, **NO_COMPILER) == ["0.5", "True", "True"]
 
 

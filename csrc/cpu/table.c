@@ -10,7 +10,7 @@
 _Static_assert(sizeof(ds_tensor) == 24, "pointers must have 64 bits");
 
 /* The binary layout of DLPack 1.x, as far as it is used here. */
-enum { DL_CPU = 1, DL_FLOAT = 2, DL_BFLOAT = 4 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3, DL_FLOAT = 2, DL_BFLOAT = 4 };
 
 typedef struct {
     char *base;
@@ -36,14 +36,15 @@ typedef struct {
 
 int ds_can_describe(const dl_exchange *exchange) { return exchange->major == 1 && exchange->view; }
 
-static int kind_of(const dl_view *v)
+static int kind_of(const dl_view *v, int gpu)
 {
-    if (v->device != DL_CPU || v->lanes != 1) return DS_UNUSABLE;
+    int here = gpu < 0 ? v->device == DL_CPU || v->device == DL_PINNED : v->device == DL_CUDA && v->device_index == gpu;
+    if (!here || v->lanes != 1) return DS_UNUSABLE;
     if (v->format == DL_FLOAT) return v->bits == 32 ? DS_FP32 : v->bits == 16 ? DS_FP16 : DS_UNUSABLE;
     return v->format == DL_BFLOAT && v->bits == 16 ? DS_BF16 : DS_UNUSABLE;
 }
 
-static ds_tensor describe(const interpreter *python, void *object)
+static ds_tensor describe(const interpreter *python, void *object, int gpu)
 {
     const ds_tensor unusable = {0, NULL, DS_UNUSABLE};
     if (object == python->none) return (ds_tensor){0, NULL, DS_ABSENT};
@@ -58,13 +59,13 @@ static ds_tensor describe(const interpreter *python, void *object)
     /* A subclass that wraps other tensors has no address, and neither has a released storage. A view that starts
      * part of the way into a released storage cannot be told from a live one. */
     if (size && !v.base) return unusable;
-    return (ds_tensor){size, size ? v.base + v.offset : NULL, kind_of(&v)};
+    return (ds_tensor){size, size ? v.base + v.offset : NULL, kind_of(&v, gpu)};
 }
 
-/* The caller holds the interpreter's lock. */
-void ds_describe(const interpreter *python, void *list, int64_t count, ds_tensor *table)
+/* Takes the tensors on CUDA device `gpu`, or with -1 those on the CPU. The caller holds the interpreter's lock. */
+void ds_describe(const interpreter *python, void *list, int64_t count, int gpu, ds_tensor *table)
 {
-    for (int64_t i = 0; i < count; i++) table[i] = describe(python, python->list_item(list, i));
+    for (int64_t i = 0; i < count; i++) table[i] = describe(python, python->list_item(list, i), gpu);
 }
 
 /* Empties each row whose tensors differ in size or are not of their column's kinds. Lists and counts those rows. */

@@ -1,7 +1,6 @@
 """The base of the optimizers that unscale, clip, update and write back in one pass over memory."""
 
 import functools
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,13 +10,16 @@ import torch
 from torch import Tensor
 
 from deepspeed.ops import twin
-from deepspeed.ops.native import ABSENT, BF16, FP16, FP32, Table
+from deepspeed.ops.native import ABSENT, BF16, FLOATS, FP16, FP32, Table
 
 Group = dict[str, Any]
 
-# A row of csrc/cpu/optimizers.c: parameter, gradient, 16-bit copy, first state, last state.
-_COLUMNS = (FP32, FP32 | BF16 | FP16, BF16 | FP16 | ABSENT, FP32, FP32)
-_WIDTH = len(_COLUMNS)
+# A row of the kernels' tables: parameter, gradient, 16-bit copy, first state, last state.
+_COLUMNS = {
+    "cpu": (FP32, FLOATS, BF16 | FP16 | ABSENT, FP32, FP32),
+    "cuda": (FLOATS, FLOATS, BF16 | FP16 | ABSENT, FLOATS, FLOATS),
+}
+_WIDTH = len(_COLUMNS["cpu"])
 
 
 @dataclass
@@ -33,7 +35,7 @@ class _Plan:
 
 
 class OnePassOptimizer(torch.optim.Optimizer):
-    """Contiguous fp32 parameters on the CPU go to a kernel, all others to its twin in torch operations.
+    """Parameters go to the kernel of their device if it takes them, else to its twin in torch operations.
 
     Nothing is remembered about a tensor between steps, so parameters and state may be replaced or moved freely.
     """
@@ -129,7 +131,7 @@ class OnePassOptimizer(torch.optim.Optimizer):
 
     def _run(self, plan: _Plan, grad_factor: float | Tensor) -> None:
         if plan.table.has_work:
-            plan.table.run(self.KERNEL, array("f", [float(grad_factor), *self._rule(plan.group, plan.step)]))
+            plan.table.step(self.KERNEL, self._rule(plan.group, plan.step), grad_factor)
             # Autograd cannot see the kernel's writes, and would run a stale graph over the new values.
             torch.autograd.graph.increment_version(plan.written)
         for operands in plan.twins.values():

@@ -25,7 +25,9 @@ class Operands(NamedTuple):
 
 def run(update: Update, operands: Sequence[Operands], grad_factor: float | Tensor) -> None:
     """Step parameters that agree in their device and in the dtypes of their tensors."""
-    limit = CPU_BATCH if operands[0].param.is_cpu else DEVICE_BATCH
+    limit = DEVICE_BATCH
+    if operands[0].param.is_cpu:
+        limit, grad_factor = CPU_BATCH, float(grad_factor)
     batch: list[Operands] = []
     size = 0
     for whole in operands:

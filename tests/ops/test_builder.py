@@ -2,13 +2,13 @@
 
 import logging
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from ops.rounding import check_conversions, check_smallest_edits
 from ranks import run_ranks
 
 import deepspeed.ops
@@ -79,6 +79,7 @@ def test_a_failed_build_shows_the_compilers_words(kernels, folder):
 
 def _train_and_collect_warnings():
     native.library.cache_clear()
+    native._warn_once.cache_clear()
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
     logger.addHandler(handler)
@@ -94,37 +95,6 @@ def test_without_a_compiler_everything_runs_with_one_warning(folder, monkeypatch
     assert deepspeed.ops.__compatible_ops__["cpu_adam"] is False
     (warning,), others = run_ranks(_train_and_collect_warnings, start=False)
     assert "no-such-compiler" in warning and not others
-
-
-def _check_conversions(half):
-    """Every 16-bit value is read exactly, and floats at and beside each tie are rounded as torch rounds them."""
-    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(half)
-    finite = values[values.isfinite()]
-    ordered = finite.float().unique()
-    ties = torch.cat([ordered[:-1] / 2 + ordered[1:] / 2, torch.tensor([65520.0, -1e30, 3.4e38])])
-    floats = torch.cat([ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties)])
-    rounded, adopted, overflowed = floats.clone(), torch.ones(len(finite)), torch.ones(70)
-    weights = {rounded: floats.to(half), adopted: finite.clone(), overflowed: overflowed.to(half)}
-    grads = {master: torch.zeros_like(master) for master in weights}
-    grads[overflowed] = torch.tensor([torch.nan, torch.inf] * 35, dtype=half)
-    DeepSpeedCPUAdam(list(weights)).step(grads=grads, weights=weights)
-    assert torch.equal(rounded, floats) and torch.equal(weights[rounded], floats.to(half))
-    assert torch.equal(adopted, finite.float()) and torch.equal(weights[adopted], finite)
-    assert weights[overflowed].isnan().all()
-
-
-def _check_smallest_edits(half):
-    """A lone edit of one step up or down is seen, even where the master lies halfway between the two values."""
-    lower = torch.tensor([1.0, -3.0, 0.0]).to(half).view(torch.int16)
-    lower = torch.cat([lower, lower + 1])
-    ties = (lower.view(half).float() + (lower + 1).view(half).float()) / 2
-    master = ties.repeat_interleave(256)
-    weight, expected = master.to(half), master.clone()
-    nearest = ties.to(half).view(torch.int16)
-    weight[::256] = torch.where(nearest == lower, lower + 1, lower).view(half)
-    expected[::256] = weight[::256]
-    DeepSpeedCPUAdam([master]).step(grads={master: torch.zeros_like(master)}, weights={master: weight})
-    assert torch.equal(master, expected)
 
 
 def _results():
@@ -146,8 +116,8 @@ def test_every_instruction_set_rounds_alike(isa, kernels, monkeypatch):
     monkeypatch.setattr(native, "library", CPUAdamBuilder().load)
     assert _results() == expected
     for half in (torch.bfloat16, torch.float16):
-        _check_conversions(half)
-        _check_smallest_edits(half)
+        check_conversions(half)
+        check_smallest_edits(half)
 
 
 THREADS = """
@@ -177,18 +147,6 @@ assert sum_of_squares([param]).item() == total
 def test_torchs_threads_are_shared_and_a_fork_after_them_does_not_hang(kernels):
     root = Path(deepspeed.__file__).parent.parent
     subprocess.run([sys.executable, "-c", THREADS], cwd=root, env={**os.environ, "OMP_NUM_THREADS": "3"}, check=True)
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_rules_compile_as_cuda(tmp_path):
-    source = tmp_path / "use.cu"
-    source.write_text(
-        '#include "rules.h"\n'
-        "__global__ void use(ds_adam_rule r, float *p) { *p = ds_adam_element(r, p[0], p[1], p + 2, p + 3); }\n"
-    )
-    command = ["nvcc", "--ptx", f"-I{builder.CSRC / 'includes'}", source, "-o", tmp_path / "use.ptx"]
-    subprocess.run(command, check=True)
-    assert "sqrt" in (tmp_path / "use.ptx").read_text()
 
 
 def test_git_version_info():

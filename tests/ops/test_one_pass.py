@@ -58,7 +58,7 @@ def test_the_factor_may_be_a_tensor(optimizer, path):
 
 
 def stepped(optimizer, half, size, cuts=()):
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(1)
     master = torch.randn(size, generator=generator)
     weight = master.to(half)
     pieces = [slice(*ends) for ends in itertools.pairwise([0, *cuts, size])]
@@ -81,6 +81,7 @@ def stepped(optimizer, half, size, cuts=()):
 def test_bits_do_not_depend_on_the_cuts(optimizer, half, path, monkeypatch):
     whole = stepped(optimizer, half, 3000)
     monkeypatch.setattr(twin, "CPU_BATCH", 211)
+    monkeypatch.setattr(twin, "DEVICE_BATCH", 211)
     assert same_bits(whole, stepped(optimizer, half, 3000, [0, *itertools.accumulate(range(1, 70))]))
 
 

@@ -1,18 +1,15 @@
 """The optimizers against torch's own, used as any torch optimizer is."""
 
 import copy
-import os
 from functools import partial
 
 import pytest
 import torch
-from ranks import run_ranks
 from torch.testing import assert_close
 
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
-from deepspeed.ops.norm import sum_of_squares
 
 
 class PlainLion(torch.optim.Optimizer):
@@ -44,12 +41,12 @@ PAIRS = {
 CLASSES = [DeepSpeedCPUAdam, FusedAdam, DeepSpeedCPUAdagrad, DeepSpeedCPULion, FusedLion]
 
 
-def make_params(device="cpu"):
+def make_params():
     """Ordinary parameters beside each kind that the kernel cannot take."""
     tensors = [torch.randn(shape) for shape in [(33, 7), (), (0,), (1,), (64,), (1000,)]]
     tensors += [torch.randn(5, 9).t(), torch.randn(20, dtype=torch.float64)]
     tensors += [torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)]
-    return [torch.nn.Parameter(tensor.to(device)) for tensor in tensors]
+    return [torch.nn.Parameter(tensor) for tensor in tensors]
 
 
 def params_of(optimizer):
@@ -73,11 +70,11 @@ def train_alike(ours, theirs, steps=5):
                 assert_close(ours.state[left][key], value, rtol=1e-5, atol=1e-6)
 
 
-def compare(name, device="cpu"):
+def compare(name):
     def groups(params):
         return [{"params": params[::2]}, {"params": params[1::2], "lr": 0.03, "weight_decay": 0.0}]
 
-    params = make_params(device)
+    params = make_params()
     copies = copy.deepcopy(params)
     ours, theirs = PAIRS[name]
     train_alike(ours(groups(params), lr=0.1, weight_decay=0.2), theirs(groups(copies), lr=0.1, weight_decay=0.2))
@@ -88,25 +85,7 @@ def test_equals_torch(name, path):
     compare(name)
 
 
-def _on_cuda():
-    for name in PAIRS:
-        compare(name, "cuda")
-    master, grad = torch.randn(1000, device="cuda"), torch.randn(1000, device="cuda").bfloat16()
-    weight, optimizer = master.bfloat16(), FusedAdam([master])
-    torch.cuda.set_sync_debug_mode("error")
-    total = sum_of_squares([grad, master])
-    optimizer.step(grads={master: grad}, weights={master: weight}, grad_factor=total.rsqrt())
-    torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(weight, master.bfloat16())
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cuda", reason="needs a CUDA device")
-def test_equals_torch_on_cuda_without_synchronising():
-    run_ranks(_on_cuda, world=1, start=False)
-
-
-@pytest.mark.parametrize("path", ["twin"], indirect=True)
+@pytest.mark.parametrize("path", ["twin"], indirect=True, ids=["path=twin"])
 @pytest.mark.parametrize("name", ["fused adamw", "fused adam"])
 def test_the_fused_operation_used_on_cuda_equals_torch(name, path, monkeypatch):
     monkeypatch.setattr(FusedAdam, "_update", FusedAdam._fused_update)
@@ -151,7 +130,7 @@ def test_resumes_from_torchs_state_dict(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_parameters_keep_fp32_state_through_a_load(dtype):
+def test_16_bit_parameters_keep_fp32_state_through_a_load(dtype, path):
     param = torch.randn(100).to(dtype)
     param.grad = torch.randn_like(param)
     wide = param.float()

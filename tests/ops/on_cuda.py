@@ -1,0 +1,162 @@
+"""What only a GPU can show. test_cuda.py runs this file."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+from ops.rounding import check_conversions, check_smallest_edits
+from torch.testing import assert_close
+
+from deepspeed.ops import native, twin
+from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
+from deepspeed.ops.adam import FusedAdam
+from deepspeed.ops.lion import FusedLion
+from deepspeed.ops.norm import sum_of_squares
+from deepspeed.ops.op_builder import builder, cuda
+
+OPTIMIZERS = [FusedAdam, DeepSpeedCPUAdagrad, FusedLion]
+HALVES = [torch.bfloat16, torch.float16]
+
+
+@pytest.fixture
+def only_kernels(monkeypatch):
+    if not cuda.CUDAKernelsBuilder().is_compatible():
+        pytest.skip("needs nvcc")
+    monkeypatch.delattr(twin, "run")
+
+
+def stepped(optimizer, device, sizes, grad_dtype, half):
+    """Steps tensors that lie in flat buffers, each at another offset, with a gap after every tensor."""
+    generator = torch.Generator().manual_seed(1)
+    starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
+
+    def buffer(offset, dtype):
+        return torch.randn(offset + starts[-1], generator=generator).to(dtype).to(device)[offset:]
+
+    def cut(flat):
+        return [flat[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+    master, weight = buffer(1, torch.float32), buffer(2, half or torch.float32).zero_()
+    weight.copy_(master)
+    params = cut(master)
+    instance = optimizer(params, lr=0.1, weight_decay=0.1)
+    for _ in range(2):
+        weight[::97] *= 2
+        grads, weights = (dict(zip(params, cut(flat), strict=True)) for flat in (buffer(3, grad_dtype), weight))
+        instance.step(grads=grads, weights=weights if half else None, grad_factor=0.7)
+    states = [instance.state[param][key] for key in optimizer.STATES for param in params]
+    return torch.cat([master, weight.float(), *states]).cpu()
+
+
+@pytest.mark.parametrize("half", [None, *HALVES])
+@pytest.mark.parametrize("grad_dtype", [torch.float32, *HALVES])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_bits_are_those_of_the_cpu(optimizer, grad_dtype, half, only_kernels):
+    sizes = [0, 1, 3, 100_003, 0, *(2**power + more for power in range(5, 14) for more in (-1, 0, 1))]
+    assert torch.equal(*(stepped(optimizer, device, sizes, grad_dtype, half) for device in ("cuda", "cpu")))
+
+
+def test_thousands_of_tensors(only_kernels):
+    sizes = [0] * 200 + (torch.rand(3000) ** 4 * 9000).int().tolist() + [0] * 200
+    results = [stepped(FusedAdam, device, sizes, torch.bfloat16, torch.bfloat16) for device in ("cuda", "cpu")]
+    assert torch.equal(*results)
+    for dtype in (torch.float32, *HALVES):
+        flat = torch.randn(sum(sizes), device="cuda").to(dtype)
+        total = sum_of_squares(flat.split(sizes))
+        assert_close(total, flat.double().square().sum(), rtol=1e-13, atol=0)
+        assert total == sum_of_squares(flat.split(sizes))
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_conversions(half, device, only_kernels):
+    check_conversions(half)
+    check_smallest_edits(half)
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("optimizer", [FusedAdam, FusedLion])
+def test_16_bit_parameters_and_state_are_computed_in_fp32(optimizer, half, device, only_kernels):
+    param = torch.randn(5000).to(half)
+    wide = param.float()
+    ours, theirs = optimizer([param], lr=0.1), optimizer([wide], lr=0.1)
+    for _ in range(3):
+        grad = torch.randn_like(param)
+        ours.step(grads={param: grad}), theirs.step(grads={wide: grad})
+        states = [(ours.state[param][key], theirs.state[wide][key]) for key in optimizer.STATES]
+        for narrow, exact in [(param, wide), *states]:
+            assert torch.equal(narrow, exact.to(half))
+            exact.copy_(narrow)
+
+
+def test_more_elements_than_32_bits_can_count(device, only_kernels):
+    size, period = 2**32 + 2**20, 2**20
+    if torch.cuda.mem_get_info()[0] < 7 * size:
+        pytest.skip("needs 28 GiB of free GPU memory")
+    small, small_grad = torch.randn(2, period).bfloat16()
+    param, grad = small.repeat(size // period), small_grad.repeat(size // period)
+    assert_close(sum_of_squares([grad]), small_grad.double().square().sum() * (size // period), rtol=1e-12, atol=0)
+    FusedLion([small, param], lr=0.5).step(grads={small: small_grad, param: grad})
+    assert all(torch.equal(rows, small.expand_as(rows)) for rows in param.view(-1, period).split(256))
+    del param, grad
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_work_is_queued_on_the_current_stream_and_the_host_does_not_wait(optimizer, path):
+    def train(delay):
+        params, grads = list(torch.ones(3, 1000)), list(torch.zeros(3, 1000).bfloat16())
+        instance, weights = optimizer(params, lr=0.1), {param: param.bfloat16() for param in params}
+        torch.cuda._sleep(delay)
+        torch._foreach_add_(grads, 2)
+        factor = sum_of_squares(grads).rsqrt()
+        instance.step(grads=dict(zip(params, grads, strict=True)), weights=weights, grad_factor=factor)
+        return torch.stack(
+            [*params, *weights.values(), *(state[optimizer.STATES[0]] for state in instance.state.values())]
+        )
+
+    stream = torch.cuda.Stream()
+    expected = train(0)
+    with torch.cuda.stream(stream):
+        train(0)  # A first use loads code and allocates, which may wait.
+        result = train(10**9)
+        assert not stream.query()
+    stream.synchronize()
+    assert torch.equal(result, expected) and (expected[:3] < 1).all()
+
+
+def test_one_group_may_span_devices_from_any_thread(only_kernels):
+    devices = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
+    start, grad = torch.randn(2, 3000)
+    params = [*(start.to(device, copy=True) for device in devices), start.pin_memory()]
+    grads = {param: grad.to(param.device) for param in params}
+    optimizer, factor, after = FusedAdam(params, lr=0.1), torch.tensor(0.5, device="cuda"), []
+
+    def step():
+        optimizer.step(grads=grads, grad_factor=factor)
+        after.extend([[sum_of_squares([param]) for param in params], torch.cuda.current_device()])
+
+    thread = threading.Thread(target=step)
+    thread.start(), thread.join()
+    totals, current = after
+    assert current == 0 and not torch.equal(params[-1], start)
+    for param, total in zip(params, totals, strict=True):
+        assert torch.equal(param.cpu(), params[-1])
+        assert_close(total, param.double().square().sum())
+    with pytest.raises(ValueError, match="gradient .* on cpu"):
+        optimizer.step(grads={params[0]: grad})
+
+
+def test_without_nvcc_everything_runs_with_one_warning(device, monkeypatch, tmp_path):
+    warnings = []
+    monkeypatch.setattr(cuda, "find_nvcc", lambda: None)
+    monkeypatch.setattr(builder, "PREBUILT", tmp_path)
+    monkeypatch.setattr(native, "cuda_library", native.cuda_library.__wrapped__)
+    monkeypatch.setattr(native.logger, "warning", warnings.append)
+    native._warn_once.cache_clear()
+    param = torch.ones(4)
+    for optimizer in (FusedAdam, FusedLion):
+        optimizer([param], lr=0.25).step(grads={param: torch.ones(4)})
+    assert sum_of_squares([param]).item() == pytest.approx(1.0)
+    assert len(warnings) == 1 and "nvcc was not found" in warnings[0]
