@@ -100,13 +100,19 @@ def join_all() -> None:
         writer.join()
 
 
+def wait_for_saves() -> None:
+    """Return once this process's asynchronous saves are on the disk, or raise the failure of one."""
+    join_all()
+    for writer in list(_unreported):
+        writer.wait()
+
+
 @atexit.register
 def _report_at_exit() -> None:
-    for writer in list(_unreported):
-        try:
-            writer.wait()
-        except Exception as error:
-            logger.error(f"The last checkpoint was not saved: {error}")
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(1)  # An exception here would leave the exit status at 0.
+    try:
+        wait_for_saves()
+    except Exception as error:
+        logger.error(f"The last checkpoint was not saved: {error}")
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # An exception here would leave the exit status at 0.

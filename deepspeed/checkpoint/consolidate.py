@@ -1,7 +1,6 @@
 """A live engine's whole weights, gathered on one rank."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +9,18 @@ import torch
 from deepspeed.checkpoint.commit import make_folder
 from deepspeed.checkpoint.errors import agree
 from deepspeed.checkpoint.folder import PathLike
-from deepspeed.checkpoint.inventory import Inventory, LiveParameter
+from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.weights import write_state_dict
+from deepspeed.runtime.zero.layout import runs
+from deepspeed.runtime.zero.loans import check_loaded
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from deepspeed.utils.logging import logger
 
 if TYPE_CHECKING:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
-_GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, beyond one parameter.
+_GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, unless one parameter is larger.
 
 
 def consolidated_state_dict(engine: "DeepSpeedEngine", exclude_frozen_parameters: bool = False) -> dict | None:
@@ -52,9 +53,11 @@ def save_16bit_model(
 def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict | None:
     engine.sharding.settle()
     inventory = Inventory(engine.module)
-    wanted = [each for each in inventory.parameters if not exclude_frozen or each.param.requires_grad]
-    entries = dict(inventory.extra)
-    for batch in _batches(wanted):
+    excluded = inventory.frozen_keys() if exclude_frozen else set()
+    wanted = [each for each in inventory.parameters if each.name not in excluded]
+    check_loaded([each.slot for each in wanted if each.slot])
+    entries = {key: value for key, value in inventory.extra.items() if key not in excluded}
+    for batch in runs(((each, each.numel) for each in wanted), _GATHER_ELEMENTS):
         with GatheredParameters([each.param for each in batch if not each.is_whole]):
             for each in batch if receives else ():
                 entries |= dict.fromkeys(each.keys, _host_copy(each.param))
@@ -69,14 +72,3 @@ def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def _batches(parameters: list[LiveParameter]) -> Iterator[list[LiveParameter]]:
-    batch, size = [], 0
-    for parameter in parameters:
-        batch.append(parameter)
-        size += torch.Size(parameter.shape).numel()
-        if size >= _GATHER_ELEMENTS:
-            yield batch
-            batch, size = [], 0
-    yield batch

@@ -1,6 +1,7 @@
 """A live module's state, sorted by how it is saved: parameters by range, buffers whole, and the rest as values."""
 
 import inspect
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,10 @@ class LiveParameter:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple((self.slot or self.param).shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,6 +73,11 @@ class Inventory:
         """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form."""
         listed = {parameter.slot for parameter in self.parameters}
         return [LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot not in listed]
+
+    def frozen_keys(self) -> set[str]:
+        frozen = {key for each in self.parameters if not each.param.requires_grad for key in each.keys}
+        quantized = {key: value for key, value in self.extra.items() if isinstance(value, torch.nn.Parameter)}
+        return frozen | {key for key, param in quantized.items() if not param.requires_grad}
 
     def misshapen(self, sources: Mapping[str, StoredTensor]) -> list[str]:
         shapes = {key: parameter.shape for parameter in self.parameters for key in parameter.keys}

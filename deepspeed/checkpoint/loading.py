@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from deepspeed.checkpoint import background, weights
-from deepspeed.checkpoint.errors import CheckpointError, agree, listed, missing, share
+from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
 from deepspeed.checkpoint.folder import PathLike, find_tag, nothing_to_load
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.manifest import MANIFEST
@@ -41,6 +41,8 @@ def load_checkpoint(
     if engine.updater:
         engine.updater.check_alive()
     engine.sharding.settle()
+    if engine.updater:
+        engine.updater.refresh()  # Parameters may have thawed since the last step.
     team, root = Team(engine), Path(load_dir)
     universal = engine._config.checkpoint.load_universal
     found = share(team.peers, lambda: find_tag(root, tag, universal) if team.rank == 0 else None)[0]
@@ -48,7 +50,7 @@ def load_checkpoint(
         if team.rank == 0:
             logger.warning(f"{nothing_to_load(root, tag)}. Nothing was loaded")
         return None, None
-    manifest_data = _agree_on_manifest(team, root / found, engine._config.checkpoint.use_node_local_storage)
+    manifest_data = _agree_on_manifest(team, root / found)
     with_optimizer = load_optimizer_states and not load_module_only and engine.updater is not None
 
     def check() -> _Load:
@@ -80,17 +82,14 @@ def load_checkpoint(
     return str(load.state.path), load.client_state
 
 
-def _agree_on_manifest(team: Team, folder: Path, node_local: bool) -> bytes | None:
+def _agree_on_manifest(team: Team, folder: Path) -> bytes | None:
     """The first rank's manifest. After a crash, another node's may be one save ahead of it."""
     data = agree(team.peers, lambda: manifest_bytes(folder))
-    digests = team.peers.exchange(data and checksum(data))
-    if len(set(digests)) == 1:
+    if len(set(team.peers.exchange(data and checksum(data)))) == 1:
         return data
-    if node_local:
-        return team.peers.exchange(data if team.rank == 0 else None)[0]
-    odd = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-    problem = missing(folder / MANIFEST) if digests[odd] is None else f"{folder / MANIFEST} is another file"
-    raise CheckpointError(f"{problem} on rank {odd}. Every rank must see the folder that the first rank loads")
+    if (data := team.peers.exchange(data if team.rank == 0 else None)[0]) is None:
+        raise CheckpointError(f"{folder} holds upstream's format on the first rank, and {MANIFEST} on another")
+    return data
 
 
 class _Load:
@@ -173,6 +172,13 @@ class _Load:
             self.scheduler = self.state.scheduler()
             if self.scheduler is None and self.speaks:
                 logger.warning(f"{self.state.path.parent} holds no scheduler state, so the scheduler keeps its own")
+        if self.optimizer and self.optimizer.regrouped and isinstance(self.scheduler, dict):
+            count = len(self.optimizer.saved.groups)
+            if keys := [key for key, value in self.scheduler.items() if type(value) is list and len(value) == count]:
+                raise CheckpointError(
+                    f"The optimizer's groups have changed, and the scheduler's {listed(keys)} know them by position. "
+                    "Build the groups as they were, or pass load_lr_scheduler_states=False"
+                )
 
     def write_parameters(self) -> None:
         for parameter, source in () if self.custom else self.sources.items():

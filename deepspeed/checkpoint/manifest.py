@@ -62,10 +62,18 @@ class Parameter(BaseModel):
     tensor: Tensor
 
 
+class RangeState(NamedTuple):
+    """Optimizer state that means something only to a rank that owns exactly these elements."""
+
+    start: NonNegativeInt
+    stop: NonNegativeInt
+    values: dict[str, Any]
+
+
 class ParameterState(BaseModel):
     elementwise: dict[str, Tensor] = {}  # Shaped as the parameter, and cut with it.
-    whole: dict[str, Tensor] = {}
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {}  # Scalars that hold for all of it.
+    ranges: list[RangeState] = []
 
 
 class Group(BaseModel):
@@ -105,6 +113,7 @@ class Part(BaseModel):
     ranks: list[Rank]
     optimizer: Optimizer | None
     scheduler: Any
+    stored: dict[str, Tensor]  # The large tensors inside encoded values, by a digest of their content.
 
 
 class Manifest(BaseModel):
@@ -119,9 +128,13 @@ class Manifest(BaseModel):
 
 
 def serialize(manifest: Manifest) -> bytes:
-    content = manifest.model_dump()
-    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(content), "content": content}
-    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+    return seal(json.dumps(manifest.model_dump(), separators=(",", ":"), allow_nan=False).encode())
+
+
+def seal(content: bytes) -> bytes:
+    """One JSON object, whose first line has the checksum of all bytes after it."""
+    rest = b'"content":' + content + b"}"
+    return f'{{"format":"{FORMAT}","version":{VERSION},"checksum":"{checksum(rest)}",\n'.encode() + rest
 
 
 def parse(data: bytes, path: Path) -> Manifest:
@@ -133,7 +146,7 @@ def parse(data: bytes, path: Path) -> Manifest:
                 f"{path} is version {version} of the format {name!r}, and this release reads version {VERSION} "
                 f"of {FORMAT!r}. Unless the file is damaged, a later release wrote it: upgrade deepspeed"
             )
-        if document["checksum"] != _checksum(document["content"]):
+        if document["checksum"] != checksum(data.partition(b"\n")[2]):
             raise damaged(path, "it fails its checksum")
         return Manifest.model_validate(document["content"])
     except ValidationError as error:
@@ -141,7 +154,3 @@ def parse(data: bytes, path: Path) -> Manifest:
         raise damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"it is not a whole manifest ({type(error).__name__}: {error})") from None
-
-
-def _checksum(content: Any) -> str:
-    return checksum(json.dumps(content, separators=(",", ":")).encode())

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import LiveParameter
@@ -16,12 +17,17 @@ from deepspeed.utils.logging import warn_once
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "fused", "foreach", "capturable", "differentiable"})
 # The state without which each family cannot go on from a step count.
 _NEEDED = {
-    r"(Fused|DeepSpeedCPU|N|R)?AdamW?": {"exp_avg", "exp_avg_sq"},
+    r"(Fused|DeepSpeedCPU)?AdamW?": {"exp_avg", "exp_avg_sq"},
     r"(Fused|DeepSpeedCPU)?Lion": {"exp_avg"},
     r"(DeepSpeedCPU)?Adagrad": {"sum"},
     r"SGD": {"momentum_buffer"},
     r"RMSprop": {"square_avg"},
 }
+_WITHOUT = "pass load_optimizer_states=False"
+
+
+def _family(name: str | None) -> str | None:
+    return next((pattern for pattern in _NEEDED if re.fullmatch(pattern, name or "")), None)
 
 
 class OptimizerLoad:
@@ -32,62 +38,75 @@ class OptimizerLoad:
 
     def __init__(self, updater: Any, saved: SavedOptimizer, saved_names: dict[LiveParameter, str]) -> None:
         self.updater, self.optimizer, self.saved = updater, updater.optimizer, saved
-        self.same_class = saved.type == type(self.optimizer).__name__
+        self.kind = type(self.optimizer).__name__
+        self.same_class = saved.type == self.kind
+        if len({_family(saved.type), _family(self.kind)} - {None}) > 1:
+            raise CheckpointError(f"{self.kind} cannot go on from the state of {saved.type}: {_WITHOUT}")
         group_of = {name: index for index, (names, _) in enumerate(saved.groups) for name in names}
         owners = owners_of_masters(updater, list(saved_names))
         self.names = {master: saved_names[each] for master, each in owners.items() if saved_names[each] in group_of}
-        self.options = [self._options(index, group_of) for index in range(len(self.optimizer.param_groups))]
+        self.sources = self._match_groups(group_of)
         if frozen := [
             name for each, name in saved_names.items() if name in saved.state and each.slot not in updater.masters
         ]:
             warn_once(f"Not being trained now, so their optimizer state is not loaded: {listed(frozen)}")
-        self.entries: dict[torch.Tensor, tuple[int, SavedParameterState]] = {}
-        for master, name in self.names.items():
-            if name in saved.state:
-                entry = self._fitted(saved.state[name], name, owners[master], master)
-                if master.numel():
-                    self.entries[master] = (owners[master].span[0], entry)
+        self.entries = {
+            master: (owners[master].span[0], self._fitted(saved.state[name], name, owners[master]))
+            for master, name in self.names.items()
+            if name in saved.state and master.numel()
+        }
 
-    def _options(self, index: int, group_of: dict[str, int]) -> dict[str, Any]:
-        """Those of the saved group that held this group's parameters."""
+    @property
+    def regrouped(self) -> bool:
+        return self.sources != list(range(len(self.saved.groups)))
+
+    def _match_groups(self, group_of: dict[str, int]) -> list[int | None]:
+        """For each group, the saved one that held its parameters and no other group's."""
         groups = self.optimizer.param_groups
-        sources = {group_of[self.names[master]] for master in groups[index]["params"] if master in self.names}
-        if len(sources) > 1:
-            raise CheckpointError(
-                f"The parameters of the optimizer's group {index} were saved in the groups {sorted(sources)}, whose "
-                "options may differ. Build the groups as they were, or pass load_optimizer_states=False"
-            )
-        if not sources and len(groups) != len(self.saved.groups):
-            return {}
-        options = self.saved.groups[sources.pop() if sources else index][1]
-        return {key: value for key, value in options.items() if key not in _LOCAL_OPTIONS}
+        found = [{group_of[self.names[m]] for m in group["params"] if m in self.names} for group in groups]
+        claimed = [index for sources in found for index in sources]
+        matches: list[int | None] = []
+        for index, sources in enumerate(found):
+            if len(sources) == 1 and claimed.count(min(sources)) == 1:
+                matches.append(min(sources))
+            elif not sources and len(groups) == len(self.saved.groups) and index not in claimed:
+                matches.append(index)
+            else:
+                matches.append(None)
+                if sources:
+                    warn_once(f"The optimizer's group {index} was not saved as one group, so it keeps its own options")
+        return matches
 
-    def _fitted(
-        self, entry: SavedParameterState, name: str, parameter: LiveParameter, master: torch.Tensor
-    ) -> SavedParameterState:
-        kind = type(self.optimizer).__name__
-        needed = next((keys for pattern, keys in _NEEDED.items() if re.fullmatch(pattern, kind)), set())
-        if needed == {"sum"} and entry.elementwise.keys() == {"exp_avg_sq"}:  # As upstream's CPU Adagrad calls it.
-            entry = SavedParameterState({"sum": entry.elementwise["exp_avg_sq"]}, entry.whole, entry.values)
-        if not self.same_class and (entry.elementwise or entry.whole) and needed - entry.elementwise.keys():
+    def _fitted(self, entry: SavedParameterState, name: str, parameter: LiveParameter) -> SavedParameterState:
+        """This rank's share of a parameter's state."""
+        (start, stop), values = parameter.span, entry.values
+        if (start, stop) in entry.ranges:
+            values = {**values, **entry.ranges[start, stop]()}
+        elif any(first < stop and last > start for first, last in entry.ranges):
             raise CheckpointError(
-                f"{kind} needs {listed(sorted(needed))} for {name}, but {self.saved.type or 'the saved optimizer'} "
-                f"kept {listed([*entry.elementwise, *entry.whole])}. Pass load_optimizer_states=False"
+                f"What {self.saved.type} keeps for {name} is not one value for each element, so it cannot be divided "
+                f"anew. Load it with the stage, the number of ranks and the bucket sizes that saved it, or {_WITHOUT}"
             )
-        if entry.whole and master.numel() not in (0, torch.Size(parameter.shape).numel()):
-            raise CheckpointError(f"The optimizer's {listed(entry.whole)} for {name} cannot be split among ranks")
-        for key, tensor in entry.elementwise.items():
+        tensors = {key: tensor for key, tensor in entry.elementwise.items() if key not in values}
+        needed = _NEEDED.get(_family(self.kind) or "", set())
+        if needed == {"sum"} and tensors.keys() == {"exp_avg_sq"}:  # As upstream's CPU Adagrad calls it.
+            tensors = {"sum": tensors["exp_avg_sq"]}
+        if not self.same_class and (tensors or entry.ranges) and needed - tensors.keys():
+            raise CheckpointError(
+                f"{self.kind} needs {listed(sorted(needed))} for {name}, but "
+                f"{self.saved.type or 'the saved optimizer'} kept {listed([*tensors, *values])}: {_WITHOUT}"
+            )
+        for key, tensor in tensors.items():
             if tensor.shape != parameter.shape:
                 raise CheckpointError(f"The optimizer's {key} for {name} has the shape {list(tensor.shape)}")
-            tensor.verify(*parameter.span)
-        for tensor in entry.whole.values() if master.numel() else ():
-            tensor.verify()
-        return entry
+            tensor.verify(start, stop)
+        return SavedParameterState(tensors, values)
 
     def write(self) -> None:
         optimizer = self.optimizer
-        for group, options in zip(optimizer.param_groups, self.options, strict=True):
-            group.update(options)
+        for group, source in zip(optimizer.param_groups, self.sources, strict=True):
+            if source is not None:
+                group.update({k: v for k, v in self.saved.groups[source][1].items() if k not in _LOCAL_OPTIONS})
             on_device = bool(group.get("fused") or group.get("capturable"))
             for master in filter(self.names.__contains__, group["params"]):
                 old = optimizer.state.pop(master, {})
@@ -100,16 +119,17 @@ class OptimizerLoad:
 
     def _state(self, master: torch.Tensor, old: dict[str, Any], on_device: bool) -> dict[str, Any]:
         start, entry = self.entries[master]
-        state: dict[str, Any] = {}
-        for key, value in entry.values.items():
-            if isinstance(value, torch.Tensor):
-                value = value.to(master.device if on_device else "cpu", copy=True)
-            # Every class takes a number, and those that want a tensor make one in `__setstate__`.
-            state[key] = int(value) if key == "step" and not self.same_class else value
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(master.device if on_device or tensor.dim() else "cpu", copy=True)
+
+        state = {key: tree_map_only(torch.Tensor, place, value) for key, value in entry.values.items()}
+        if "step" in state and not self.same_class:
+            state["step"] = int(state["step"])  # Those classes that want a tensor make one in `__setstate__`.
         for key, tensor in entry.elementwise.items():
             state[key] = self._room(old.get(key), tensor, master)
             tensor.read_into(state[key], start)
-        return state | {key: tensor.read().to(master.device) for key, tensor in entry.whole.items()}
+        return state
 
     def _room(self, old: Any, source: StoredTensor, master: torch.Tensor) -> torch.Tensor:
         if isinstance(old, torch.Tensor) and old.shape == master.shape:

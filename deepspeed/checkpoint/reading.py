@@ -1,5 +1,7 @@
 """Opens a checkpoint folder, ours or upstream's."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,10 @@ class Ranges:
         if manifest.node_local and not self._path(rank.client).exists():
             rank = next((other for other in part.ranks if self._path(other.client).exists()), rank)
         replica = part.replicas[rank.replica]
+
+        def restore(value: Any) -> Any:
+            return decode(value, lambda key: self._tensor(part.stored[key]).read(), reader.allow_pickle)
+
         return SavedState(
             path=self._path(rank.client),
             format=f"{schema.FORMAT} {schema.VERSION}",
@@ -64,9 +70,9 @@ class Ranges:
             unlisted=self._parameters(part.unlisted),
             excluded=part.excluded,
             buffers=self._tensors(replica.buffers),
-            extra=lambda: decode(replica.extra, reader.allow_pickle),
-            optimizer=lambda: self._optimizer(part.optimizer, reader.allow_pickle) if part.optimizer else None,
-            scheduler=lambda: decode(part.scheduler, reader.allow_pickle),
+            extra=lambda: {key: restore(value) for key, value in replica.extra.items()},
+            optimizer=lambda: self._optimizer(part.optimizer, restore) if part.optimizer else None,
+            scheduler=lambda: restore(part.scheduler),
             client_state=lambda: self._client_state(rank.client),
             verify_files=self._verify_files,
         )
@@ -88,7 +94,8 @@ class Ranges:
             records += [parameter.tensor for parameter in (*part.parameters.values(), *part.unlisted.values())]
             records += [tensor for replica in part.replicas for tensor in replica.buffers.values()]
             for state in part.optimizer.state.values() if part.optimizer else ():
-                records += [*state.elementwise.values(), *state.whole.values()]
+                records += state.elementwise.values()
+            records += part.stored.values()
         return [self._tensor(record) for record in records]
 
     def _verify_files(self, rank: int, world: int) -> None:
@@ -121,15 +128,17 @@ class Ranges:
             for name, record in records.items()
         }
 
-    def _optimizer(self, record: schema.Optimizer, allow_pickle: bool) -> SavedOptimizer:
+    def _optimizer(self, record: schema.Optimizer, restore: Callable[[Any], Any]) -> SavedOptimizer:
         state = {
             name: SavedParameterState(
-                self._tensors(entry.elementwise), self._tensors(entry.whole), decode(entry.values, allow_pickle)
+                self._tensors(entry.elementwise),
+                restore(entry.values),
+                {(start, stop): functools.partial(restore, values) for start, stop, values in entry.ranges},
             )
             for name, entry in record.state.items()
         }
-        groups = [(group.names, decode(group.options, allow_pickle)) for group in record.groups]
-        return SavedOptimizer(record.type, groups, state, decode(record.values, allow_pickle), decode(record.scaler))
+        groups = [(group.names, restore(group.options)) for group in record.groups]
+        return SavedOptimizer(record.type, groups, state, restore(record.values), restore(record.scaler))
 
     def _client_state(self, name: str) -> dict[str, Any]:
         self.verify_file(name)

@@ -1,6 +1,8 @@
 """`engine.save_checkpoint`. Each step ends in an agreement, so that a failure on one rank raises on all."""
 
+import pickle
 import secrets
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -76,7 +78,7 @@ def _agree_on_place(team: Team, save_dir: PathLike, tag: object, validation: str
 
 def _counters(engine: "DeepSpeedEngine") -> dict[str, int]:
     counters, window = {name: int(getattr(engine, name)) for name in COUNTERS}, engine.sharding.window
-    if window.is_open:
+    if window.is_open or window.fresh_gradients:
         warn_once("Saving in the middle of gradient accumulation: a resumed run starts that window again")
         counters["micro_steps"] -= counters["micro_steps"] % window.size
     return {**counters, "gradient_accumulation_steps": window.size}
@@ -95,28 +97,32 @@ class _Save:
     def leads(self) -> bool:
         return self.team.rank == self.neighbours[0]
 
-    def begin(self, node_local: bool) -> None:
+    @property
+    def node_local(self) -> bool:
+        return len(self.neighbours) < self.team.peers.size
+
+    def begin(self, expects_node_local: bool) -> None:
         peers, staging = self.team.peers, self.staging
-        self.node_local = node_local
-        if node_local:  # Whoever sees the same folder shares a file system, whatever the hosts are called.
-            self.neighbours = [self.team.rank]
-            agree(peers, staging.create)
+        self._lead(peers, staging.create)
+        sees = share(peers, staging.files.is_dir)
+        if not all(sees):  # Whoever sees the same folder shares a file system, whatever the hosts are called.
+            self.neighbours = [0 if sees[self.team.rank] else self.team.rank]
+            agree(peers, lambda: None if sees[self.team.rank] else staging.create())
             agree(peers, (staging.path / f"rank{self.team.rank}").touch)
-            self.neighbours = sorted(int(name[4:]) for name in names_in(staging.path) if name.startswith("rank"))
+            names = agree(peers, lambda: names_in(staging.path))
+            self.neighbours = sorted(int(name[4:]) for name in names if name.startswith("rank"))
             if not self.leads:
                 staging.release()
-        else:
-            self._lead(peers, staging.create)
+        if self.node_local and not expects_node_local and self.team.rank == 0:
+            warn_once(
+                "The ranks are saving into different folders, each of which gets only a part of the checkpoint. Keep "
+                "them all. If that is meant, set checkpoint.use_node_local_storage"
+            )
         # Another node's manifest may be a save ahead of the first rank's, which is the one that counts.
         self._lead(peers, lambda: staging.clear_leftovers(sweep_tags=self.team.rank == 0))
         self.generation = 1 + max(share(peers, self._last_generation))
 
     def _last_generation(self) -> int:
-        if not self.staging.files.is_dir():
-            raise CheckpointError(
-                f"{self.staging.root} is not the folder that the first rank saves into. Give every rank the same "
-                "folder on a shared file system, or set checkpoint.use_node_local_storage"
-            )
         if self.staging.target.exists() and not self.staging.target.is_dir():
             raise CheckpointError(f"{self.staging.target} is a file, so it cannot become a checkpoint's folder")
         return last_generation(self.staging.target) if self.leads else 0
@@ -136,7 +142,7 @@ class _Save:
                 "writer": __version__,
                 "stage": stage,
                 "counters": _counters(engine),
-                "config": encode(engine.config, exact=False),
+                "config": encode(engine.config),
             }
             # Only stage 3 gives each rank its own client state back. Below it, programs count on the first rank's.
             client = pickled(dict(client_state or {})) if stage == 3 or team.rank == near[0] else b""
@@ -174,23 +180,26 @@ class _Save:
     def _lead(self, peers: Peers, action: Callable[[], Any]) -> Any:
         return agree(peers, lambda: action() if self.leads else None)
 
-    def _write(self) -> tuple[schema.Part, dict[str, schema.File]]:
+    def _write(self) -> bytes:
+        """Returns this rank's share of the manifest. All ranks receive it, so it is packed for the few that read it."""
         name = schema.tensor_file(self.team.rank, self.generation)
         files = {name: self.snapshot.write(self.staging.files / name)}
         files |= {name: self._write_small(name, data) for name, data in self.small_files.items()}
         first = self.team.rank == self.team.replicas[0]
-        return self.snapshot.part if first else snapshot.only_pieces(self.snapshot.part), files
+        part = self.snapshot.part if first else snapshot.only_pieces(self.snapshot.part)
+        return zlib.compress(pickle.dumps((part, files)), level=1)
 
     def _write_small(self, name: str, data: bytes) -> schema.File:
         write_bytes(self.staging.files / name, data)
         return schema.File(size=len(data), head=len(data), checksum=checksum(data))
 
-    def _prepare(self, shares: list[tuple[schema.Part, dict[str, schema.File]]]) -> list[str]:
+    def _prepare(self, packed: list[bytes]) -> list[str]:
+        shares = [pickle.loads(zlib.decompress(each)) for each in packed]
         files = {name: record for _, more in shares for name, record in more.items()}
         stage_file = schema.stage_file(self.generation)
         stage = pickled({"optimizer_state_dict": {"zero_stage": self.header["stage"]}})  # For Lightning's converter.
         files[stage_file] = self._write_small(stage_file, stage)
-        parts = [snapshot.merge([shares[rank][0] for rank in ranks]) for ranks in self.team.parts]
+        parts = [snapshot.merge(shares[first][0], (shares[r][0] for r in rest)) for first, *rest in self.team.parts]
         manifest = schema.Manifest.model_validate(
             {**self.header, "node_local": self.node_local, "stage_file": stage_file, "files": files, "parts": parts}
         )

@@ -1,6 +1,6 @@
 """What one rank contributes to a checkpoint: the ranges that it writes, and its share of the manifest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.stored import blocks_of, checksum
 from deepspeed.checkpoint.tensorfile import write_tensors
-from deepspeed.checkpoint.values import dtype_name, encode, is_dense
+from deepspeed.checkpoint.values import dtype_name, encode, is_dense, is_scalar
 from deepspeed.runtime.zero.flat import Placement
 
 if TYPE_CHECKING:
@@ -25,8 +25,15 @@ class Share(NamedTuple):
     position: int
     among: int
 
-    def of(self, numel: int) -> tuple[int, int]:
-        return numel * self.position // self.among, numel * (self.position + 1) // self.among
+    def divide(self, parameters: Sequence[LiveParameter]) -> dict[LiveParameter, tuple[int, int]]:
+        """This rank's range of each, when they are laid end to end and cut evenly. That makes few pieces."""
+        total = sum(each.numel for each in parameters)
+        first, last = (total * edge // self.among for edge in (self.position, self.position + 1))
+        spans = {}
+        for each in parameters:
+            spans[each] = (min(max(first, 0), each.numel), min(max(last, 0), each.numel))
+            first, last = first - each.numel, last - each.numel
+        return spans
 
 
 class Snapshot:
@@ -35,16 +42,20 @@ class Snapshot:
     def __init__(self, engine: "DeepSpeedEngine", share: Share, exclude_frozen: bool) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._records: dict[str, tuple[schema.Tensor, int]] = {}
-        self._share, self._inventory = share, Inventory(engine.module)
+        self._stored: dict[str, schema.Tensor] = {}
+        self._first, self._inventory = share.position == 0, Inventory(engine.module)
         self._masters = engine.updater.masters if engine.updater else {}
         everything = self._inventory.parameters
-        kept = [each for each in everything if not exclude_frozen or each.param.requires_grad]
         unlisted = self._inventory.unlisted(self._masters, engine.sharding.names)
+        excluded = self._inventory.frozen_keys() if exclude_frozen else set()
+        kept = [each for each in everything if each.name not in excluded]
         if unloaded := [each.name for each in kept if each.slot and each.slot.unloaded]:
             raise CheckpointError(f"Made under zero.Init(skip_init=True) and never loaded: {listed(unloaded)}")
-        excluded = dict.fromkeys(key for each in set(everything) - set(kept) for key in each.keys)
+        replicated = list(filter(_is_replicated, everything + unlisted))
+        self._spans = share.divide([each for each in replicated if each.slot in self._masters])
+        self._spans |= share.divide([each for each in replicated if each.slot not in self._masters])
+        self._extra = {key: value for key, value in self._inventory.extra.items() if key not in excluded}
         scheduler = engine.lr_scheduler
-        self._extra = {key: encode(value) for key, value in self._inventory.extra.items()}
         self.part = schema.Part(
             keys=[key for key in self._inventory.entries if key not in excluded],
             parameters={each.name: self._parameter(each, "weight") for each in kept},
@@ -54,21 +65,19 @@ class Snapshot:
             replicas=[],
             ranks=[],
             optimizer=self._optimizer(engine.updater, everything + unlisted) if engine.updater else None,
-            scheduler=encode(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None,
+            scheduler=self._common(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None,
+            stored={},
         )
+        self.part.stored = self._stored
 
     def replica_digest(self) -> str:
         """Equal on ranks whose buffers and extra state are equal."""
-        digest = xxhash.xxh3_128(repr(self._extra).encode())
-        for key, buffer in self._inventory.buffers.items():
-            digest.update(repr((key, buffer.shape, buffer.dtype)).encode())
-            for block in blocks_of(buffer):
-                digest.update(block)
-        return digest.hexdigest()
+        return checksum(ascii(encode([self._inventory.buffers, self._extra], _digest)).encode())
 
     def include_replica(self) -> None:
         buffers = {key: self._add(f"buffer/{key}", b.shape, b, 0) for key, b in self._inventory.buffers.items()}
-        self.part.replicas.append(schema.Replica(buffers=buffers, extra=self._extra))
+        extra = {key: encode(value, self._store) for key, value in self._extra.items()}
+        self.part.replicas.append(schema.Replica(buffers=buffers, extra=extra))
 
     def write(self, path: Path) -> schema.File:
         """Write the tensors, and enter their places in `part`."""
@@ -86,10 +95,20 @@ class Snapshot:
 
     def _add_range(self, key: str, parameter: LiveParameter, values: torch.Tensor) -> schema.Tensor:
         values, start = values.detach().reshape(-1), parameter.span[0]
-        if _is_replicated(parameter):
-            start, stop = self._share.of(len(values))
+        if parameter in self._spans:
+            start, stop = self._spans[parameter]
             values = values[start:stop]
         return self._add(key, parameter.shape, values, start)
+
+    def _store(self, tensor: torch.Tensor) -> str:
+        key = _digest(tensor)
+        if key not in self._stored:
+            self._stored[key] = self._add(f"stored/{key}", tensor.shape, tensor, 0)
+        return key
+
+    def _common(self, value: Any) -> Any:
+        """Encode what all ranks hold alike."""
+        return encode(value, self._store) if self._first else None
 
     def _parameter(self, parameter: LiveParameter, role: str) -> schema.Parameter:
         values = self._masters.get(parameter.slot, parameter.owned) if parameter.slot else parameter.owned
@@ -103,7 +122,7 @@ class Snapshot:
         optimizer = updater.optimizer
         owners = owners_of_masters(updater, parameters)
         groups = [
-            schema.Group(names=names, options=encode({key: value for key, value in group.items() if key != "params"}))
+            schema.Group(names=names, options=self._common({k: v for k, v in group.items() if k != "params"}))
             for names, group in zip(group_names(updater, parameters), optimizer.param_groups, strict=True)
         ]
         # An empty range is never updated, so any step count that it has is wrong.
@@ -118,27 +137,23 @@ class Snapshot:
             type=type(optimizer).__name__,
             groups=groups,
             state={owners[m].name: self._state(owners[m], m, state, scalars) for m, state in states.items()},
-            values=encode({key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}),
-            scaler=encode(updater.scaler.state_dict()),
+            values=self._common({key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}),
+            scaler=self._common(updater.scaler.state_dict()),
         )
 
     def _state(
         self, parameter: LiveParameter, master: torch.Tensor, state: dict[str, Any], scalars: set[str]
     ) -> schema.ParameterState:
+        tensors = {key: value for key, value in state.items() if key not in scalars and torch.is_tensor(value)}
+        if not all(is_dense(value) and value.shape == master.shape for value in tensors.values()):
+            tensors = {}  # Quantized or factored state: its parts make sense only together.
         entry = schema.ParameterState()
-        for key, value in state.items():
-            label = f"optimizer/{key}/{parameter.name}"
-            if key in scalars or not isinstance(value, torch.Tensor) or not is_dense(value):
-                entry.values[key] = encode(value)
-            elif value.shape == master.shape:
-                entry.elementwise[key] = self._add_range(label, parameter, value)
-            elif master.numel() != torch.Size(parameter.shape).numel():
-                raise CheckpointError(
-                    f"The optimizer's {key!r} for {parameter.name} is neither a scalar nor one value for each element, "
-                    "and the parameter is split among ranks, so it cannot be saved. Use this optimizer at stage 0"
-                )
-            elif not _is_replicated(parameter) or self._share.position == 0:
-                entry.whole[key] = self._add(label, value.shape, value, 0)
+        for key, value in tensors.items():
+            if range(*self._spans.get(parameter, parameter.span)):
+                entry.elementwise[key] = self._add_range(f"optimizer/{key}/{parameter.name}", parameter, value)
+        if self._first or parameter not in self._spans:
+            rest = {key: encode(value, self._store) for key, value in state.items() if key not in tensors}
+            entry.ranges.append(schema.RangeState(*parameter.span, rest))
         return entry
 
 
@@ -157,23 +172,32 @@ def _is_replicated(parameter: LiveParameter) -> bool:
     return parameter.slot is None or parameter.slot.flat.placement is Placement.REPLICATED
 
 
+def _digest(tensor: torch.Tensor) -> str:
+    digest = xxhash.xxh3_128(repr((tensor.shape, tensor.dtype)).encode())
+    for block in blocks_of(tensor):
+        digest.update(block)
+    return digest.hexdigest()
+
+
 def _is_0d(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.dim()
 
 
 def only_pieces(part: schema.Part) -> schema.Part:
-    """Without what the first rank of the group says too. Every rank receives every other's part."""
+    """Without what the first rank of the group says too."""
     parameters = {name: parameter for name, parameter in part.parameters.items() if parameter.tensor.pieces}
-    optimizer = part.optimizer and part.optimizer.model_copy(update={"groups": []})
+    state = part.optimizer.state if part.optimizer else {}
+    state = {name: entry for name, entry in state.items() if entry.elementwise or entry.ranges}
+    optimizer = part.optimizer and part.optimizer.model_copy(update={"groups": [], "state": state})
     return part.model_copy(update={"keys": [], "excluded": [], "parameters": parameters, "optimizer": optimizer})
 
 
-def merge(parts: Sequence[schema.Part]) -> schema.Part:
-    """One data-parallel group's part of the manifest, from its ranks' shares."""
-    whole = parts[0].model_copy(deep=True)
-    for part in parts[1:]:
+def merge(whole: schema.Part, others: Iterable[schema.Part]) -> schema.Part:
+    """Complete the first rank's share with the others', into one data-parallel group's part of the manifest."""
+    for part in others:
         whole.replicas += part.replicas
         whole.ranks += part.ranks
+        _merge_tensors(whole.stored, part.stored)
         for known, more in (whole.parameters, part.parameters), (whole.unlisted, part.unlisted):
             for name, parameter in more.items():
                 if name not in known or known[name].tensor.shape != parameter.tensor.shape:
@@ -181,11 +205,16 @@ def merge(parts: Sequence[schema.Part]) -> schema.Part:
                 known[name].tensor.pieces += parameter.tensor.pieces
         if whole.optimizer and part.optimizer:
             for name, state in part.optimizer.state.items():
-                _merge_state(whole.optimizer.state.setdefault(name, schema.ParameterState(values=state.values)), state)
+                entry = whole.optimizer.state.setdefault(name, schema.ParameterState())
+                _merge_tensors(entry.elementwise, state.elementwise)
+                entry.ranges += state.ranges
+    for entry in whole.optimizer.state.values() if whole.optimizer else ():
+        values = entry.ranges[0].values if entry.ranges else {}
+        if all(map(is_scalar, values.values())) and all(each.values == values for each in entry.ranges):
+            entry.values, entry.ranges = values, []  # As a step count is: the same however the parameter is cut.
     return whole
 
 
-def _merge_state(whole: schema.ParameterState, state: schema.ParameterState) -> None:
-    for known, more in (whole.elementwise, state.elementwise), (whole.whole, state.whole):
-        for key, tensor in more.items():
-            known.setdefault(key, schema.Tensor(shape=tensor.shape, dtype=tensor.dtype)).pieces += tensor.pieces
+def _merge_tensors(known: dict[str, schema.Tensor], more: dict[str, schema.Tensor]) -> None:
+    for key, tensor in more.items():
+        known.setdefault(key, schema.Tensor(shape=tensor.shape, dtype=tensor.dtype)).pieces += tensor.pieces

@@ -22,8 +22,9 @@ class SavedParameter:
 @dataclass
 class SavedParameterState:
     elementwise: dict[str, StoredTensor] = field(default_factory=dict)
-    whole: dict[str, StoredTensor] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
+    # State that cannot be cut anew, by the range of elements that it is for.
+    ranges: dict[tuple[int, int], Callable[[], dict[str, Any]]] = field(default_factory=dict)
 
 
 @dataclass

@@ -1,12 +1,14 @@
 """Small Python values as JSON, and back without loss: scheduler state, hyperparameters, step counts.
 
 What JSON lacks is written as `{"$": kind, "value": ...}`. Only an object of the client's own class needs pickle.
+Large tensors go to a store, if there is one, and leave only their key in the JSON.
 """
 
 import base64
 import collections
 import io
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ import torch
 from deepspeed.checkpoint.errors import CheckpointError
 from deepspeed.checkpoint.stored import blocks_of, memory_of
 
+Store = Callable[[torch.Tensor], str]
+Fetch = Callable[[str], torch.Tensor]
+
+_INLINE_BYTES = 256
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 
@@ -39,47 +45,58 @@ def unpickled(data: bytes) -> Any:
     return torch.serialization.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-def encode(value: Any, exact: bool = True) -> Any:
-    """With `exact` off, an object that would need pickle is replaced by its text."""
+def encode(value: Any, store: Store | None = None) -> Any:
+    """Without a store the result is only a description: an object that would need pickle is replaced by its text."""
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
     if kind is float:
         return value if math.isfinite(value) else _tagged("float", repr(value))
     if kind is list:
-        return [encode(item, exact) for item in value]
+        return [encode(item, store) for item in value]
     if kind is dict and "$" not in value and all(type(key) is str for key in value):
-        return {key: encode(item, exact) for key, item in value.items()}
+        return {key: encode(item, store) for key, item in value.items()}
     if kind in _SEQUENCES.values():
-        return _tagged(kind.__name__, [encode(item, exact) for item in value])
+        return _tagged(kind.__name__, [encode(item, store) for item in value])
     if kind in _MAPPINGS.values():
-        return _tagged(kind.__name__, [[encode(key, exact), encode(item, exact)] for key, item in value.items()])
+        return _tagged(kind.__name__, [[encode(key, store), encode(item, store)] for key, item in value.items()])
     if kind is bytes:
-        return _tagged("bytes", _text(value))
+        return _tagged("bytes", encode(_as_tensor(value), store))
     if kind is torch.dtype:
         return _tagged("dtype", dtype_name(value))
     if kind is torch.Tensor and is_dense(value):
-        return _tagged("tensor", [dtype_name(value.dtype), list(value.shape), _text(b"".join(blocks_of(value)))])
+        if store and value.nbytes > _INLINE_BYTES:
+            return _tagged("stored", store(value))
+        text = base64.b64encode(b"".join(blocks_of(value))).decode()
+        return _tagged("tensor", [dtype_name(value.dtype), list(value.shape), text])
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
-        return encode(value.item(), exact)
-    return _tagged("pickle", _text(pickled(value))) if exact else str(value)
+        return encode(value.item(), store)
+    return _tagged("pickle", encode(_as_tensor(pickled(value)), store)) if store else str(value)
 
 
-def decode(value: Any, allow_pickle: bool = False) -> Any:
+def decode(value: Any, fetch: Fetch | None = None, allow_pickle: bool = False) -> Any:
     if isinstance(value, list):
-        return [decode(item, allow_pickle) for item in value]
+        return [decode(item, fetch, allow_pickle) for item in value]
     if not isinstance(value, dict):
         return value
     if "$" not in value:
-        return {key: decode(item, allow_pickle) for key, item in value.items()}
-    kind, content = value["$"], decode(value["value"], allow_pickle)
+        return {key: decode(item, fetch, allow_pickle) for key, item in value.items()}
+    kind, content = value["$"], decode(value["value"], fetch, allow_pickle)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](content)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(content))
+    if kind == "stored" and fetch:
+        return fetch(content)
     if kind == "pickle" and not allow_pickle:
         raise needs_pickle()
     return _DECODERS[kind](content)
+
+
+def is_scalar(encoded: Any) -> bool:
+    if isinstance(encoded, dict):
+        return encoded.get("$") == "float" or (encoded.get("$") == "tensor" and not encoded["value"][1])
+    return not isinstance(encoded, list)
 
 
 def needs_pickle() -> CheckpointError:
@@ -98,8 +115,10 @@ def _tagged(kind: str, content: Any) -> dict[str, Any]:
     return {"$": kind, "value": content}
 
 
-def _text(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def _as_tensor(data: bytes) -> torch.Tensor:
+    tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    memory_of(tensor)[:] = data
+    return tensor
 
 
 def _tensor(content: list[Any]) -> torch.Tensor:
@@ -111,8 +130,8 @@ def _tensor(content: list[Any]) -> torch.Tensor:
 
 _DECODERS: dict[str, Any] = {
     "float": float,
-    "bytes": base64.b64decode,
+    "bytes": lambda tensor: bytes(memory_of(tensor)),
     "dtype": named_dtype,
     "tensor": _tensor,
-    "pickle": lambda text: unpickled(base64.b64decode(text)),
+    "pickle": lambda tensor: unpickled(bytes(memory_of(tensor))),
 }

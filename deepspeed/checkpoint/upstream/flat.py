@@ -93,10 +93,13 @@ class Flats:
         state, groups, count = {}, [], 0
         for names, options in self.optimizer.groups:
             groups.append({**options, "params": list(range(count, count + len(names)))})
-            for index, entry in enumerate(map(self.optimizer.state.get, names), count):
-                if entry is not None:
-                    tensors = {**entry.elementwise, **entry.whole}
-                    state[index] = {**entry.values, **{key: tensor.read() for key, tensor in tensors.items()}}
+            for index, name in enumerate(names, count):
+                if entry := self.optimizer.state.get(name):
+                    state[index] = {**entry.values, **{key: t.read() for key, t in entry.elementwise.items()}}
+                    for span, read in entry.ranges.items():
+                        if span != (0, self.master(name).numel):
+                            raise self._uncut(name)
+                        state[index] |= read()
             count += len(names)
         return {"state": state, "param_groups": groups}
 
@@ -118,9 +121,15 @@ class Flats:
 
     def _state(self, name: str) -> SavedParameterState:
         entry = self.optimizer.state.get(name) or SavedParameterState()
-        if entry.whole:
-            raise CheckpointError(f"The optimizer's {list(entry.whole)} of {name} cannot be cut: export for stage 0")
+        if entry.ranges:
+            raise self._uncut(name)
         return entry
+
+    def _uncut(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"What {self.optimizer.type} keeps for {name} is not one value for each element, "
+            "so it can be exported only from stage 0 to stage 0"
+        )
 
     def _keys(self, names: list[str]) -> list[str]:
         return list(dict.fromkeys(key for name in names for key in self._state(name).elementwise))

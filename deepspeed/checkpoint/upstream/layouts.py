@@ -69,11 +69,20 @@ def pieces_at(offset: int, shape: Sequence[int]) -> Cut:
     return cut
 
 
+def _check_one_save(files: list[TorchFile], optimizers: list[dict[str, Any]]) -> None:
+    """Upstream overwrites its files one by one, so an interrupted save leaves some from the save before."""
+    steps = [[float(plain(state.get("step", 0))) for state in each["state"].values()] for each in optimizers]
+    for file, own in zip(files, steps, strict=True):
+        if max(own, default=0) != max(steps[0], default=0):
+            raise CheckpointError(f"{file.path} and {files[0].path} are from different saves: their steps differ")
+
+
 def from_slices(files: list[TorchFile], shapes: Shapes) -> Trained:
     records = [file.content["optimizer_state_dict"] for file in files]
     if "param_groups" not in records[0]["base_optimizer_state"]:
         raise CheckpointError(f"{files[0].path} was saved with elastic_checkpoint, whose layout is not supported")
     inner = [record["base_optimizer_state"] for record in records]
+    _check_one_save(files, inner)
     trained = Trained(
         lambda: files[0].value("optimizer_state_dict", "base_optimizer_state", "param_groups"), _scaler(records[0])
     )
@@ -104,6 +113,7 @@ def _sub_groups(record: dict[str, Any], shapes: Shapes, world: int) -> list[tupl
 
 def from_pieces(files: list[TorchFile], shapes: Shapes) -> Trained:
     records = [file.content["optimizer_state_dict"] for file in files]
+    _check_one_save(files, [record["optimizer_state_dict"] for record in records])
     trained = Trained(
         lambda: files[0].value("optimizer_state_dict", "optimizer_state_dict", "param_groups"), _scaler(records[0])
     )

@@ -45,7 +45,7 @@ class _Upstream:
 
     def open(self) -> SavedState:
         content = self.first.content
-        config = decode(encode(_without_objects(content.get("ds_config")), exact=False))
+        config = decode(encode(_without_objects(content.get("ds_config"))))
         trained = self._trained()
         module = self.own.content["module"]
         tensors = {key: value for key, value in module.items() if isinstance(value, StoredTensor)}
@@ -106,6 +106,10 @@ class _Upstream:
         shapes = self.first.content.get("param_shapes")
         if self.universal:
             return layouts.from_universal(self.folder / UNIVERSAL_FOLDER, shapes, self.world, self._file)
+        if not (self.sharded or self.reader.groups) and not any(
+            name.endswith("optim_states.pt") for name in self.names
+        ):
+            return None  # Below stage 3 the model file has all the weights, and people delete the rest to save room.
         if shapes:
             return (layouts.from_pieces if self.sharded else layouts.from_slices)(self._optimizer_files(), shapes)
         if self.first.content.get("optimizer") and self.reader.groups is not None:

@@ -1,0 +1,278 @@
+"""A crash or a failure at any file operation of a save leaves the old checkpoint or the new one."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from checkpoint import kit
+from ranks import free_port, run_ranks
+
+from deepspeed.checkpoint import CheckpointError
+
+EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime", "fsync"}
+ASYNC = {"checkpoint": {"async_save": True}}
+
+
+class FileOperations:
+    """Calls `hook` ahead of each file operation of this process. An audit hook is for good: use it in a rank."""
+
+    def __init__(self):
+        self.hook, real_fsync = None, os.fsync
+        sys.addaudithook(self._notice)
+        os.fsync = lambda descriptor: (self._notice("fsync", ("",)), real_fsync(descriptor))
+
+    def _notice(self, event, arguments):
+        hook = self.hook
+        if hook and event in EVENTS and not str(arguments[0]).endswith((".pyc", "__pycache__")):
+            self.hook = None
+            try:
+                hook(event)
+            finally:
+                self.hook = hook
+
+    def during(self, hook, action):
+        self.hook = hook
+        try:
+            action()
+        finally:
+            self.hook = None
+
+
+def listing(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def assert_tidy(folder):
+    """No staging folder, and in each tag the files of one save."""
+    assert not list(folder.glob(".*"))
+    for tag in filter(Path.is_dir, folder.iterdir()):
+        generations = {path.stem.rpartition("-")[2] for path in tag.glob("*-gen*")}
+        assert len(generations) == (tag / "manifest.json").exists(), listing(folder)
+
+
+@pytest.mark.parametrize("node_local", [False, True], ids=["shared", "node-local"])
+@pytest.mark.parametrize("tag", ["old", "new", "prepared"])
+def test_a_crash_at_every_file_operation(tmp_path, tag, node_local):
+    """What a kill leaves is what is on disk at that moment, so a copy taken then stands for it."""
+
+    def body():
+        rank, moments = dist.get_rank(), itertools.count()
+        node, options = f"node{rank * node_local}", {"checkpoint": {"use_node_local_storage": node_local}}
+        engine, folder = kit.train(kit.make_engine(2, **options), 1), tmp_path / "live" / node
+        engine.save_checkpoint(folder, "old")
+        (folder / "prepared").mkdir(exist_ok=True)
+        for name in "old", "prepared":
+            (folder / name / "metric.txt").write_text("the client's")
+        states = {1: kit.everything(engine), 2: kit.everything(kit.train(engine, 2))}
+
+        def copy(event):
+            target = tmp_path / f"crash-{rank}-{next(moments):03}"
+            subprocess.run(["cp", "-r", tmp_path / "live", target], capture_output=True)
+
+        FileOperations().during(copy, lambda: engine.save_checkpoint(folder, tag))
+        dist.barrier()
+        steps = []
+        for crashed in sorted(tmp_path.glob("crash-*")):
+            engine.load_checkpoint(crashed / node)
+            steps.append(engine.global_steps)
+            kit.assert_same(kit.everything(engine), states[engine.global_steps])
+            engine.save_checkpoint(crashed / node, tag if node_local else "next")
+            assert_tidy(crashed / node)
+            assert len(list((crashed / node).glob("*/metric.txt"))) == 2
+        return steps
+
+    steps = run_ranks(body)[0]
+    assert len(steps) > 25 and set(steps) == {1, 2}
+
+
+@pytest.mark.parametrize("tag", ["old", "new"])
+def test_a_full_disk_at_every_file_operation_of_either_rank(tmp_path, tag):
+    def body():
+        engine, operations, failures = kit.make_engine(3), FileOperations(), 0
+        for victim in range(2):
+            for moment in itertools.count():
+                folder, count = tmp_path / f"{victim}-{moment}", itertools.count()
+
+                def fail(event, victim=victim, moment=moment, count=count):
+                    if dist.get_rank() == victim and next(count) == moment:
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+                engine.save_checkpoint(folder, "old", {"which": "old"})
+                try:
+                    operations.during(fail, lambda f=folder: engine.save_checkpoint(f, tag, {"which": "new"}))
+                    failed = False
+                except OSError as error:
+                    assert error.errno == errno.ENOSPC and f"No space left on device (on rank {victim})" in str(error)
+                    failed, failures = True, failures + 1
+                reports = [None, None]
+                dist.all_gather_object(reports, (failed, next(count)))
+                assert reports[0][0] == reports[1][0]
+                assert engine.load_checkpoint(folder)[1]["which"] in (("old", "new") if failed else ("new",))
+                engine.save_checkpoint(folder, "next")
+                assert_tidy(folder)
+                if reports[victim][1] <= moment:
+                    break
+        return failures
+
+    assert run_ranks(body)[0] > 20
+
+
+def test_a_real_kill_between_the_renames_of_an_overwrite(tmp_path):
+    def doomed():
+        engine, renames = kit.train(kit.make_engine(3), 1), itertools.count()
+        engine.save_checkpoint(tmp_path, "only")
+        kit.train(engine, 2)
+
+        def kill(event):
+            if event == "os.rename" and next(renames) == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        with pytest.raises(RuntimeError, match="has died"):
+            FileOperations().during(kill, lambda: engine.save_checkpoint(tmp_path, "only"))
+        return "told"
+
+    def resume():
+        engine = kit.make_engine(3, seed=1)
+        engine.load_checkpoint(tmp_path)
+        assert engine.global_steps == 1
+        engine.save_checkpoint(tmp_path)
+        return kit.weights(kit.train(engine, kit.STEPS))
+
+    assert run_ranks(doomed, may_die=True) == [None, "told"]
+    assert list(tmp_path.glob(".partial-*"))
+    kit.assert_near(run_ranks(resume)[0], kit.oracle())
+    assert_tidy(tmp_path)
+
+
+def test_tags(tmp_path):
+    def body():
+        engine, folder, rank = kit.make_engine(1), tmp_path / "saves", dist.get_rank()
+        for tag in "../out", str(tmp_path / "out"), "a/../../out", "", "latest", " padded":
+            with pytest.raises(ValueError, match="tag"):
+                engine.save_checkpoint(folder, tag if rank else "fine")
+        with pytest.raises(ValueError, match="outside"):
+            engine.load_checkpoint(folder, "../out")
+        assert not os.listdir(tmp_path)
+        dist.barrier()
+        for tag in 7, "runs/best", f"rank{rank}":
+            engine.save_checkpoint(folder, tag, {"tag": str(tag)}, save_latest=tag == 7)
+        loaded = [engine.load_checkpoint(folder, tag)[1]["tag"] for tag in (None, 7, "runs/best", "rank0")]
+        assert loaded == ["7", "7", "runs/best", "rank0"]
+        with pytest.raises(ValueError, match="different tags"):
+            kit.make_engine(1, checkpoint={"tag_validation": "Fail"}).save_checkpoint(folder, f"rank{rank}")
+
+    run_ranks(body)
+
+
+def test_a_clients_own_manifest_is_not_replaced(tmp_path):
+    (tmp_path / "tag").mkdir()
+    (tmp_path / "tag/manifest.json").write_text('{"mine": 1}')
+
+    def body():
+        with pytest.raises(CheckpointError, match="not ours"):
+            kit.make_engine(0).save_checkpoint(tmp_path, "tag")
+
+    run_ranks(body, world=1)
+    assert listing(tmp_path) == ["tag/manifest.json"]
+
+
+def hold_background_writes():
+    """Until the returned event is set, other threads stop at their first fsync."""
+    release, real_fsync = threading.Event(), os.fsync
+
+    def fsync(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            release.wait()
+        real_fsync(descriptor)
+
+    os.fsync = fsync
+    return release
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_training_goes_on_beside_an_asynchronous_save(tmp_path, stage):
+    def body():
+        release = hold_background_writes()
+        engine, client_state = kit.train(kit.make_engine(stage, "bf16", **ASYNC), 2), {"epoch": [2]}
+        expected = kit.everything(engine)
+        engine.save_checkpoint(tmp_path, "first", client_state)
+        client_state["epoch"].append(3)
+        kit.train(engine, 4)
+        assert not (tmp_path / "latest").exists()
+        other = kit.make_engine(stage, "bf16", seed=1)
+        other.save_checkpoint(tmp_path, "beside", save_latest=False)  # Must not take the running save for a leftover.
+        with pytest.raises(CheckpointError, match="still running"):
+            other.save_checkpoint(tmp_path, "first")
+        release.set()
+        assert other.load_checkpoint(tmp_path)[1]["epoch"] == [2]
+        kit.assert_same(kit.everything(other), expected)
+        engine.save_checkpoint(tmp_path, "first")
+        engine.destroy()
+        other.load_checkpoint(tmp_path)
+        assert other.global_steps == 4
+
+    run_ranks(body)
+    assert_tidy(tmp_path)
+
+
+def test_an_asynchronous_failure_is_raised_by_the_next_save(tmp_path):
+    def body():
+        engine, operations = kit.make_engine(2, **ASYNC), FileOperations()
+        engine.save_checkpoint(tmp_path, "tag", {"which": "old"})
+        engine.load_checkpoint(tmp_path)
+
+        def fail(event):
+            if dist.get_rank() == 1 and event == "fsync":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        operations.hook = fail
+        engine.save_checkpoint(tmp_path, "tag", {"which": "new"})
+        with pytest.raises(OSError, match="No space left"):
+            engine.save_checkpoint(tmp_path, "tag")
+        assert engine.load_checkpoint(tmp_path)[1]["which"] == "old"
+
+    run_ranks(body)
+    assert_tidy(tmp_path)
+
+
+EXITING = """
+import resource, signal, sys
+import deepspeed, torch.distributed as dist
+from checkpoint import kit
+deepspeed.init_distributed("gloo")
+good, bad = (kit.make_engine(2, checkpoint={"async_save": True}) for _ in range(2))
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+bad.save_checkpoint(sys.argv[1], "bad", {"large": bytes(200_000)})
+good.save_checkpoint(sys.argv[1], "good")
+del good, bad
+dist.destroy_process_group()
+"""
+
+
+def test_exit_waits_for_asynchronous_saves_and_reports_a_failure(tmp_path):
+    tests = Path(__file__).parents[1]
+    world = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    env = {**os.environ, **world, "MASTER_PORT": str(free_port()), "PYTHONPATH": f"{tests}:{tests.parent}"}
+    done = subprocess.run([sys.executable, "-c", EXITING, tmp_path], env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "last checkpoint was not saved: [Errno 27] File too large" in done.stderr
+    assert sorted(os.listdir(tmp_path)) == ["good", "latest", "zero_to_fp32.py"]
+
+
+def test_a_checkpoint_can_be_moved_and_its_tag_renamed(tmp_path):
+    def body():
+        engine = kit.train(kit.make_engine(2), 1)
+        engine.save_checkpoint(tmp_path / "here")
+        shutil.move(tmp_path / "here/global_step1", tmp_path / "best")
+        kit.train(engine, 2).load_checkpoint(tmp_path / "best")
+        assert engine.global_steps == 1
+
+    run_ranks(body, world=1)
