@@ -1,0 +1,184 @@
+"""Each way to run a workload. All clip to norm 1 and apply AdamW to fp32 weights, so their losses must agree."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from workloads import Cache, Model, Workload
+
+Step = Callable[[Tensor], Tensor]  # From a batch to the loss.
+
+NAMES = [
+    *("floor", "ddp", "fsdp2"),
+    *(f"ours{stage}{transport}" for stage in range(4) for transport in ("", "-torch")),
+    *(f"upstream{stage}" for stage in range(4)),
+    *("ours-adam", "upstream-adam"),
+]
+_DECAY = 0.01
+
+
+def stage_of(name: str) -> int | None:
+    match = re.match(r"(?:ours|upstream)(\d)", name)
+    return int(match[1]) if match else None
+
+
+def can_run(name: str, work: Workload) -> bool:
+    if work.task == "adam" or name.endswith("-adam"):
+        return work.task == "adam" and name in ("floor", "ours-adam", "upstream-adam")
+    if work.task == "generate":
+        return name in ("floor", "fsdp2") or stage_of(name) == 3
+    return not work.offload or name in ("floor", "ddp") or bool(stage_of(name))
+
+
+def zero_config(work: Workload, stage: int) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": work.rows,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": work.bf16},
+        "optimizer": {"type": "AdamW", "params": {"lr": work.lr, "weight_decay": _DECAY}},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": work.bucket,
+            "allgather_bucket_size": work.bucket,
+            "stage3_prefetch_bucket_size": work.bucket,
+            "stage3_max_live_parameters": work.live,
+            "stage3_max_reuse_distance": work.reuse,
+            "stage3_param_persistence_threshold": work.persistent,
+            **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if work.offload else {}),
+        },
+    }
+
+
+def prepare(name: str, work: Workload, model: Model, device: torch.device) -> tuple[Step, Callable[[], None]]:
+    """The step, and what frees its memory afterwards."""
+    stage = stage_of(name)
+    if stage is not None:
+        engine = _engine(name, stage, work, model, device)
+        step = _generate(engine, work) if work.task == "generate" else functools.partial(engine_step, engine)
+        return step, engine.destroy
+    if name == "fsdp2":
+        _shard(model, work, device)
+    elif name == "floor" and work.bf16:
+        model.bfloat16()
+    if work.task == "generate":
+        step = _generate(model, work)
+    else:
+        step = _floor(model, work, device) if name == "floor" else _plain(name, model, work, device)
+    return step, lambda: None
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def _adamw(params: list[Any], work: Workload) -> torch.optim.AdamW:
+    return torch.optim.AdamW(params, lr=work.lr, weight_decay=_DECAY, fused=True)
+
+
+def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.device) -> Any:
+    import deepspeed
+
+    config, optimizer = zero_config(work, stage), None
+    if name.startswith("upstream") and device.type == "cuda" and not work.offload:
+        del config["optimizer"]  # Upstream's FusedAdam would have to be compiled first, and torch's does the same job.
+        optimizer = _adamw(_trained(model), work)
+    return deepspeed.initialize(model=model, optimizer=optimizer, model_parameters=_trained(model), config=config)[0]
+
+
+def engine_step(engine: Any, ids: Tensor) -> Tensor:
+    loss = engine(ids[:, :-1], ids[:, 1:])
+    engine.backward(loss)
+    engine.step()
+    return loss
+
+
+def _shard(model: Model, work: Workload, device: torch.device) -> None:
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
+    if work.bf16:
+        options["mp_policy"] = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    if work.reuse:  # ZeRO may keep the model gathered, so FSDP2 may too.
+        options["reshard_after_forward"] = False
+    for layer in model.layers:
+        fully_shard(layer, **options)
+    fully_shard(model, **options)
+
+
+def _plain(name: str, model: nn.Module, work: Workload, device: torch.device) -> Step:
+    params = _trained(model)
+    optimizer = _adamw(params, work)
+    if name == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def step(ids: Tensor) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16 and name == "ddp"):
+            loss = model(ids[:, :-1], ids[:, 1:])
+        loss.backward()
+        nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def _floor(model: Model, work: Workload, device: torch.device) -> Step:
+    """What no sharding can avoid: forward, backward, and AdamW over one rank's share. The model does not learn."""
+    params = _trained(model)
+    share = torch.ones(2, sum(param.numel() for param in params) // dist.get_world_size() // 64 * 64, device=device)
+    optimizer = _adamw([_with_grad(*piece) for piece in share.split(2**28, dim=1)], work)
+
+    def step(ids: Tensor) -> Tensor:
+        loss = model(ids[:, :-1], ids[:, 1:])
+        loss.backward()
+        optimizer.step()
+        for param in params:
+            param.grad = None
+        return loss
+
+    return step
+
+
+def _with_grad(values: Tensor, grad: Tensor) -> nn.Parameter:
+    param = nn.Parameter(values)
+    param.grad = grad
+    return param
+
+
+def _generate(model: nn.Module, work: Workload) -> Step:
+    """The loss is that of the chosen tokens."""
+    model.eval()
+
+    @torch.no_grad()
+    def step(ids: Tensor) -> Tensor:
+        caches, scores = [Cache() for _ in range(work.layers)], []
+        for _ in range(work.length):
+            score, ids = model(ids, None, caches)[:, -1:].log_softmax(-1).max(-1)
+            scores.append(score)
+        return -torch.cat(scores).mean()
+
+    return step
+
+
+def adam_step(name: str, work: Workload) -> Step:
+    """The floor moves the memory that Adam moves, and computes next to nothing. The loss is a sample of the weights."""
+    torch.manual_seed(0)
+    weights = _with_grad(torch.randn(work.vocab * work.width), torch.randn(work.vocab * work.width))
+    if name == "floor":
+        values, grad, moments = weights.detach(), weights.grad, torch.ones(2, len(weights))
+        update: Callable[[], Any] = lambda: (moments.neg_(), values.sub_(grad))  # type: ignore[arg-type]
+    else:
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        update = DeepSpeedCPUAdam([weights], lr=0.01, weight_decay=_DECAY).step
+
+    def step(_: Tensor) -> Tensor:
+        update()
+        return weights.detach()[-64:] @ weights.grad[-64:]  # type: ignore[index]
+
+    return step
