@@ -1,11 +1,10 @@
 """What only a GPU can show. test_cuda.py runs this file."""
 
-import itertools
 import threading
 
 import pytest
 import torch
-from ops.rounding import check_conversions, check_smallest_edits
+from ops.checks import EDGE_SIZES, check_conversions, check_smallest_edits, many_sizes, stepped_in_buffers
 from torch.testing import assert_close
 
 from deepspeed.ops import native, twin
@@ -26,40 +25,20 @@ def only_kernels(monkeypatch):
     monkeypatch.delattr(twin, "run")
 
 
-def stepped(optimizer, device, sizes, grad_dtype, half):
-    """Steps tensors that lie in flat buffers, each at another offset, with a gap after every tensor."""
-    generator = torch.Generator().manual_seed(1)
-    starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
-
-    def buffer(offset, dtype):
-        return torch.randn(offset + starts[-1], generator=generator).to(dtype).to(device)[offset:]
-
-    def cut(flat):
-        return [flat[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-
-    master, weight = buffer(1, torch.float32), buffer(2, half or torch.float32).zero_()
-    weight.copy_(master)
-    params = cut(master)
-    instance = optimizer(params, lr=0.1, weight_decay=0.1)
-    for _ in range(2):
-        weight[::97] *= 2
-        grads, weights = (dict(zip(params, cut(flat), strict=True)) for flat in (buffer(3, grad_dtype), weight))
-        instance.step(grads=grads, weights=weights if half else None, grad_factor=0.7)
-    states = [instance.state[param][key] for key in optimizer.STATES for param in params]
-    return torch.cat([master, weight.float(), *states]).cpu()
-
-
 @pytest.mark.parametrize("half", [None, *HALVES])
 @pytest.mark.parametrize("grad_dtype", [torch.float32, *HALVES])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_bits_are_those_of_the_cpu(optimizer, grad_dtype, half, only_kernels):
-    sizes = [0, 1, 3, 100_003, 0, *(2**power + more for power in range(5, 14) for more in (-1, 0, 1))]
-    assert torch.equal(*(stepped(optimizer, device, sizes, grad_dtype, half) for device in ("cuda", "cpu")))
+    assert torch.equal(
+        *(stepped_in_buffers(optimizer, device, EDGE_SIZES, grad_dtype, half) for device in ("cuda", "cpu"))
+    )
 
 
 def test_thousands_of_tensors(only_kernels):
-    sizes = [0] * 200 + (torch.rand(3000) ** 4 * 9000).int().tolist() + [0] * 200
-    results = [stepped(FusedAdam, device, sizes, torch.bfloat16, torch.bfloat16) for device in ("cuda", "cpu")]
+    sizes = many_sizes()
+    results = [
+        stepped_in_buffers(FusedAdam, device, sizes, torch.bfloat16, torch.bfloat16) for device in ("cuda", "cpu")
+    ]
     assert torch.equal(*results)
     for dtype in (torch.float32, *HALVES):
         flat = torch.randn(sum(sizes), device="cuda").to(dtype)

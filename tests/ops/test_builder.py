@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ops.rounding import check_conversions, check_smallest_edits
+from ops.checks import check_conversions, check_smallest_edits
 from ranks import run_ranks
 
 import deepspeed.ops

@@ -1,8 +1,16 @@
-"""Checks of the 16-bit conversions, for every build of the kernels."""
+"""What every build of the kernels is put through."""
+
+import itertools
 
 import torch
 
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+EDGE_SIZES = [0, 1, 3, 100_003, 0, *(2**power + more for power in range(5, 14) for more in (-1, 0, 1))]
+
+
+def many_sizes():
+    return [0] * 200 + (torch.rand(3000) ** 4 * 9000).int().tolist() + [0] * 200
 
 
 def check_conversions(half):
@@ -34,3 +42,26 @@ def check_smallest_edits(half):
     expected[::256] = weight[::256]
     DeepSpeedCPUAdam([master]).step(grads={master: torch.zeros_like(master)}, weights={master: weight})
     assert torch.equal(master, expected)
+
+
+def stepped_in_buffers(optimizer, device, sizes, grad_dtype, half):
+    """Steps tensors that lie in flat buffers, each at another offset, with a gap after every tensor."""
+    generator = torch.Generator().manual_seed(1)
+    starts = list(itertools.accumulate((size + 1 for size in sizes), initial=0))
+
+    def buffer(offset, dtype):
+        return torch.randn(offset + starts[-1], generator=generator).to(dtype).to(device)[offset:]
+
+    def cut(flat):
+        return [flat[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+    master, weight = buffer(1, torch.float32), buffer(2, half or torch.float32).zero_()
+    weight.copy_(master)
+    params = cut(master)
+    instance = optimizer(params, lr=0.1, weight_decay=0.1)
+    for _ in range(2):
+        weight[::97] *= 2
+        grads, weights = (dict(zip(params, cut(flat), strict=True)) for flat in (buffer(3, grad_dtype), weight))
+        instance.step(grads=grads, weights=weights if half else None, grad_factor=0.7)
+    states = [instance.state[param][key] for key in optimizer.STATES for param in params]
+    return torch.cat([master, weight.float(), *states]).cpu()
