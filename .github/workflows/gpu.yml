@@ -19,9 +19,19 @@ jobs:
     if: github.event_name == 'workflow_dispatch' || vars.HAS_GPU_RUNNER == 'true'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 90
+    name: ${{ matrix.count }} GPU
+    strategy:
+      fail-fast: false
+      max-parallel: 1 # Runners on one machine would share its devices.
+      matrix:
+        include:
+          - { count: 1, devices: "0" }
+          - { count: 2, devices: "0,1" }
+          - { count: 4, devices: "0,1,2,3" }
     env:
-      DS_ACCELERATOR: cuda
+      CUDA_VISIBLE_DEVICES: ${{ matrix.devices }}
     steps:
       - uses: actions/checkout@v4
-      - run: nvidia-smi
-      - run: make test
+      - name: Fail if devices are missing, since the tests would only skip
+        run: nvidia-smi && test "$(nvidia-smi --list-gpus | wc -l)" -ge ${{ matrix.count }}
+      - run: make test-gpu
