@@ -21,7 +21,7 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     if choice not in _CHOICES:
         raise ValueError(f"DS_TRANSPORT={choice} is not one of {', '.join(_CHOICES)}")
     host = host_group(group)
-    if host.size == 1:
+    if host.size == 1 and choice != "collectives":
         return DirectTransport(group, device)  # With no peers it sends nothing, on any device.
     if device.type != "cpu" or "gloo" not in dist.get_backend_config(group) or choice == "collectives":
         return Transport(group, device)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils.logging import logger
+from deepspeed.utils.logging import logger, warn_once
 
 from .discovery import discover_rank
 
@@ -43,7 +43,7 @@ def init_distributed(
     if world_size == 1:  # Clients read these.
         for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
             os.environ.setdefault(name, value)
-    backend = dist_backend or get_accelerator().communication_backend_name()
+    backend = dist_backend or _default_backend()
     select_device()
     dist.init_process_group(
         backend,
@@ -55,6 +55,16 @@ def init_distributed(
     )
     if verbose:
         logger.debug("rank %d of %d started on %s", dist.get_rank(), world_size, backend)
+
+
+def _default_backend() -> str:
+    accelerator, ranks = get_accelerator(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    backend = accelerator.communication_backend_name()
+    # Only the launcher can tell ranks that share a GPU from ranks that each see one of their own.
+    if backend == "nccl" and os.environ.get("DS_SHARED_GPUS") == "1":
+        warn_once(f"{ranks} ranks share {accelerator.device_count()} GPU(s), which NCCL refuses: using gloo, slowly")
+        return "gloo"
+    return backend
 
 
 def select_device(index: int | None = None) -> torch.device:

@@ -18,11 +18,13 @@ from deepspeed.utils import groups
 from deepspeed.utils.logging import log_dist, warn_once
 
 from . import summary
+from .base_optimizer import DeepSpeedOptimizer
 from .config import DeepSpeedConfig
 from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import build_scheduler
 from .optimizers import build_optimizer, client_view
 from .queries import Queries
+from .zero.intercepts import Intercepts, updater_of
 from .zero.model import ShardedModel
 from .zero.parameter_offload import DeepSpeedZeRoOffload
 from .zero.reduction import Lease
@@ -37,6 +39,15 @@ Path = str | os.PathLike
 def autocast_if_enabled(engine: "DeepSpeedEngine") -> contextlib.AbstractContextManager:
     dtype = engine.torch_autocast_dtype()
     return torch.autocast(engine.device.type, dtype) if dtype else contextlib.nullcontext()
+
+
+def _place_buffers(root: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    """Buffers keep their precision, except running statistics, which must match their layer's weights."""
+    for module in root.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                follows = name in ("running_mean", "running_var") and buffer.is_floating_point()
+                module._buffers[name] = buffer.to(device, dtype if follows else None)
 
 
 class DeepSpeedEngine(Queries, nn.Module):
@@ -84,7 +95,11 @@ class DeepSpeedEngine(Queries, nn.Module):
         if given is None and self._config.optimizer is None:
             return None
         if hasattr(given, "param_groups"):
-            optimizer = given
+            optimizer = given.optimizer if isinstance(given, DeepSpeedOptimizer) else given
+            if earlier := updater_of(optimizer):
+                if optimizer.state:
+                    warn_once("this optimizer was in use by an earlier engine; its sharded state starts afresh")
+                earlier.model.retire()
         else:
             params = list(self.module.parameters() if params is None else params)
             if given is None and not params:  # Lightning's way to ask for an evaluation engine.
@@ -100,10 +115,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         for key, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
             if getattr(zero, key) and zero.stage < lowest:
                 warn_once(f"zero_optimization.{key} has no effect below stage {lowest}")
-        for module in self.module.modules():
-            for name, buffer in module._buffers.items():
-                if buffer is not None and buffer.device != self.device and not buffer.is_meta:
-                    module._buffers[name] = buffer.to(self.device)
+        _place_buffers(self.module, self.device, self._config.dtype)
         schedule, optimizer = schedule_for(self.data_parallel_group, self.device), self.basic_optimizer
         kind = Stage3Model if zero.stage == 3 else ShardedModel
         self.sharding = kind(self.module, self._config, schedule, trains=optimizer is not None)
@@ -112,6 +124,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._lease = Lease(self.sharding.reducer)
         if self.optimizer is not optimizer:
             vars(self.optimizer)["_lease"] = self._lease
+        if self.updater and self.optimizer is not optimizer:
+            self.sharding.intercepts = Intercepts(self.updater)
         if self.updater is None:
             self.sharding.refresh()
             if isinstance(self.sharding, Stage3Model):
@@ -133,12 +147,16 @@ class DeepSpeedEngine(Queries, nn.Module):
                 raise
             return getattr(self.module, name)
 
+    def __getstate__(self) -> Any:
+        raise TypeError("an engine cannot be copied or pickled; copy its `.module`, or use save_checkpoint()")
+
     # Training.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.sharding.schedule.depth:
             self.sharding.recover()
             self.sharding.refresh()
+            self.sharding.notice_conversion()
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
@@ -157,7 +175,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         window = self._trainer("backward").model.window
         if scale_wrt_gas and window.size > 1:
             loss = loss / window.size
-        self.sharding.recover()
+        self.sharding.resume()
         with self.sharding.reducer.driving():
             self._scaled(loss).backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ without_dynamo = torch._disable_dynamo
 # These reach past any `data` property of a subclass.
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_subclass: Any = torch.Tensor._make_subclass
 _use_count = torch._C.TensorBase._use_count
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
@@ -30,8 +33,25 @@ def holders_of(tensor: torch.Tensor) -> int:
     return _use_count(tensor) - 1
 
 
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Turn one object into another, class and all, for everyone who holds it. `other` is spent."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    vars(tensor).clear()
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> None:
+    """Let every tensor on a storage keep its values, whatever happens to the memory. Older torches cannot."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_module_call() -> bool:
+    return any(frame.f_code is torch.nn.Module._call_impl.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -79,3 +99,12 @@ def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
         with contextlib.suppress(AttributeError, RuntimeError):
             return group._get_backend(device).options._timeout
     return dist.constants.default_pg_timeout
+
+
+def in_custom_backward() -> bool:
+    """Whether the running autograd node is a `torch.autograd.Function` that someone wrote by hand."""
+    node = torch._C._current_autograd_node()
+    return (
+        isinstance(node, torch.autograd.function.BackwardCFunction)
+        and type(node).__name__ != "CompiledFunctionBackward"
+    )

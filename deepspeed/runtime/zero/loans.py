@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 
@@ -34,6 +34,10 @@ class Edit(NamedTuple):
     digest: bytes | None  # None at birth.
 
 
+class Builder(Protocol):
+    def adopt_copy(self, param: torch.nn.Parameter, name: str) -> None: ...
+
+
 @dataclass
 class Loan:
     pins: int = 0
@@ -51,6 +55,10 @@ def _fingerprint(values: torch.Tensor) -> torch.Tensor:
     return torch.cat([*sums, raw[body:]])
 
 
+def _digest(values: torch.Tensor) -> bytes:
+    return hashlib.blake2b(_fingerprint(values).cpu().numpy().tobytes()).digest()
+
+
 def shard_alone(slot: Slot, offload: Offload | None) -> None:
     """Give a slot an empty flat of its own."""
     with torch.inference_mode(False):
@@ -63,9 +71,9 @@ class Loans:
         self._schedule, self._transport = schedule, schedule.transport
         self._open: dict[Slot, Loan] = {}
         self._closing: list[Slot] = []
-        self.building = 0  # Depth of zero.Init blocks.
+        self.building: list[Builder] = []  # The open zero.Init blocks.
         self.reshaped = 0  # Parameters that have left their flat by changing shape or dtype.
-        self.loaded: list[int] = []  # Slots whose range this rank took from a state dict. All ranks must do so.
+        self.loaded: list[int] = []  # Slots that this rank has set, outside any loan. All ranks must do so.
 
     def adopt(self, slot: Slot) -> None:
         """A new parameter stays whole while its module initialises it. Its values will be the first rank's."""
@@ -210,13 +218,27 @@ class Loans:
     def _check_loads(self, ballots: Sequence["Ballot"]) -> None:
         self.loaded = []
         loads = [set(ballot.loaded) for ballot in ballots]
-        if partial := set.union(*loads) - set.intersection(*loads):
-            ranks = [rank for rank, keys in enumerate(loads) if min(partial) in keys]
-            raise RuntimeError(
-                f"load_state_dict() set {self._schedule.lookup(min(partial)).name} only on rank(s) {ranks}, each of "
-                "which keeps just its own part under ZeRO-3. Load on every rank, or on one rank inside "
-                "`deepspeed.zero.GatheredParameters(params, modifier_rank=0)`."
-            )
+        partial = [self._schedule.lookup(key) for key in sorted(set.union(*loads) - set.intersection(*loads))]
+        if not partial:
+            return
+        # The program may have sent a resident weight to the other ranks by itself.
+        digests = self._transport.host.exchange([s.whole is not None and _digest(s.whole) for s in partial])
+        for slot, found in zip(partial, zip(*digests, strict=True), strict=True):
+            if slot.whole is None or len(set(found)) > 1:
+                ranks = [rank for rank, keys in enumerate(loads) if slot.key in keys]
+                raise RuntimeError(
+                    f"load_state_dict() or an edit set {slot.name} only on rank(s) {ranks}, each of which keeps just "
+                    "its own part under ZeRO. Do it on every rank, or on one rank inside "
+                    "`deepspeed.zero.GatheredParameters(params, modifier_rank=0)`."
+                )
+
+    def check_none_pinned(self, model: object) -> None:
+        for slot, loan in self._open.items():
+            if loan.pins and slot.whole is None and slot.bucket and slot.bucket.model is model:
+                raise RuntimeError(
+                    f"{slot.name} is still gathered, and would miss the update; leave GatheredParameters, or call "
+                    "partition() after all_gather(), before step()"
+                )
 
     def _store(
         self, slot: Slot, shape: torch.Size, dtype: torch.dtype, source: int | None, stays_open: bool = False

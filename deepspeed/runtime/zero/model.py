@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops, set_data
+from deepspeed.utils.logging import warn_once
+from deepspeed.utils.torch_internals import in_backward, in_module_call, plain_tensor_ops, set_data
 
 from .flat import Flat, Offload, Placement
+from .loans import check_loaded
 from .packing import group_by_module
 from .parameter import released_class
 from .plan import Plan
@@ -19,7 +21,13 @@ from .slot import Slot, replicas, slot_of
 from .window import Window
 
 if TYPE_CHECKING:
+    from .intercepts import Intercepts
     from .update import Updater
+
+_LAYOUT_KEYS = (
+    *("stage", "reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size", "max_live_parameters"),
+    *("max_reuse_distance", "param_persistence_threshold", "model_persistence_threshold"),
+)
 
 
 class _Registrations:
@@ -62,6 +70,7 @@ class ShardedModel:
         self.names: dict[Slot, str] = {}
         self.flats: list[Flat] = []
         self.updater: Updater | None = None
+        self.intercepts: Intercepts | None = None
         self.retired = False
         # Gradients that wait in `param.grad` add up in the parameter's dtype, which may not be the one asked for.
         self.reduces_every_backward = self.stage >= 2 or config.data_types.grad_accum_dtype not in (
@@ -95,6 +104,12 @@ class ShardedModel:
             self.reducer.recover()
             self.schedule.recover()
 
+    def resume(self) -> None:
+        """`recover`, also from a KeyboardInterrupt in a forward that bypassed the engine."""
+        self.recover()
+        if self.schedule.depth and not in_backward() and not in_module_call():
+            self.interrupted()
+
     def interrupted(self) -> None:
         """The forward was left by an exception that no hook sees."""
 
@@ -112,6 +127,21 @@ class ShardedModel:
                 if slot.flat is flat and slot.was_replaced():
                     self._reclaim(slot)
 
+    def notice_conversion(self) -> None:
+        """`module.to(...)` and back replaces every parameter, so one of them tells."""
+        if self.reducer.buckets and torch.is_grad_enabled():
+            slot = self.reducer.buckets[0].slots[0]
+            if slot.whole is not None and not slot.loan and slot.was_replaced():
+                self.reclaim()
+
+    def note_edits(self) -> None:
+        """Have the next vote check that edits of resident weights were not made on some ranks only."""
+        for flat in self.flats:
+            for slot in flat.slots if flat.placement is Placement.RESIDENT else ():
+                if slot.param._version != slot.version:
+                    slot.version = slot.param._version
+                    self.schedule.loans.loaded.append(slot.key)
+
     def _reclaim(self, slot: Slot) -> None:
         values = slot.values()
         if (values.shape, values.dtype, values.device) != (slot.shape, slot.dtype, self.schedule.device):
@@ -122,10 +152,13 @@ class ShardedModel:
         assert slot.whole is not None
         slot.keep(values)
         slot.bind(slot.whole.view(slot.shape))
+        if slot.bucket and slot.accumulator is not None:
+            slot.bucket.model.reducer.hook(slot)  # Another dtype or device, even for a moment, resets the accumulator.
 
     def publish(self, flats: Iterable[Flat] | None = None) -> None:
         """Collective. Bring every rank's resident weights up to date with their owners'."""
-        for pending in [flat.publish() for flat in (self.flats if flats is None else flats)]:
+        chosen = set(self.flats if flats is None else flats)  # The optimizer's order may differ between ranks.
+        for pending in [flat.publish() for flat in self.flats if flat in chosen]:
             pending.wait()
 
     # Packing.
@@ -168,7 +201,8 @@ class ShardedModel:
             return
         params = self._unpacked()
         self._check(params)
-        self.schedule.settle("the packing of new or thawed parameters", self._summary(params))
+        self.schedule.settle("the packing of new or thawed parameters")
+        self.schedule.compare("config and parameters", self._describe(params))
         with torch.inference_mode(False), torch.no_grad():
             self._pack(params)
         named = self._named()
@@ -182,18 +216,31 @@ class ShardedModel:
         self._packed()
 
     def _check(self, params: dict[torch.Tensor, str]) -> None:
+        slots = [slot for slot in map(slot_of, params) if slot]
+        check_loaded([slot for slot in slots if self.stage < 3 or slot.schedule is not self.schedule])
+        starts: dict[int, str] = {}
         for param, name in params.items():
             slot = slot_of(param)
             if param.is_meta or nn.parameter.is_lazy(param):
                 raise ValueError(f"{name} has no values (it is on the meta device, or lazy); give it some first")
+            start = not slot and type(param) is nn.Parameter and param.requires_grad and param.data_ptr()
+            if start and param.numel() and (other := starts.setdefault(start, name)) != name:
+                warn_once(f"{other} and {name} share memory but will be trained apart; tie them as one Parameter")
             if slot and slot.loan and slot.loan.pins:
                 raise RuntimeError(f"{name} is inside GatheredParameters; leave the block before the engine packs it")
             if slot and slot.bucket in self.reducer.buckets:
                 raise RuntimeError(f"{name} changed its shape or dtype after initialize(); change it before that call")
 
-    def _summary(self, params: dict[torch.Tensor, str]) -> str:
-        trained = sum(param.requires_grad for param in params)
-        return f"{len(params)} parameters ({trained} trainable) of {sum(map(numel, params))} elements"
+    def _describe(self, params: dict[torch.Tensor, str]) -> list[str]:
+        """All that decides the layout."""
+        config, zero = self.config, self.config.zero_config
+        lines = [f"{key} = {getattr(zero, key)}" for key in _LAYOUT_KEYS]
+        lines.append(f"dtypes {config.dtype}, {config.communication_data_type}, {config.data_types.grad_accum_dtype}")
+        for param, name in params.items():
+            slot = slot_of(param)
+            shape = tuple(slot.shape if slot and not slot.bound else param.shape)
+            lines.append(f"{name}: {shape}, {self._dtype(param)}, {'trainable' if param.requires_grad else 'frozen'}")
+        return lines
 
     def _pack(self, params: dict[torch.Tensor, str]) -> None:
         if self.trains:
@@ -267,7 +314,7 @@ class ShardedModel:
         return slot
 
     def _install(self, slot: Slot) -> None:
-        grad, slot.param.grad = slot.param.grad, None
+        grad, slot.param.grad, slot.version = slot.param.grad, None, slot.param._version
         if self.stage == 3:
             slot.expose()
         if slot.whole is None:
@@ -284,6 +331,8 @@ class ShardedModel:
         """Stop training. The weights stay usable, and another engine may take them."""
         self.retired, self.trains = True, False
         self.reducer.close()
+        if self.intercepts:
+            self.intercepts.remove()
         if self.updater:
             self.updater.close()
         self._frozen, self._outside = [], {}

@@ -5,13 +5,23 @@ model's own code runs, it reports its true shape.
 """
 
 import functools
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from deepspeed.utils.torch_internals import get_data, in_backward, plain_tensor_ops, set_data, without_dynamo
+from deepspeed.utils.torch_internals import (
+    become,
+    get_data,
+    in_backward,
+    make_subclass,
+    plain_tensor_ops,
+    set_data,
+    without_dynamo,
+)
 
 from .slot import Slot, sharded_error, slot_of
 
@@ -21,17 +31,20 @@ _METADATA = frozenset(
     new_ones new_tensor new_zeros register_hook register_post_accumulate_grad_hook requires_grad_ result_type
     retain_grad""".split()  # noqa: SIM905
 )
+_PERSONAL = frozenset({"__delete__", "__hash__", "__set__", "requires_grad_"})  # A stand-in will not do for these.
 _SIZES = frozenset({"__len__", "dim", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"})
 _STRIDES = frozenset({"is_contiguous", "storage_offset", "stride"})
 _VALUE_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
 _CONVERSIONS = frozenset({"bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
 _COPIES = frozenset({"__deepcopy__", "__reduce_ex__", "_typed_storage", "storage", "untyped_storage"})
+_RELAYS = (__name__, "torch._compile", "torch._dynamo", "torch._tensor", "torch.overrides")
 
 
 class Placeholder(torch.Tensor):
     """Stands for a released parameter's `.data`, which gathers on use, or for its `detach()`, which refuses.
 
-    `state_dict()` detaches, and is often called on one rank alone, where a gather would hang.
+    `state_dict()` detaches, and is often called on one rank alone, where a gather would hang. Underneath it is a meta
+    tensor, so the few functions of torch that never ask a subclass, such as `other.data = this`, fail.
     """
 
     slot: Slot
@@ -39,8 +52,10 @@ class Placeholder(torch.Tensor):
 
     @staticmethod
     def of(slot: Slot, gathers: bool) -> "Placeholder":
-        placeholder = _empty_like(slot).as_subclass(Placeholder)
+        placeholder = make_subclass(Placeholder, torch.empty(0, dtype=slot.dtype, device="meta"))
         placeholder.slot, placeholder.gathers = slot, gathers
+        if gathers:
+            _aliases[id(placeholder)] = placeholder
         return placeholder
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -49,6 +64,13 @@ class Placeholder(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise sharded_error(next(v.slot for v in tree_leaves((args, kwargs)) if isinstance(v, cls)), "copied")
+
+
+_aliases: "weakref.WeakValueDictionary[int, Placeholder]" = weakref.WeakValueDictionary()  # Every `.data` in use.
 
 
 class _Variant:
@@ -69,7 +91,14 @@ class Released(_Variant):
         return _describe(self._ds_slot)
 
     def __deepcopy__(self, memo: dict) -> Any:
-        raise sharded_error(self._ds_slot, "copied")
+        slot = self._ds_slot
+        if not (building := slot.schedule.loans.building):
+            raise sharded_error(slot, "copied")
+        # All ranks run the same constructor, so here it is safe to gather.
+        values = torch.empty_like(get_data(slot.param)) if slot.unloaded else _whole_copy(slot.param)
+        copy = memo[id(self)] = torch.nn.Parameter(values, slot.requires_grad)
+        building[-1].adopt_copy(copy, slot.name)
+        return copy
 
     @property
     def ds_tensor(self) -> torch.Tensor:
@@ -127,19 +156,25 @@ def _standing_for(value: object) -> Slot | None:
 
 
 def _at_work(slot: Slot) -> bool:
-    return slot.schedule.depth > 0 or slot.schedule.loans.building > 0 or in_backward()
+    return slot.schedule.depth > 0 or bool(slot.schedule.loans.building) or in_backward()
 
 
-@without_dynamo
 def _dispatch(func: Any, args: tuple, kwargs: dict) -> Any:
+    # Shutting the compiler out imports it, which takes seconds. Until someone else has, it cannot be tracing.
+    return (_route_eagerly if "torch._dynamo" in sys.modules else _route)(func, args, kwargs)
+
+
+def _route(func: Any, args: tuple, kwargs: dict) -> Any:
     name, first = getattr(func, "__name__", ""), args[0] if args else None
-    slot = _standing_for(first)
+    slot, personal = _standing_for(first), name in _PERSONAL
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")
         if attribute == "data" and name == "__set__":
             return _assign(*args)
         name = attribute if attribute in _VALUE_PROPERTIES or attribute in _SIZES else "__set__"
     if name in _METADATA and not (name == "data_ptr" and slot and slot.schedule.depth):
+        if not personal:
+            args = tuple(_empty_like(arg.slot) if isinstance(arg, Placeholder) else arg for arg in args)
         with plain_tensor_ops():
             return func(*args, **kwargs)
     if slot is None:
@@ -149,12 +184,18 @@ def _dispatch(func: Any, args: tuple, kwargs: dict) -> Any:
     return _call_on(slot, name, func, args, kwargs)
 
 
+_route_eagerly = without_dynamo(_route)
+
+
 def _call_on(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     first, rest, at_work = args[0], args[1:], _at_work(slot)
     gathers = getattr(first, "gathers", True)
     if name in _SIZES or (name in _STRIDES and not at_work):
+        at_work = at_work or _caller() == "torch.nn.init"  # It would skip an empty tensor, or compute a wrong fan.
         like = torch.empty(slot.shape, dtype=slot.dtype, device="meta") if at_work and gathers else _empty_like(slot)
         return func(like, *rest, **kwargs)
+    if name == "detach" and _caller() == "torch.nn.parameter":
+        return _new_parameter(first)
     if name in ("data", "detach") and not (slot.schedule.depth or in_backward()):
         return Placeholder.of(slot, gathers and (name == "data" or at_work))
     if name == "copy_" and _standing_for(rest[0]) is slot:
@@ -171,6 +212,28 @@ def _call_on(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any
     return _use(func, args, kwargs)
 
 
+def _caller() -> str:
+    """The module of the code that touched the parameter."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith(_RELAYS):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
+def _whole_copy(source: torch.Tensor) -> torch.Tensor:
+    return _use(torch.Tensor.clone, (source,), {}).detach()
+
+
+def _new_parameter(source: torch.Tensor) -> torch.Tensor:
+    """For `nn.Parameter(source)`, which detaches its argument and demands the same class of both afterwards."""
+    if not isinstance(source, Placeholder):
+        return torch.nn.Parameter(_use(get_data, (source,), {}))  # While this alias lives, the loan stays open.
+    values = _whole_copy(source)
+    _aliases.pop(id(source), None)
+    become(source, torch.nn.Parameter(values))
+    return torch.nn.Parameter(values)
+
+
 def _skip(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     """Under `skip_init` there are no values: writes do nothing, and anything derived is a meta tensor."""
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
@@ -183,11 +246,23 @@ def _assign(target: torch.Tensor, values: torch.Tensor) -> None:
     if source is not None and source is slot:
         return
     if source is not None:
-        values = _use(torch.Tensor.clone, (values,), {}).detach()
-    if slot is None or isinstance(target, Placeholder):
+        values = _whole_copy(values)
+    if slot is None:
         set_data(target, values)
+    elif isinstance(target, Placeholder):
+        _aliases.pop(id(target), None)
+        become(target, values.detach())
     else:
-        _use(lambda param: setattr(param, "data", values), (target,), {})
+        _use(functools.partial(_replace, values), (target,), {})
+
+
+def _replace(values: torch.Tensor, param: torch.Tensor) -> None:
+    """Whoever took `.data` before, to put it back later, keeps the old values."""
+    for key, alias in list(_aliases.items()):
+        if alias.slot.param is param:
+            del _aliases[key]
+            become(alias, get_data(param).clone())
+    param.data = values
 
 
 def _use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:

@@ -100,7 +100,7 @@ class Init(contextlib.ContextDecorator):
             if self._schedule.device.type != "cpu":  # Random initialisation is far quicker on the device.
                 stack.enter_context(self._schedule.device)
             Init._active.append(self)
-            self._schedule.loans.building += 1
+            self._schedule.loans.building.append(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
@@ -113,7 +113,7 @@ class Init(contextlib.ContextDecorator):
             else:
                 self._schedule.loans.disown(born)
         finally:
-            self._schedule.loans.building -= 1
+            self._schedule.loans.building.pop()
             Init._active.pop()
             self._exits.pop().close()
 
@@ -127,9 +127,20 @@ class Init(contextlib.ContextDecorator):
         if param.is_meta:
             blank = torch.empty((), dtype=param.dtype, device=self._schedule.device)
             param = nn.Parameter(blank.expand(param.shape), param.requires_grad)
-        slot = Slot(param, self._schedule, f"{type(module).__name__}.{name}")
-        self._born.append(slot)
         accept_whole_weights(module)
+        self._adopt(param, f"{type(module).__name__}.{name}")
+        return param
+
+    def adopt_copy(self, param: nn.Parameter, name: str) -> None:
+        """`copy.deepcopy` registers nothing, so the copy of a sharded parameter is announced here."""
+        self._adopt(param, name)
+        self._owner = None
+        if not self._skip:
+            self._schedule.meet("zero.Init")
+
+    def _adopt(self, param: nn.Parameter, name: str) -> None:
+        slot = Slot(param, self._schedule, name)
+        self._born.append(slot)
         if self._skip:
             slot.describe(torch.empty(param.shape, dtype=self._final_dtype(slot), device="meta"))
             shard_alone(slot, self._offload)
@@ -138,7 +149,6 @@ class Init(contextlib.ContextDecorator):
         else:
             shard_alone(slot, self._offload)
             self._schedule.loans.adopt(slot)
-        return param
 
     def _final_dtype(self, slot: Slot) -> torch.dtype:
         return self._dtype if self._dtype and slot.dtype.is_floating_point and slot.dtype.itemsize > 1 else slot.dtype

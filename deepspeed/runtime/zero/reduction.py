@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from deepspeed.comm.host import RanksOutOfStep
 from deepspeed.comm.transport import Pending
+from deepspeed.utils.logging import warn_once
 from deepspeed.utils.torch_internals import after_backward, plain_tensor_ops
 
 from .flat import Flat, Placement
@@ -57,6 +59,7 @@ class Bucket:
         self.buffer: torch.Tensor | None = None
         self.total: torch.Tensor | None = None  # This rank's row of the average.
         self._views: dict[Slot, torch.Tensor] = {}
+        self._means: dict[Slot, torch.Tensor] = {}  # What the last pass left in `param.grad`.
         self._has_total = False
         self.missing: set[Slot] | None = None  # Until the bucket is next due.
         self.last_touched = 0
@@ -93,8 +96,11 @@ class Bucket:
         self._moved |= bit
 
     def held(self) -> list[Slot]:
+        """The slots with a gradient on the parameter that is not yet a mean over ranks."""
         with plain_tensor_ops():
-            return [slot for slot in self.slots if slot.param.grad is not None]
+            return [
+                slot for slot in self.slots if (g := slot.param.grad) is not None and g is not self._means.get(slot)
+            ]
 
     def sweep(self, everything: bool) -> None:
         """Move the gradients that were left on the parameters."""
@@ -115,7 +121,7 @@ class Bucket:
                 for _, place in () if self._moved & bit else self._targets[slot]:
                     buffer.as_strided(*place).zero_()
         self.sent |= self._moved
-        self.buffer, self._moved = None, 0
+        self.buffer, self._moved, self._means = None, 0, {}
         self._reducer.wait(self)
         self._reducer.issued(self, self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer))
         self._has_total = True
@@ -145,6 +151,7 @@ class Bucket:
                 if self.used & bit:
                     mean = self.total.as_strided(*self._targets[slot][0][1]) if slot.numel else slot.param.detach()
                     slot.param.grad = mean if slot.param.grad is None else mean.add_(slot.param.grad)
+                    self._means[slot] = mean
             self.total, self._has_total, self.used = None, False, 0
 
     def gradient(self, slot: Slot) -> torch.Tensor | None:
@@ -161,7 +168,7 @@ class Bucket:
         return self._views[slot]
 
     def clear(self, free: bool = False) -> None:
-        self.buffer, self.missing, self._has_total = None, None, False
+        self.buffer, self.missing, self._has_total, self._means = None, None, False, {}
         self._moved = self.sent = self.used = 0
         if free or self.replicated:
             self.total, self._views = None, {}
@@ -183,11 +190,12 @@ class Reducer:
         self.buckets: list[Bucket] = []
         self.share = torch.tensor(1 / self.schedule.transport.size, dtype=torch.float64, device="cpu")
         self.unreduced = False  # Some gradient of this rank's has not been sent.
+        self.unread = False  # A backward has run, and no update has taken its gradients.
         self._active = self._reducing = False
         self._clock = 0  # Elements of gradient so far.
         self._unfinished: dict[Bucket, None] = {}
         self._in_flight: collections.deque[tuple[Bucket, Pending]] = collections.deque()
-        self._hooks: list[Any] = []
+        self._hooks: dict[Slot, tuple[Any, Any]] = {}
 
     def add(self, flats: Sequence[Flat]) -> None:
         """Reduce these flats' gradients from now on. They are given in the order of the forward pass."""
@@ -198,16 +206,18 @@ class Reducer:
         self.buckets += buckets
         for bucket in buckets:
             for slot in bucket.slots:
-                self._hook(bucket, slot)
+                self.hook(slot)
             self.unreduced |= bool(bucket.held())
 
-    def _hook(self, bucket: Bucket, slot: Slot) -> None:
+    def hook(self, slot: Slot) -> None:
+        for hook in self._hooks.pop(slot, ()):
+            hook.remove()
         with plain_tensor_ops(), torch.inference_mode(False):
             trainable = slot.param.requires_grad
             slot.param.requires_grad_()
             node = slot.accumulator = torch.autograd.graph.get_gradient_edge(slot.param).node
-            self._hooks.append(node.register_prehook(self._rescale))
-            self._hooks.append(node.register_hook(functools.partial(self._arrived, bucket, slot)))
+            arrived = functools.partial(self._arrived, slot.bucket, slot)
+            self._hooks[slot] = node.register_prehook(self._rescale), node.register_hook(arrived)
             slot.param.requires_grad_(trainable)
 
     def _rescale(self, grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor, ...] | None:
@@ -216,6 +226,8 @@ class Reducer:
         if driver is self or grads[0] is None:
             return None
         window = self.window
+        if not driver and not window.loss_was_scaled and window.scaler.cur_scale != 1:
+            warn_once("small fp16 gradients underflow in a plain loss.backward(); call engine.backward(loss)")
         factor = window.scaler.cur_scale / driver.window.scaler.cur_scale if driver else window.plain_backward_factor()
         return None if factor == 1 else (grads[0] * factor,)
 
@@ -256,7 +268,7 @@ class Reducer:
         self._reducing = flush or self.window.reduces_now(self.model.reduces_every_backward)
         if self._reducing or self.model.stage == 3:
             self.schedule.enter(self.model, self.model.backward_pass(self._reducing))
-        self._active = self.window.fresh_gradients = True
+        self._active = self.unread = self.window.fresh_gradients = True
 
     def _end(self, failed: bool = False) -> None:
         if not self._active:
@@ -299,6 +311,9 @@ class Reducer:
 
     def flush(self) -> None:
         """Send what this rank has held back. The others join in at their next vote."""
+        self.model.resume()
+        self.model.note_edits()
+        self.unreduced = self.unreduced or any(bucket.held() for bucket in self.buckets)  # Assigned by the program.
         if self.unreduced:
             with self.driving(flush=True):
                 pass
@@ -313,12 +328,26 @@ class Reducer:
             self._in_flight.popleft()[1].wait()
 
     def gradients(self) -> dict[Slot, torch.Tensor]:
-        found = ((slot, bucket.gradient(slot)) for bucket in self.buckets for slot in bucket.slots)
+        """For an update, straight after its meeting."""
+        self.schedule.loans.check_none_pinned(self.model)
+        if counts := self.schedule.uneven(self.model):
+            self.clear()
+            raise RanksOutOfStep(
+                "zero_grad() dropped different gradients on different ranks, so all have been dropped. To skip a "
+                f"batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
+            )
+        self.unread = False
+        # Parameters that the optimizer does not have count neither in the norm nor in the overflow check.
+        trained = self.model.updater.masters if self.model.updater else {}
+        found = ((slot, bucket.gradient(slot)) for bucket in self.buckets for slot in bucket.slots if slot in trained)
         return {slot: grad for slot, grad in found if grad is not None}
 
     def clear(self, free: bool = False) -> None:
+        if not free:
+            self.schedule.finish_abandoned()  # Or the rest of a failed backward would arrive afterwards.
         self.wait()
-        self.unreduced = False
+        self.unreduced = self.unread = False
+        self.schedule.summed.pop(self.model.key, None)
         for bucket in self.buckets:
             bucket.clear(free)
 
@@ -331,12 +360,11 @@ class Reducer:
         self.buckets = []
 
     def unhook(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for bucket in self.buckets:
-            for slot in bucket.slots:
-                slot.accumulator = None
-        self._hooks = []
+        while self._hooks:
+            slot, hooks = self._hooks.popitem()
+            slot.accumulator = None
+            for hook in hooks:
+                hook.remove()
 
 
 class Lease:

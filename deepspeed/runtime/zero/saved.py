@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from deepspeed.utils import torch_internals as internals
 
 from .parameter import Released, Watched
-from .slot import Slot
+from .slot import Slot, ZeroParamStatus
 
 
 class _Token(NamedTuple):
@@ -22,6 +23,34 @@ class _Token(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int  # From the parameter's first element.
+
+
+class _SavedParameter(torch.Tensor):
+    """What a custom autograd function finds in `ctx.saved_tensors` for a parameter: its values and its attributes.
+
+    Autograd detaches whatever a hook returns, and an object survives that only through `__torch_dispatch__`.
+    """
+
+    __torch_function__ = internals.no_torch_function
+    ds_status = ZeroParamStatus.AVAILABLE
+    _plain: torch.Tensor
+    _param: torch.Tensor
+
+    @staticmethod
+    def of(values: torch.Tensor, param: torch.Tensor) -> "_SavedParameter":
+        saved = internals.make_subclass(_SavedParameter, values)
+        saved._plain, saved._param = values, param
+        return saved
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._param, name)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.detach.default:
+            return cls.of(args[0]._plain.detach(), args[0]._param)
+        args, kwargs = tree_map_only(cls, lambda saved: saved._plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _token(tensor: torch.Tensor, param: Any) -> _Token | None:
@@ -45,7 +74,9 @@ def _pack(outer: Callable[[torch.Tensor], Any] | None, tensor: torch.Tensor) -> 
 
 def _unpack(outer: Callable[[Any], torch.Tensor] | None, packed: Any) -> torch.Tensor:
     if type(packed) is _Token:
-        return _read(*packed)
+        values, slot = _read(*packed), packed.slot
+        whole = (packed.shape, packed.strides) == (slot.shape, slot.strides)
+        return _SavedParameter.of(values, slot.param) if whole and internals.in_custom_backward() else values
     if outer:
         return outer(packed[0])
     tensor, version = packed

@@ -13,6 +13,7 @@ Ranks that agree pay two votes for a pass, each an exchange of one number. The o
 so all engines on a group share one schedule.
 """
 
+import collections
 import hashlib
 import itertools
 import weakref
@@ -62,9 +63,14 @@ class Ballot(NamedTuple):
     inside: bool = False  # The rank is in the middle of the open pass.
     trace: tuple[int, ...] | None = None
     gradients: tuple[tuple[int, int], ...] = ()  # For each bucket, a bit for each parameter that had a gradient.
+    summed: tuple[tuple[int, int], ...] = ()
     edits: tuple[Edit, ...] = ()
     loaded: tuple[int, ...] = ()
     stale: bool = False
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little") >> 1
 
 
 class Schedule:
@@ -73,6 +79,8 @@ class Schedule:
         self.residency = Residency(self)
         self.loans = Loans(self)
         self.depth = 0  # Of nested passes on this rank; only the outermost counts.
+        self.summed: collections.Counter[int] = collections.Counter()  # By owner: reductions since it last cleared.
+        self._ballots: list[Ballot] = []
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._keys = itertools.count()
         self._plan: Plan | None = None
@@ -139,6 +147,15 @@ class Schedule:
             self.depth = 1
             self.leave(failed=True)
 
+    def finish_abandoned(self) -> None:
+        if self._plan is not None and not self.depth:
+            self._vote_until_done(Ballot(f"the end of {self._pass.name}"), ends=True)
+
+    def uneven(self, owner: Owner) -> str:
+        """Empty if, at the last vote, all ranks' shards of the owner's gradient summed the same reductions."""
+        counts = [str(dict(ballot.summed).get(owner.key, 0)) for ballot in self._ballots]
+        return by_rank(zip(self.transport.host.ranks, counts, strict=True)) if len(set(counts)) > 1 else ""
+
     def meet(self, place: str, detail: Hashable = None) -> None:
         """Wait until every rank is here, serving those that are not."""
         self.recover()
@@ -149,6 +166,13 @@ class Schedule:
         self.loans.finish()
         self.residency.stale = True
         self.meet(place, detail)
+
+    def compare(self, what: str, lines: list[str]) -> None:
+        """Straight after a meeting. Raise, with the first difference, unless all ranks give the same lines."""
+        if not self.transport.unanimous(_digest(lines)):
+            rows = itertools.zip_longest(*self.transport.host.exchange(lines), fillvalue="nothing more")
+            where = by_rank(zip(self.transport.host.ranks, next(row for row in rows if len(set(row)) > 1), strict=True))
+            raise RanksOutOfStep(f"all ranks must have the same {what}, in the same order, but they differ:{where}")
 
     def request(self, things: Sequence[Slot | Task], place: str) -> None:
         self.recover()
@@ -204,6 +228,7 @@ class Schedule:
         if bucket in self._waiting:
             self._waiting.remove(bucket)
         self._reduced[bucket.key] = bucket
+        self.summed[bucket.model.key] += 1
         bucket.reduce()
 
     def _vote_until_done(self, wish: Ballot, ends: bool = False) -> None:
@@ -239,12 +264,13 @@ class Schedule:
             inside=self.depth > 0,
             trace=None if self.depth or self._trace is None else tuple(self._trace),
             gradients=tuple((key, bucket.sent) for key, bucket in self._reduced.items()),
+            summed=tuple(sorted(self.summed.items())),
             edits=self.loans.report(),
             loaded=tuple(self.loans.loaded),
             stale=self.residency.stale,
         )
-        digest = int.from_bytes(hashlib.blake2b(repr(mine).encode(), digest_size=8).digest(), "little") >> 1
-        ballots = [mine] if self.transport.unanimous(digest) else self.transport.host.exchange(mine)
+        ballots = [mine] if self.transport.unanimous(_digest(mine)) else self.transport.host.exchange(mine)
+        self._ballots = ballots
         self.loans.apply(ballots)
         if any(ballot.stale or ballot.edits for ballot in ballots):
             self.residency.drop_all()

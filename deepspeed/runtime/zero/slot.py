@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed.utils.torch_internals import get_data, holders_of, plain_tensor_ops, set_data
+from deepspeed.utils.torch_internals import (
+    get_data,
+    holders_of,
+    move_to_own_memory,
+    plain_tensor_ops,
+    set_data,
+    tensors_on,
+)
 
 if TYPE_CHECKING:
     from .flat import Flat
@@ -52,6 +59,7 @@ class Slot:
         self.bound = True
         self.partitioned = False  # Stage 3, where clients expect the ds_* attributes.
         self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
+        self.version = 0  # Of a resident parameter, when its edits were last noted.
         self.loan: Loan | None = None
         self.bucket: Bucket | None = None
         self.accumulator: Any = None  # Autograd's node, which has the bucket's hooks. The parameter holds it weakly.
@@ -123,8 +131,17 @@ class Slot:
         if self.whole is None:
             self.shard.copy_(values.reshape(-1)[self.start : self.stop])
         elif values.data_ptr() != self.whole.data_ptr() or not values.is_contiguous():
+            if self.was_replaced() and tensors_on(self.whole.untyped_storage()) > 1:
+                self._leave_aliases()
             self.whole.copy_(values.contiguous().view(-1))
         self.mark_written()
+
+    def _leave_aliases(self) -> None:
+        """The program still has the `.data` that it replaced, perhaps to put it back. That keeps the old values."""
+        assert self.whole is not None and self.flat.whole is not None
+        if (storage := self.whole.untyped_storage()) is not self.flat.whole.untyped_storage():
+            move_to_own_memory(storage)
+            self.whole = own_storage(self.flat.whole.narrow(0, self.offset, self.numel))
 
     def mark_written(self) -> None:
         """Call after writing to `shard` or `whole`: gathered copies are out of date."""
@@ -154,6 +171,12 @@ class Slot:
         """Edits are kept whatever `has_been_updated` says."""
         slots = slots_of(param_list or [self.param])
         self.schedule.loans.give_back([slot for slot in slots if slot.loan and slot.loan.pins], None)
+
+
+def own_storage(view: torch.Tensor) -> torch.Tensor:
+    """The same memory under a storage of its own, so that saving one weight does not save its neighbours."""
+    standard = view.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(view)) if standard and view.numel() else view
 
 
 def slot_of(param: object) -> Slot | None:

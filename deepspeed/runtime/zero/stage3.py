@@ -41,8 +41,11 @@ class Stage3Model(ShardedModel):
 
     def _place(self, params: dict[torch.Tensor, str]) -> None:
         zero, small = self.config.zero_config, {}
+        # Scripted code takes no hooks, so its parameters cannot be gathered for it.
+        scripts = [module for module in self.module.modules() if isinstance(module, torch.jit.ScriptModule)]
+        scripted = {param for module in scripts for param in module.parameters()}
         for param, name in params.items():
-            if numel(param) <= min(zero.param_persistence_threshold, self._persistent_room):
+            if param in scripted or numel(param) <= min(zero.param_persistence_threshold, self._persistent_room):
                 self._persistent_room -= numel(param)
                 small[param] = name
         self._make_resident(small, zero.reduce_bucket_size, Placement.RESIDENT)
