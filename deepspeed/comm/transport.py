@@ -3,13 +3,10 @@
 Every operation works in place on a flat buffer whose r-th equal chunk belongs to rank r. All ranks issue the same
 operations in the same order.
 
-No stream appears here. An asynchronous NCCL collective runs on the process group's own stream, after the work that
-the current stream held when it was issued, and `wait()` makes the current stream wait, not the host. A `Pending`
-holds its buffers until then, so the allocator cannot reuse them early.
+Operations are asynchronous; streams.py says why a `Pending` holds their buffers until it is waited for.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +16,7 @@ from deepspeed import comm
 
 from .host import HostGroup, host_group
 from .pool import Pool
+from .streams import Pending, streams_for
 
 _TAG = 0x5A3  # Keeps these messages apart from the program's own, which default to tag 0.
 
@@ -30,7 +28,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 def deliver(total: torch.Tensor, out: torch.Tensor, add: bool) -> None:
     if add:
-        out.add_(total.to(out.device))
+        out.add_(total.to(out.device))  # `offload_states` may have moved it.
     else:
         out.copy_(total)
 
@@ -46,18 +44,6 @@ def sum_into(out: torch.Tensor, own: torch.Tensor, others: Sequence[torch.Tensor
         deliver(own, out, add)
 
 
-class Pending:
-    """An operation in flight, together with the buffers that it needs."""
-
-    def __init__(self, finish: Callable[[], None] | None = None) -> None:
-        self._finish = finish
-
-    def wait(self) -> None:
-        finish, self._finish = self._finish, None
-        if finish:
-            finish()
-
-
 class Transport:
     """The backend's own collectives. This is the path for NCCL."""
 
@@ -65,7 +51,7 @@ class Transport:
         self.group, self.device = group, device
         self.host: HostGroup = host_group(group)
         self.rank, self.size = self.host.rank, self.host.size
-        self.pool = Pool()
+        self.pool, self.streams = Pool(), streams_for(device)
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """A short-lived buffer, of the kind that this transport moves fastest."""
@@ -110,22 +96,19 @@ class Transport:
         return self.all_reduce(as_bytes(buffer))
 
     def _issue(self, start: Callable[[], list[Any]], then: Callable[[], None] | None = None) -> Pending:
-        with self._explained():
-            works = start()
+        works = self._explained(start)
 
         def finish(keep: object = start) -> None:
-            with self._explained():
-                for work in works:
-                    work.wait()
+            for work in works:
+                self._explained(work.wait)
             if then:
                 then()
 
         return Pending(finish)
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, call: Callable[[], Any]) -> Any:
         try:
-            yield
+            return call()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

@@ -1,15 +1,16 @@
 """What `initialize` returns in place of the client's optimizer: a view of it, and of the update around it.
 
-Lightning subclasses this without running the constructor and forwards unknown attributes, so all state is in `_updater`.
+Lightning subclasses this without running the constructor and forwards unknown attributes: all state is in `_updater`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed.runtime.zero.update import Updater
 
 
@@ -66,6 +67,7 @@ class DeepSpeedOptimizer:
     def check_overflow(self) -> bool:
         """Collective. Whether the gradients so far would make the update be skipped."""
         updater = self._updater
+        updater.model.parking.reload(only=OffloadStateTypeEnum.lp_grads)
         updater.settle("check_overflow()")
         updater.overflow = not math.isfinite(updater.global_norm(updater.model.reducer.gradients()))
         return updater.overflow
@@ -78,6 +80,18 @@ class DeepSpeedOptimizer:
         if closure is not None:
             raise NotImplementedError("the engine's optimizer takes no closure; call engine.backward(), then step")
         self._updater.step()
+
+    def offload_states(
+        self,
+        include: Iterable[OffloadStateTypeEnum] | None = None,
+        device: OffloadDeviceEnum = OffloadDeviceEnum.cpu,
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        self._updater.model.parking.park(include, device, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._updater.model.parking.reload(non_blocking)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, for the same layout only. `engine.save_checkpoint` resumes anywhere."""
@@ -95,6 +109,7 @@ class DeepSpeedOptimizer:
         updater = self._updater
         if not isinstance(state_dict, dict) or state_dict.get("ranges") != self._ranges():
             raise ValueError("this state is not from this rank in this layout; use engine.load_checkpoint() instead")
+        updater.model.schedule.transport.streams.finish()
         updater.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         updater.scaler.load_state_dict(state_dict["loss_scaler"])
         for slot, master in updater.masters.items():

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .zero.intercepts import Intercepts, updater_of
 from .zero.model import ShardedModel
+from .zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from .zero.parameter_offload import DeepSpeedZeRoOffload
 from .zero.reduction import Lease
 from .zero.schedule import schedule_for
@@ -156,6 +157,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         if not self.sharding.schedule.depth:
             self.sharding.recover()
             self.sharding.refresh()
+            self.sharding.parking.before_forward()
             self.sharding.notice_conversion()
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = tree_map_only(
@@ -289,6 +291,19 @@ class DeepSpeedEngine(Queries, nn.Module):
         self.sharding.schedule.transport.pool.clear()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def offload_states(
+        self,
+        include: Iterable[OffloadStateTypeEnum] | None = None,
+        device: OffloadDeviceEnum = OffloadDeviceEnum.cpu,
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Collective. Move the kinds of state in `include`, or all, from the device to the host."""
+        self.sharding.parking.park(include, device, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self.sharding.parking.reload(non_blocking)
 
     def destroy(self) -> None:
         """Free gradients, masters and optimizer state, and take the hooks off. The model may be wrapped again."""

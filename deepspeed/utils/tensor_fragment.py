@@ -53,6 +53,7 @@ def _managed(param: Tensor) -> Slot:
     slot = slot_of(param)
     if slot is None:
         raise ValueError("this parameter is not sharded or trained by any engine")
+    slot.schedule.transport.streams.finish()
     return slot
 
 
@@ -60,7 +61,7 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
     slot = slot_of(param)
     if slot is None:
         return None
-    updater = _updater(slot)
+    updater = _updater(_managed(param))
     if updater is None or slot not in updater.masters:
         return slot.shard.to(torch.promote_types(slot.dtype, torch.float32), copy=True)
     master = updater.masters[slot].detach().reshape(-1).to(slot.shard.device)

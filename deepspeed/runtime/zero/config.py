@@ -66,9 +66,14 @@ class DeepSpeedZeroConfig(Section):
         DeepSpeedZeroLeafModuleConfig, "Modules that stage 3 gathers whole, with everything below them."
     )
     offload_optimizer: DeepSpeedZeroOffloadOptimizerConfig | None = works(
-        None, "Keep the optimizer's state, and run its update, on the host."
+        None, "Keep the optimizer's state on the host or on NVMe, and run its update on the host."
     )
-    offload_param: DeepSpeedZeroOffloadParamConfig | None = works(None, "Keep stage 3's parameter shards on the host.")
+    offload_param: DeepSpeedZeroOffloadParamConfig | None = works(
+        None, "Keep stage 3's parameter shards on the host or on NVMe."
+    )
+    sub_group_size: Size = works(
+        1_000_000_000, "Most elements in a slab of an offloaded update, if below the built-in size; 0 sets no limit."
+    )
     cpu_offload: bool | None = works(None, 'Older form of `offload_optimizer` with device "cpu".')
     cpu_offload_param: bool | None = works(None, 'Older form of `offload_param` with device "cpu".')
     cpu_offload_use_pin_memory: bool | None = works(None, "`pin_memory` for those two older forms.")
@@ -84,7 +89,6 @@ class DeepSpeedZeroConfig(Section):
     use_multi_rank_bucket_allreduce: bool = hint(True)
     allgather_partitions: bool = hint(True)
     retain_gpu_grad_partition_until_step: bool = hint(False)
-    sub_group_size: Size = hint(1_000_000_000)
     module_granularity_threshold: Size = hint(0, "", "stage3_module_granularity_threshold")
     use_all_reduce_for_fetch_params: bool = hint(False, "", "stage3_use_all_reduce_for_fetch_params")
     allgather_sequential: bool = hint(False, "", "stage3_allgather_sequential")

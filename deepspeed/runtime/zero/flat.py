@@ -2,18 +2,22 @@
 
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
-from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.transport import Pending
+from deepspeed.comm.streams import Lane, Pending
+from deepspeed.comm.transport import as_bytes
 
 from .layout import ALIGNMENT, Layout, round_up
+from .offload import Offload
 from .slot import Slot
+from .swap import Staged
 
 if TYPE_CHECKING:
     from .residency import Unit
+
+_LANES = 509  # A prime, so that moving rows or columns of a matrix moves values between lanes.
 
 
 class Placement(enum.Enum):
@@ -22,16 +26,6 @@ class Placement(enum.Enum):
     REPLICATED = "keeps and owns everything"
     RESIDENT = "keeps everything and owns its chunk"
     SHARDED = "keeps and owns its chunk"
-
-
-class Offload(NamedTuple):
-    """Host memory, in place of the device's."""
-
-    pinned: bool
-
-    def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(numel, dtype=dtype, device="cpu")
-        return get_accelerator().pin_memory(tensor) if self.pinned else tensor
 
 
 class Flat:
@@ -49,8 +43,11 @@ class Flat:
         self.layout = Layout.of([slot.numel for slot in slots], ranks, 1 if lone else ALIGNMENT)
         self.numel = sum(self.layout.sizes)
         self.whole: torch.Tensor | None = None
-        if placement is Placement.SHARDED:
-            self.shard = offload.empty(self.layout.width, self.dtype) if offload else self._empty(self.layout.width)
+        self._ahead: tuple[int, Staged] | None = None  # With the epoch in which the read began.
+        if placement is Placement.SHARDED and offload:
+            self.shard = (offload.swap or offload).empty(self.layout.width, self.dtype)
+        elif placement is Placement.SHARDED:
+            self.shard = self._empty(self.layout.width)
         else:
             self.whole = self._empty(self.layout.length)
             self.shard = self.whole.narrow(0, self.rank * self.layout.width, self.layout.width)
@@ -58,7 +55,7 @@ class Flat:
             slot.flat, slot.index, slot.offset = self, index, self.layout.offsets[index]
             slot.start, slot.stop, _ = self.layout.owned(index, self.rank)
             slot.shard = self.owned(slot, self.shard)
-            slot.whole = None if self.whole is None else _own_storage(self.whole.narrow(0, slot.offset, slot.numel))
+            slot.whole = None if self.whole is None else own_storage(self.whole.narrow(0, slot.offset, slot.numel))
 
     def _empty(self, numel: int) -> torch.Tensor:
         return torch.empty(numel, dtype=self.dtype, device=self.transport.device)
@@ -83,15 +80,45 @@ class Flat:
     def gather(self, buffer: torch.Tensor | None = None) -> tuple[torch.Tensor, Pending]:
         if buffer is None:
             buffer = self.transport.empty(self.layout.length, self.dtype)
-        self.transport.chunk(buffer).copy_(self.shard, non_blocking=True)
+        if self.offload:
+            return buffer, self._gather_from_host(buffer)
+        self.transport.chunk(buffer).copy_(self.shard)
         return buffer, self.transport.all_gather(buffer)
+
+    def _gather_from_host(self, buffer: torch.Tensor) -> Pending:
+        transport = self.transport
+        self.read_ahead()
+        ahead, self._ahead = self._ahead, None
+        source = ahead[1].wait() if ahead else self.shard
+
+        def upload_and_gather() -> None:
+            transport.chunk(buffer).copy_(source, non_blocking=True)
+            transport.all_gather(buffer).wait()
+
+        return transport.streams.aside(Lane.TO_DEVICE, upload_and_gather, staged=bool(ahead))
+
+    def read_ahead(self) -> None:
+        """A gather will follow: start reading the shard, if it is in a file."""
+        epoch = self.transport.streams.epoch
+        if self.offload and self.offload.swap and not (self._ahead and self._ahead[0] == epoch):
+            self._ahead = (epoch, Staged(self.shard))
+
+    def take_turn(self) -> None:
+        """Call before the host reads or writes the shard, unless the schedule has just settled."""
+        if self.offload:
+            self.transport.streams.finish()
 
     def publish(self) -> Pending:
         """Bring the other ranks' chunks of a resident flat up to date."""
         if self.placement is not Placement.RESIDENT:
             return Pending()
         assert self.whole is not None
-        return self.transport.all_gather(self.whole)
+        if self.whole.device == self.transport.device:
+            return self.transport.all_gather(self.whole)
+        buffer = self.whole.to(self.transport.device)  # `offload_states` has moved it.
+        self.transport.all_gather(buffer).wait()
+        self.whole.copy_(buffer)
+        return Pending()
 
     def read(self, slots: Sequence[Slot]) -> list[torch.Tensor]:
         """Collective. The whole values of some slots of a sharded flat, each in memory of its own."""
@@ -102,6 +129,7 @@ class Flat:
             buffer, pending = self.gather(self._empty(self.layout.length) if self.lone else None)
         else:  # A merge moves twice its length, which pays for a small part only.
             buffer = self.transport.empty(round_up(last - first, ALIGNMENT), self.dtype).zero_()
+            self.take_turn()
             for slot in slots:
                 buffer.narrow(0, slot.offset - first + slot.start, len(slot.shard)).copy_(slot.shard)
             pending = self.transport.merge(buffer)
@@ -110,7 +138,16 @@ class Flat:
         return views if self.lone else [view.clone() for view in views]
 
 
-def _own_storage(view: torch.Tensor) -> torch.Tensor:
+def own_storage(view: torch.Tensor) -> torch.Tensor:
     """The same memory under a storage of its own, so that saving one weight does not save its neighbours."""
     standard = view.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
     return torch.from_dlpack(torch.utils.dlpack.to_dlpack(view)) if standard and view.numel() else view
+
+
+def fingerprint(values: torch.Tensor) -> torch.Tensor:
+    """Sums of 64-bit words by lane, then the remaining bytes: one pass, and no copy to compare with."""
+    raw = as_bytes(values.contiguous())
+    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    body = len(raw) - len(raw) % (8 * _LANES)
+    sums = [as_bytes(raw[:body].view(torch.int64).view(-1, _LANES).sum(0))] if body else []
+    return torch.cat([*sums, raw[body:]])

@@ -14,17 +14,15 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 
 from deepspeed.comm.host import RanksOutOfStep
-from deepspeed.comm.transport import as_bytes
 from deepspeed.utils.torch_internals import in_backward, tensors_on
 
-from .flat import Flat, Offload, Placement
+from .flat import Flat, Placement, fingerprint
+from .offload import Offload
 from .parameter import released_class
 from .slot import Slot
 
 if TYPE_CHECKING:
     from .schedule import Ballot, Schedule
-
-_LANES = 509  # A prime, so that moving rows or columns of a matrix moves values between lanes.
 
 
 class Edit(NamedTuple):
@@ -46,17 +44,8 @@ class Loan:
     final: bool = False  # Close it even though the program still holds a view.
 
 
-def _fingerprint(values: torch.Tensor) -> torch.Tensor:
-    """Sums of 64-bit words by lane, then the remaining bytes: one pass, and no copy to compare with."""
-    raw = as_bytes(values.contiguous())
-    raw = raw.clone() if raw.storage_offset() % 8 else raw
-    body = len(raw) - len(raw) % (8 * _LANES)
-    sums = [as_bytes(raw[:body].view(torch.int64).view(-1, _LANES).sum(0))] if body else []
-    return torch.cat([*sums, raw[body:]])
-
-
 def _digest(values: torch.Tensor) -> bytes:
-    return hashlib.blake2b(_fingerprint(values).cpu().numpy().tobytes()).digest()
+    return hashlib.blake2b(fingerprint(values).cpu().numpy().tobytes()).digest()
 
 
 def shard_alone(slot: Slot, offload: Offload | None) -> None:
@@ -102,7 +91,7 @@ class Loans:
         for slot in slots:
             assert slot.loan is not None
             if compare and slot.loan.lent is None and not slot.loan.newborn:
-                slot.loan.lent = _fingerprint(slot.values())
+                slot.loan.lent = fingerprint(slot.values())
         self._rebind(new)
 
     def give_back(self, slots: Sequence[Slot], source: int | None) -> None:
@@ -119,7 +108,7 @@ class Loans:
                 values = slot.values()
                 self._store(slot, values.shape, values.dtype, source, stays_open=slot.loan.pins > 0)
                 if slot.loan.pins:
-                    slot.loan.lent, slot.loan.newborn = _fingerprint(slot.values()), False
+                    slot.loan.lent, slot.loan.newborn = fingerprint(slot.values()), False
                 else:
                     self._close(slot)
             self._schedule.residency.drop_all()
@@ -292,7 +281,7 @@ class Loans:
         loan, values = self._open[slot], slot.values()
         if loan.newborn:
             return Edit(slot.key, tuple(values.shape), values.dtype, None)
-        now = _fingerprint(values).cpu()
+        now = fingerprint(values).cpu()
         if loan.lent is not None and values.shape == slot.shape and torch.equal(now, loan.lent.cpu()):
             return None
         return Edit(slot.key, tuple(values.shape), values.dtype, hashlib.blake2b(now.numpy().tobytes()).digest())

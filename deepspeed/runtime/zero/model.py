@@ -10,10 +10,12 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.utils.logging import warn_once
 from deepspeed.utils.torch_internals import in_backward, in_module_call, plain_tensor_ops, set_data
 
-from .flat import Flat, Offload, Placement
+from .flat import Flat, Placement
 from .loans import check_loaded
+from .offload import Offload
 from .packing import group_by_module
 from .parameter import released_class
+from .parking import Parking
 from .plan import Plan
 from .reduction import Reducer
 from .schedule import Pass, Schedule
@@ -49,10 +51,6 @@ class _Registrations:
         cls.count += 1
 
 
-def offload_of(section: Any) -> Offload | None:
-    return Offload(section.pin_memory) if section else None
-
-
 class ShardedModel:
     """Stages 0 to 2 as it stands: trained parameters go into resident flats, and frozen ones stay as they are.
 
@@ -64,7 +62,8 @@ class ShardedModel:
         self.module, self.config, self.schedule, self.trains = module, config, schedule, trains
         self.key = schedule.register(self)
         self.stage = config.zero_config.stage
-        self.optimizer_offload = offload_of(config.zero_config.offload_optimizer) if self.stage else None
+        self.optimizer_offload = Offload.of(config, "offload_optimizer") if self.stage and trains else None
+        self.parking = Parking(self)
         self.window = Window(config)
         self.reducer = Reducer(self)
         self.names: dict[Slot, str] = {}
@@ -199,6 +198,7 @@ class ShardedModel:
         """Collective if anything has changed. Trained parameters never move again, so neither does optimizer state."""
         if not self.needs_refresh():
             return
+        self.parking.reload()
         params = self._unpacked()
         self._check(params)
         self.schedule.settle("the packing of new or thawed parameters")
@@ -329,6 +329,7 @@ class ShardedModel:
 
     def retire(self) -> None:
         """Stop training. The weights stay usable, and another engine may take them."""
+        self.parking.before_forward()
         self.retired, self.trains = True, False
         self.reducer.close()
         if self.intercepts:

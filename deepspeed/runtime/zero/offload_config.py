@@ -4,9 +4,9 @@ import enum
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
-from deepspeed.runtime.config_utils import Count, Fraction, Section, Size, hint, idle, lower, refused, works
+from deepspeed.runtime.config_utils import Count, Fraction, Section, Size, hint, lower, works
 
 
 class OffloadDeviceEnum(str, enum.Enum):
@@ -26,24 +26,30 @@ class OffloadStateTypeEnum(str, enum.Enum):
 
 
 class _Offload(Section):
-    device: Annotated[OffloadDeviceEnum, BeforeValidator(lambda value: lower(value) or "none")] = refused(
-        "none", 'Offload to NVMe; "cpu" and "none" work.', on=lambda device: device == "nvme"
+    device: Annotated[OffloadDeviceEnum, BeforeValidator(lambda value: lower(value) or "none")] = works(
+        "none", '"cpu" for host memory, "nvme" for a swap file, or "none".'
     )
     pin_memory: bool = works(True, "Page-lock the host memory, for faster copies to and from a GPU.")
-    nvme_path: Path | None = idle(None)
+    nvme_path: Path | None = works(None, 'The folder for the swap file, with device "nvme". It is made if need be.')
+
+    @model_validator(mode="after")
+    def _needs_a_folder(self) -> "_Offload":
+        if self.device == "nvme" and self.nvme_path in (None, Path("none")):  # Accelerate's word for no path.
+            raise ValueError('device "nvme" needs nvme_path, a folder on a local disk')
+        return self
 
 
 class DeepSpeedZeroOffloadParamConfig(_Offload):
-    buffer_count: Count = hint(5)
-    buffer_size: Size = hint(100_000_000)
-    max_in_cpu: Size = hint(1_000_000_000)
+    buffer_count: Count = works(5, "Most units that are read ahead from NVMe; `prefetch_bucket_size` bounds them too.")
+    buffer_size: Size = hint(100_000_000, "Staging buffers take the size of what they hold.")
+    max_in_cpu: Size = hint(1_000_000_000, "With NVMe, only persistent parameters stay in memory.")
 
 
 class DeepSpeedZeroOffloadOptimizerConfig(_Offload):
-    buffer_count: Count = hint(4)
-    pipeline_read: bool = hint(False)
-    pipeline_write: bool = hint(False)
+    buffer_count: Count = works(4, "Slabs of state from NVMe that are in memory at a time, kept within 3 to 6.")
+    ratio: Fraction = works(1.0, "The share of the optimizer that is offloaded; the rest stays on the device.")
+    pipeline_read: bool = hint(False, "Reads always run ahead.")
+    pipeline_write: bool = hint(False, "Writes always run behind.")
     fast_init: bool = hint(False)
-    ratio: Fraction = hint(1.0, "All of the optimizer's state is offloaded.")
     super_offload: bool = hint(False)
     cpuadam_cores_perc: Fraction = hint(0.8)

@@ -103,6 +103,7 @@ class Released(_Variant):
     @property
     def ds_tensor(self) -> torch.Tensor:
         self._ds_slot.schedule.residency.stale = True  # The caller may write to it.
+        self._ds_slot.flat.take_turn()
         return self._ds_slot.shard.detach()
 
     @classmethod

@@ -13,9 +13,9 @@ from deepspeed.comm.startup import init_distributed, select_device
 from deepspeed.runtime.config import parse_config
 from deepspeed.utils.torch_internals import in_backward
 
-from .flat import Offload
 from .loans import check_loaded, shard_alone
 from .module_hooks import accept_whole_weights
+from .offload import Offload
 from .parameter import released_class
 from .schedule import Schedule, schedule_for
 from .slot import Slot, ZeroParamStatus, replicas, slot_of, slots_of
@@ -68,14 +68,16 @@ class Init(contextlib.ContextDecorator):
             zero_quantized_weights=zero_quantized_weights,
             zero_quantized_nontrainable_weights=zero_quantized_nontrainable_weights,
             param_swapper=param_swapper,
-            remote_device=remote_device == "nvme",
         )
         source = config if config_dict_or_path is None else config_dict_or_path
         parsed = None if source is None else parse_config(source)
         section = parsed.zero_config.offload_param if parsed else None
         self._dtype = dtype or (parsed.dtype if parsed else None)
-        on_host = section is not None or str(remote_device) == "cpu"
-        self._offload = Offload(pin_memory or bool(section and section.pin_memory)) if on_host else None
+        if remote_device == "nvme" and not (section and section.device == "nvme"):
+            raise ValueError('remote_device="nvme" needs a config whose offload_param has device "nvme" and nvme_path')
+        self._offload = Offload(pin_memory) if str(remote_device) == "cpu" else None
+        if section:
+            self._offload = Offload.of(parsed, "offload_param")
         init_distributed()
         group = data_parallel_group or sequence_data_parallel_group or (mpu and mpu.get_data_parallel_group())
         self._schedule = schedule_for(group, select_device())

@@ -6,6 +6,7 @@ which gathers can be left out. Whether a held unit's parameters are *bound* to i
 Dropping a unit only lets go of its buffers. A view that someone else holds stays valid, and keeps its memory.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -185,8 +186,20 @@ class Residency:
         self._make_room(wanted, plan, index)
         if self.in_graph and plan.is_backward and not unit.model.stays_gathered:  # Left by a recomputation.
             self.sweep()
+        if (offload := unit.model.param_offload) and offload.swap:
+            self._read_ahead(tasks[index:], offload.buffers, limits.prefetch)
         for task in wanted:
             self._hold(task)
+
+    def _read_ahead(self, tasks: list[Any], most: int, prefetch: int) -> None:
+        """Keep the disk busy with the gathers to come, twice as far ahead as the prefetch."""
+        coming = (task for task in tasks if task.gathers and task not in self._held)
+        room = 2 * prefetch
+        for unit in itertools.islice(coming, most):
+            for flat in unit.flats:
+                flat.read_ahead()
+            if (room := room - unit.numel) < 0:
+                break
 
     def serve(self, units: Sequence[Unit]) -> None:
         """Gather units out of turn. With no plan to say what is needed next, only a small model is kept."""

@@ -35,7 +35,7 @@ from .residency import Residency
 from .slot import Slot
 
 if TYPE_CHECKING:
-    from .reduction import Bucket
+    from .bucket import Bucket
 
 # Full buckets that may wait for their turn in the plan before their memory forces the issue.
 _MOST_WAITING = 2
@@ -161,11 +161,16 @@ class Schedule:
         self.recover()
         self._vote_until_done(Ballot(place, detail))
 
-    def settle(self, place: str, detail: Hashable = None) -> None:
-        """A meeting after which the shards hold every edit, and no gathered copy is left to go out of date."""
+    def settle(self, place: str, detail: Hashable = None, finish: bool = True) -> None:
+        """A meeting after which the shards hold every edit, and no gathered copy is left to go out of date.
+
+        finish: also wait for copies to and from the host, so that it may touch offloaded memory.
+        """
         self.loans.finish()
         self.residency.stale = True
         self.meet(place, detail)
+        if finish:
+            self.transport.streams.finish()
 
     def compare(self, what: str, lines: list[str]) -> None:
         """Straight after a meeting. Raise, with the first difference, unless all ranks give the same lines."""

@@ -19,9 +19,9 @@ from deepspeed.utils.torch_internals import (
 )
 
 if TYPE_CHECKING:
+    from .bucket import Bucket
     from .flat import Flat
     from .loans import Loan
-    from .reduction import Bucket
     from .schedule import Schedule
 
 _ids = itertools.count()
@@ -129,6 +129,7 @@ class Slot:
     def keep(self, values: torch.Tensor) -> None:
         """Store this rank's part of the parameter's whole values."""
         if self.whole is None:
+            self.flat.take_turn()
             self.shard.copy_(values.reshape(-1)[self.start : self.stop])
         elif values.data_ptr() != self.whole.data_ptr() or not values.is_contiguous():
             if self.was_replaced() and tensors_on(self.whole.untyped_storage()) > 1:

@@ -10,8 +10,9 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.utils.leaf_modules import mark_from_config, z3_leaf_module
 
 from .flat import Placement
-from .model import ShardedModel, numel, offload_of
+from .model import ShardedModel, numel
 from .module_hooks import Gate, accept_whole_weights
+from .offload import Offload
 from .packing import group_by_module
 from .parameter_offload import DeepSpeedZeRoOffload
 from .residency import Limits, Unit
@@ -25,6 +26,7 @@ class Stage3Model(ShardedModel):
         super().__init__(module, config, schedule, trains)
         zero = config.zero_config
         self._limits = Limits(zero.max_live_parameters, zero.max_reuse_distance, zero.prefetch_bucket_size)
+        self.param_offload = Offload.of(config, "offload_param")
         self._persistent_room = zero.model_persistence_threshold
         self.sharded_numel = 0
         self.stays_gathered = False  # The limits let the whole model stay gathered from forward to backward.
@@ -52,7 +54,7 @@ class Stage3Model(ShardedModel):
         sizes = {param: numel(param) for param in params if param not in small}
         for group in group_by_module(self.module, sizes, self._unit_size(), z3_leaf_module):
             members = {param: params[param] for param in group}
-            Unit(self._make_flats(members, Placement.SHARDED, offload_of(zero.offload_param)), self, self._limits)
+            Unit(self._make_flats(members, Placement.SHARDED, self.param_offload), self, self._limits)
 
     def _packed(self) -> None:
         units = {slot.flat.unit for slot in self.names if slot.flat.unit}

@@ -16,39 +16,13 @@ from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.runtime.utils import counts_in_norm
 from deepspeed.utils.logging import log_dist
 
+from .chunk import Chunk, call_optimizer
 from .flat import Flat
 from .loans import check_loaded
 from .model import ShardedModel
+from .slabs import SlabStep
 from .slot import Slot, slot_of
-
-
-class _Chunk:
-    """One flat's owned weights, as the optimizer sees them."""
-
-    def __init__(self, flat: Flat, model: ShardedModel) -> None:
-        self.flat, offload = flat, model.optimizer_offload
-        dtype = torch.promote_types(flat.dtype, torch.float32)
-        # `weights` is the shard, or its twin on the host.
-        self.weights = offload.empty(len(flat.shard), flat.dtype) if offload and not flat.offload else flat.shard
-        self.pull()
-        self.master = self.weights.to(dtype)
-
-    def pull(self) -> None:
-        if self.weights is not self.flat.shard:
-            self.weights.copy_(self.flat.shard)
-
-    def push(self) -> None:
-        if self.weights is not self.flat.shard:
-            self.flat.shard.copy_(self.weights)
-
-    def adopt(self) -> None:
-        """A weight that is no longer its rounded master has been edited."""
-        if self.master is not self.weights:
-            torch.where(self.weights == self.master.to(self.weights.dtype), self.master, self.weights, out=self.master)
-
-    def write_back(self) -> None:
-        if self.master is not self.weights:
-            self.weights.copy_(self.master)
+from .swap import is_swapped
 
 
 class Updater:
@@ -58,7 +32,9 @@ class Updater:
         self.masters: dict[Slot, torch.Tensor] = {}
         self.norm: float | None = None  # Of the last step's gradient, before clipping.
         self.overflow = False
-        self._chunks: dict[Flat, _Chunk] = {}
+        self._chunks: dict[Flat, dict[bool, Chunk]] = {}  # By whether they are updated on the host.
+        self._unedited: set[Chunk] = set()  # Those whose twins need no copy in this step.
+        self._streams = model.schedule.transport.streams
         self._copies: dict[torch.Tensor, torch.Tensor] = {}  # From a master to its 16-bit weights.
         self._enrolled: object = None
         self._originals: dict[torch.Tensor, torch.Tensor] = {}
@@ -88,42 +64,75 @@ class Updater:
             return param
         if slot in self.masters:
             raise ValueError(f"{slot.name} is in the optimizer more than once")
-        flat, whole = slot.flat, self.model.stage == 0
-        if flat not in self._chunks:
-            self._chunks[flat] = _Chunk(flat, self.model)
-        chunk, shape = self._chunks[flat], slot.shape if whole else (slot.stop - slot.start,)
+        whole = self.model.stage == 0
+        chunk, shape = self._chunk(slot), slot.shape if whole else (slot.stop - slot.start,)
+        chunk.slots.append(slot)
         if whole and chunk.master is chunk.weights:
             master = param
         else:
-            master = torch.nn.Parameter(flat.owned(slot, chunk.master).view(shape))
+            master = torch.nn.Parameter(chunk.owned(slot, chunk.master).view(shape))
             self._originals[master] = param
         if chunk.master is not chunk.weights:
-            self._copies[master] = flat.owned(slot, chunk.weights).view(shape)
+            self._copies[master] = chunk.owned(slot, chunk.weights).view(shape)
         if state := self.optimizer.state.pop(param, None):  # Made by the constructor, or by steps before initialize().
             self.optimizer.state[master] = {key: _own_part(value, slot, master) for key, value in state.items()}
+            if chunk.swapped:
+                chunk.stow(slot, self.optimizer.state[master])
         self.masters[slot] = master
         return master
+
+    def _chunk(self, slot: Slot) -> Chunk:
+        flat, offload = slot.flat, self.model.optimizer_offload
+        hosted, parts = bool(offload and offload.hosts(slot)), self._chunks.setdefault(flat, {})
+        if hosted not in parts:
+            cut = offload.cut(flat) if offload else 0
+            chunk = parts[hosted] = Chunk(flat, 0, cut, offload) if hosted else Chunk(flat, cut, len(flat.shard), None)
+            if chunk.swapped and isinstance(self.optimizer, OnePassOptimizer):
+                for key in self.optimizer.STATES:  # So that a disk that is too small shows at the start.
+                    chunk.state(key, chunk.master.dtype)
+        return parts[hosted]
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [chunk for parts in self._chunks.values() for chunk in parts.values()]
+
+    def views_of_weights(self, chunk: Chunk) -> list[torch.Tensor]:
+        return [self._copies.get(master, master) for master in map(self.masters.__getitem__, chunk.slots)]
+
+    def _in_slabs(self, chunk: Chunk) -> bool:
+        """Other optimizers get one call a step where they can, as some keep totals over all parameters."""
+        return chunk.swapped or bool(chunk.offload and chunk.has_twin and isinstance(self.optimizer, OnePassOptimizer))
+
+    def empty_state(self, master: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor:
+        """Room for an element-wise state of a master, where it belongs."""
+        slot = slot_of(self._originals.get(master))
+        if slot and self._in_slabs(chunk := self._chunk(slot)):
+            return chunk.owned(slot, chunk.state(key, dtype))
+        with torch.inference_mode(False):
+            return torch.empty(master.shape, dtype=dtype, device=master.device)
 
     def adopt_edits(self) -> None:
         """Make the masters agree with the weights."""
         self.refresh()
         self.model.reclaim()
-        for chunk in self._chunks.values():
+        for chunk in self.chunks:
             chunk.pull()
+        self._streams.finish()
+        for chunk in self.chunks:
             chunk.adopt()
 
     def check_alive(self) -> None:
         if self.model.retired:
             raise RuntimeError("this engine was destroyed, or a later initialize() has taken over its parameters")
 
-    def settle(self, place: str) -> None:
+    def settle(self, place: str, finish: bool = True) -> None:
         """Collective. Afterwards every gradient so far has been averaged, and the shards hold every edit."""
         model = self.model
         self.check_alive()
         model.recover()
         self.refresh()
         model.reducer.flush()
-        model.schedule.settle(place)
+        model.schedule.settle(place, finish=finish)
         model.reclaim()
 
     def zero_grad(self) -> None:
@@ -139,7 +148,8 @@ class Updater:
     def step(self) -> bool:
         """Update the weights and clear the gradients. False if they were not finite, and the update was skipped."""
         model = self.model
-        self.settle("step()")
+        model.parking.reload()
+        self.settle("step()", finish=False)
         grads = model.reducer.gradients()
         check_loaded(list(grads))
         scale = self.scaler.cur_scale
@@ -156,44 +166,69 @@ class Updater:
 
     def global_norm(self, grads: dict[Slot, torch.Tensor]) -> float:
         """Collective, and the step's one wait for the device."""
-        transport, mpu = self.model.schedule.transport, self._mpu
-        total = torch.zeros(1, dtype=torch.float64, device=transport.device)
+        transport, offload, mpu = self.model.schedule.transport, self.model.optimizer_offload, self._mpu
+        if transport.streams.apart and (offload or self.model.config.zero_config.offload_param):
+            total = self._squares_with_offload(grads)
+            if mpu is None:
+                return math.sqrt(total)
+            squares = torch.full((1,), total, dtype=torch.float64, device=transport.device)
+        else:
+            self._streams.finish()
+            squares = self._squares(grads, transport.device)
+            if self.model.stage and transport.size > 1:
+                transport.all_reduce(squares).wait()
+        if mpu is not None:
+            dist.all_reduce(squares, group=mpu.get_model_parallel_group())
+        return math.sqrt(squares.item())
+
+    def _squares(self, grads: dict[Slot, torch.Tensor], device: torch.device | str) -> torch.Tensor:
+        total, mpu = torch.zeros(1, dtype=torch.float64, device=device), self._mpu
         counted = grads if mpu is None else {s: grad for s, grad in grads.items() if counts_in_norm(s.param, mpu)}
         if counted:
-            total += sum_of_squares(list(counted.values())).to(total.device)
+            total += sum_of_squares(list(counted.values()))
         if len(counted) < len(grads):  # They add nothing, unless they are not finite.
-            total += 0 * sum_of_squares([g for slot, g in grads.items() if slot not in counted]).to(total.device)
-        if self.model.stage and transport.size > 1:
-            transport.all_reduce(total).wait()
-        if mpu is not None:
-            dist.all_reduce(total, group=mpu.get_model_parallel_group())
-        return math.sqrt(total.item())
+            total += 0 * sum_of_squares([grad for slot, grad in grads.items() if slot not in counted])
+        return total
+
+    def _squares_with_offload(self, grads: dict[Slot, torch.Tensor]) -> float:
+        """One wait brings the gradients, the device's part of the sum, and word of which weights were edited."""
+        transport, offload = self.model.schedule.transport, self.model.optimizer_offload
+        hosted = {slot: grad for slot, grad in grads.items() if offload and offload.hosts(slot)}
+        rest = self._squares({slot: grad for slot, grad in grads.items() if slot not in hosted}, transport.device)
+        flags = {chunk: flag for chunk in self.chunks if (flag := chunk.edited()) is not None}
+        total, *edited = self._streams.read(torch.stack([rest[0], *(flag.double() for flag in flags.values())]))
+        self._unedited = {chunk for chunk, flag in zip(flags, edited, strict=True) if not flag}
+        return sum(transport.host.exchange(total + self._squares(hosted, "cpu").item()))
 
     def _apply(self, grads: dict[Slot, torch.Tensor], factor: float) -> None:
-        masters, chunks = self.masters, self._chunks.values()
-        by_master = {masters[slot]: grad for slot, grad in grads.items() if slot in masters and slot.start < slot.stop}
-        for chunk in chunks:
+        chunks, masters = self.chunks, self.masters
+        stale = [chunk for chunk in chunks if chunk.has_twin and chunk not in self._unedited]
+        for chunk in stale:
             chunk.pull()
-        if isinstance(self.optimizer, OnePassOptimizer):
-            self.optimizer.step(grads=by_master, weights=self._copies, grad_factor=factor)
-        else:
-            self._step_any_optimizer(by_master, factor)
-        for chunk in chunks:
+        if any(chunk.offload for chunk in stale):
+            self._streams.finish()
+        in_slabs = dict.fromkeys(filter(self._in_slabs, chunks))
+        at_once = [chunk for chunk in chunks if chunk not in in_slabs]
+        owned = (slot for chunk in at_once for slot in chunk.slots if slot.start < slot.stop and slot in grads)
+        if (by_master := {masters[slot]: grads[slot] for slot in owned}) or not in_slabs:
+            arrays = ((chunk.master, chunk.weights) for chunk in at_once)
+            call_optimizer(self.optimizer, by_master, self._copies, arrays, factor)
+        for chunk in at_once:
             chunk.push()
-        self.model.publish(self._chunks)
-
-    def _step_any_optimizer(self, grads: dict[torch.Tensor, torch.Tensor], factor: float) -> None:
-        for chunk in self._chunks.values():
-            chunk.adopt()
-        for master, grad in grads.items():
-            master.grad = grad.to(master.dtype)
-        if factor != 1 and grads:
-            torch._foreach_mul_([master.grad for master in grads], factor)  # type: ignore[misc]
-        self.optimizer.step()
-        for master in grads:
-            master.grad = None
-        for chunk in self._chunks.values():
-            chunk.write_back()
+        if any(chunk.has_twin and is_swapped(chunk.shard) for chunk in at_once):
+            self._streams.finish()  # The next reader is the disk.
+        for chunk in at_once:
+            chunk.join()
+        if not in_slabs:
+            self.model.publish(self._chunks)
+            return
+        limit = self.model.config.zero_config.sub_group_size
+        with SlabStep(self.optimizer, masters, list(in_slabs), grads, factor, limit) as slabs:
+            for flat, parts in self._chunks.items():
+                for chunk in filter(in_slabs.__contains__, parts.values()):
+                    slabs.update(chunk)
+                    chunk.join()
+                self.model.publish([flat])
 
     def _report(self, grads: dict[Slot, torch.Tensor]) -> None:
         """Name the parameters at fault. Overflows are routine under a dynamic scale, so they are not warnings."""
@@ -213,7 +248,7 @@ class Updater:
             group["params"][:] = [self._originals.get(master, master) for master in group["params"]]
         for master in self._originals:
             self.optimizer.state.pop(master, None)
-        self.masters, self._chunks, self._copies, self._originals = {}, {}, {}, {}
+        self.masters, self._chunks, self._copies, self._originals, self._unedited = {}, {}, {}, {}, set()
 
 
 def _own_part(value: Any, slot: Slot, master: torch.Tensor) -> Any:

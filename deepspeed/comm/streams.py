@@ -1,0 +1,174 @@
+"""The one owner of streams, events and pinned memory. Two rules make its users right:
+
+1. The device touches a buffer, or lets go of it, only after `Pending.wait()`, which does not block the host.
+2. The host touches offloaded memory only after `Streams.finish()`, which does. A step calls it once, through `read`.
+
+What this rests on, as torch 2.6 and 2.13 state it in the headers and docstrings that they ship:
+
+- An asynchronous collective runs on NCCL's own stream, after what the current stream held when it was issued.
+  `wait()` blocks the stream that is current then, and not the host (ProcessGroupNCCL.hpp).
+- The caching allocator reuses a block on the stream that allocated it as soon as its last tensor dies
+  (`Tensor.record_stream`). So a side stream starts by waiting for the compute stream, which may still be using the
+  block under an older name, and a `Pending` holds the buffers until the compute stream has waited in turn.
+  Memory then comes back at a known point, which it does not with `record_stream`.
+- NCCL's buffers are protected by `record_stream` in 2.6, and by references that last until `wait()` in 2.13.
+  Rule 1 needs neither.
+- The pinned allocator rounds sizes up to a power of two and keeps what is freed; it delays reuse until a
+  non-blocking copy is over (CachingHostAllocator.h). That suits activations. Lasting buffers would waste up to half,
+  so they are registered with the driver instead, and nothing but rule 2 protects them.
+
+tests/offload/delayed.py stands in for `torch.cuda` here, and checks both rules on a CPU.
+"""
+
+import collections
+import enum
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deepspeed.accelerator import get_accelerator
+
+_MOST_STAGED = 2  # Staging buffers that the device may have yet to read.
+_WORTH_REGISTERING = 1 << 16
+
+
+class Pending:
+    """An operation in flight, together with the buffers that it needs."""
+
+    def __init__(self, finish: Callable[[], None] | None = None) -> None:
+        self._finish = finish
+
+    def wait(self) -> None:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
+
+
+class Lane(enum.Enum):
+    """A side stream for each direction, since the bus carries both at once."""
+
+    TO_DEVICE = enum.auto()
+    TO_HOST = enum.auto()
+
+
+class Streams:
+    """For a CPU, where the device's memory is the host's and everything is over when it returns."""
+
+    apart = False  # Whether host and device have memories of their own.
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.epoch = 0  # Counts the host's turns. What was read from offloaded memory in an earlier one may be stale.
+
+    def aside(self, lane: Lane, job: Callable[[], object], staged: bool = False) -> Pending:
+        """Queue the job's work on a side stream, after all the work so far. Its closure must hold its buffers.
+
+        staged: it reads a host buffer that will be reused, so the closure is kept until the host knows that it is over.
+        """
+        job()
+        return Pending()
+
+    def copy(self, lane: Lane, target: torch.Tensor, source: torch.Tensor) -> Pending:
+        return self.aside(lane, lambda: target.copy_(source, non_blocking=True))
+
+    def finish(self) -> None:
+        """Block the host until every job is over."""
+        self.epoch += 1
+
+    def read(self, values: torch.Tensor) -> list[float]:
+        """`finish`, and fetch a small vector in the same wait."""
+        landing = self.passing(values)
+        self.copy(Lane.TO_HOST, landing, values)
+        self.finish()
+        return landing.tolist()
+
+    def host_empty(self, numel: int, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
+        """Lasting host memory."""
+        return torch.empty(numel, dtype=dtype, device="cpu")
+
+    def passing(self, like: torch.Tensor) -> torch.Tensor:
+        """Short-lived host memory, pinned, with the strides of a dense tensor."""
+        return torch.empty_like(like, device="cpu", pin_memory=self.device.type == "cuda")
+
+    def pages(self, nbytes: int, pinned: bool) -> torch.Tensor:
+        """Bytes that begin on a page, as direct I/O needs."""
+        return torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
+class DeviceStreams(Streams):
+    apart = True
+
+    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
+        super().__init__(device)
+        self._cuda = cuda
+        self._lanes: dict[Lane, Any] = {}
+        self._last: dict[Lane, Any] = {}  # The event of each lane's last job, unless the host has seen it.
+        self._staged: collections.deque[tuple[Any, object]] = collections.deque()
+
+    def aside(self, lane: Lane, job: Callable[[], object], staged: bool = False) -> Pending:
+        cuda = self._cuda
+        if lane not in self._lanes:
+            self._lanes[lane] = cuda.Stream(self.device)
+        stream = self._lanes[lane]
+        stream.wait_stream(cuda.current_stream(self.device))
+        with cuda.stream(stream):
+            job()
+        done = self._last[lane] = stream.record_event()
+        if staged:
+            self._staged.append((done, job))
+            if len(self._staged) > _MOST_STAGED:
+                self._staged[0][0].synchronize()
+                self._staged.popleft()
+
+        def join(keep: object = job) -> None:
+            cuda.current_stream(self.device).wait_event(done)
+
+        return Pending(join)
+
+    def finish(self) -> None:
+        super().finish()
+        if self._last:
+            _, last = self._last.popitem()
+            if self._last:  # One wait stands for both lanes.
+                lane, _ = self._last.popitem()
+                self._lanes[lane].wait_event(last)
+                last = self._lanes[lane].record_event()
+            last.synchronize()
+            self._staged.clear()
+
+    def host_empty(self, numel: int, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
+        nbytes = numel * dtype.itemsize
+        if pinned and nbytes >= _WORTH_REGISTERING:
+            return self.pages(nbytes, pinned).view(dtype)
+        return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=pinned)
+
+    def pages(self, nbytes: int, pinned: bool) -> torch.Tensor:
+        if not pinned:
+            return super().pages(nbytes, pinned)
+        memory = mmap.mmap(-1, nbytes)  # Shared, or forking a data loader's worker would copy every pinned page.
+        lease = memoryview(memory)  # It dies with the last tensor, while the memory is still mapped.
+        tensor = torch.frombuffer(lease, dtype=torch.uint8)
+        if status := int(self._cuda.cudart().cudaHostRegister(tensor.data_ptr(), nbytes, 0)):
+            raise MemoryError(f'could not pin {nbytes:,} bytes (CUDA error {status}); try "pin_memory": false')
+        weakref.finalize(lease, self._unpin, tensor.data_ptr(), os.getpid(), memory).atexit = False
+        return tensor
+
+    def _unpin(self, address: int, owner: int, memory: mmap.mmap) -> None:
+        if os.getpid() == owner:
+            for stream in self._lanes.values():
+                stream.synchronize()
+            self._cuda.cudart().cudaHostUnregister(address)
+
+
+_by_device: dict[torch.device, Streams] = {}
+
+
+def streams_for(device: torch.device | None = None) -> Streams:
+    device = device or torch.device(get_accelerator().current_device_name())
+    if device not in _by_device:
+        _by_device[device] = (DeviceStreams if device.type == "cuda" else Streams)(device)
+    return _by_device[device]
