@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.streams import Streams
 from deepspeed.runtime.activation_checkpointing import checkpointing
 from deepspeed.runtime.activation_checkpointing.rng import CudaRNGStatesTracker
 
@@ -17,7 +18,7 @@ def fresh(monkeypatch):
     monkeypatch.setattr(checkpointing, "_settings", checkpointing._Settings())
     monkeypatch.setattr(checkpointing, "_tracker", CudaRNGStatesTracker())
     # Without a GPU, let host tensors take the way of device tensors.
-    monkeypatch.setattr(checkpointing, "_on_device", lambda tensor: True)
+    monkeypatch.setattr(Streams, "apart", True)
 
 
 def draw(*shape):
@@ -84,6 +85,13 @@ def test_what_is_kept_until_backward(settings, input_is_freed):
     assert checkpointing.is_configured()
     assert [storage() is None for storage in storages] == [input_is_freed, True]
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in (result, (leaf * 2).exp().sin())))
+
+
+def test_an_offloaded_input_that_its_call_overwrites_is_an_error():
+    checkpointing.configure(None, checkpoint_in_cpu=True)
+    result = checkpointing.checkpoint(lambda x: x.add_(1).sin(), draw(4).requires_grad_() * 2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])

@@ -17,6 +17,11 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Of a contiguous tensor on the host. They keep it alive."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
 class File:
     """An open file. It stays open while anything is in flight."""
 
@@ -68,8 +73,7 @@ class Queue:
         self._threads = concurrent.futures.ThreadPoolExecutor(min(max(depth, 1), _MOST_THREADS), "deepspeed-aio")
 
     def submit(self, writing: bool, tensor: torch.Tensor, file: File, offset: int) -> Request:
-        """`tensor` is contiguous and on the host."""
-        memory = tensor.detach().view(-1).view(torch.uint8).numpy().data
+        memory = bytes_of(tensor)
         direct = not any(number % ALIGNMENT for number in (tensor.data_ptr(), offset, len(memory)))
         return Request(
             [

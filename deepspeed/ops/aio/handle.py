@@ -8,7 +8,7 @@ import torch
 
 from deepspeed.comm.streams import streams_for
 
-from .files import ALIGNMENT, File, Queue, Request
+from .files import ALIGNMENT, File, Queue, Request, bytes_of
 
 Path = str | os.PathLike
 
@@ -122,7 +122,7 @@ class _Operation:
         if self._validate:
             stored = bytearray(self._host.nbytes)
             self._file.move(False, memoryview(stored), self._offset, direct=False)
-            if stored != self._host.view(-1).view(torch.uint8).numpy().data:
+            if stored != bytes_of(self._host):
                 raise OSError(f"{self._file.name} differs from the buffer")
         if not self._writing and self._host is not self._buffer:
             self._buffer.copy_(self._host)

@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.activation_checkpointing.offload import inputs_on_host
 from deepspeed.runtime.activation_checkpointing.rng import MODEL_PARALLEL_STREAM, CudaRNGStatesTracker
 from deepspeed.utils.logging import warn_once
 
@@ -77,10 +78,7 @@ def non_reentrant_checkpoint(function: Callable[..., Any], /, *args: Any, **kwar
     """Like `checkpoint`, but the result is passed on as it is."""
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    storage: Any = contextlib.nullcontext()
-    if _settings.in_cpu:  # The checkpoint's own hooks cover the call itself, so these see only its inputs.
-        storage = torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host)
-    with storage:
+    with inputs_on_host() if _settings.in_cpu else contextlib.nullcontext():
         call = _RepeatableCall(function, len(args), tuple(kwargs))
         return torch.utils.checkpoint.checkpoint(call, *args, *kwargs.values(), use_reentrant=False)
 
@@ -106,24 +104,6 @@ class _RepeatableCall:
             return self._function(*args, **kwargs)
         finally:  # torch ends a recomputation early by raising.
             _tracker.set_states(present)
-
-
-def _on_device(tensor: torch.Tensor) -> bool:
-    return tensor.device.type != "cpu"
-
-
-def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
-    # Only activations are freed by the move; masks and weights live on. Other strides could pick other kernels.
-    movable = _on_device(tensor) and tensor.grad_fn is not None and tensor.layout is torch.strided
-    if not movable or torch.empty_like(tensor, device="meta").stride() != tensor.stride():
-        return tensor, None
-    host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-    return host.copy_(tensor.detach()), tensor.device
-
-
-def _from_host(saved: tuple[torch.Tensor, torch.device | None]) -> torch.Tensor:
-    tensor, device = saved
-    return tensor if device is None else tensor.to(device, non_blocking=True)
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:

@@ -11,7 +11,7 @@ from deepspeed.comm.transport import as_bytes
 
 from .layout import ALIGNMENT, Layout, round_up
 from .offload import Offload
-from .slot import Slot
+from .slot import Slot, own_storage
 from .swap import Staged
 
 if TYPE_CHECKING:
@@ -136,12 +136,6 @@ class Flat:
         pending.wait()
         views = [buffer.narrow(0, slot.offset - first, slot.numel).view(slot.shape) for slot in slots]
         return views if self.lone else [view.clone() for view in views]
-
-
-def own_storage(view: torch.Tensor) -> torch.Tensor:
-    """The same memory under a storage of its own, so that saving one weight does not save its neighbours."""
-    standard = view.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(view)) if standard and view.numel() else view
 
 
 def fingerprint(values: torch.Tensor) -> torch.Tensor:

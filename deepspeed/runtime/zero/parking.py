@@ -14,9 +14,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.streams import Lane
 from deepspeed.utils.torch_internals import get_data, plain_tensor_ops, set_data
 
-from .flat import own_storage
 from .offload_config import OffloadStateTypeEnum as Kind
-from .slot import slot_of
+from .slot import own_storage, slot_of
 
 if TYPE_CHECKING:
     from .model import ShardedModel

@@ -56,6 +56,8 @@ class Updater:
         model.refresh()
         for group in groups:
             group["params"][:] = map(self._enrol, group["params"])
+        # The optimizer's order may differ between ranks, and collectives follow this one.
+        self._chunks = {flat: self._chunks[flat] for flat in model.flats if flat in self._chunks}
         self._enrolled = (shape, len(model.reducer.buckets))
 
     def _enrol(self, param: torch.Tensor) -> torch.Tensor:
@@ -167,13 +169,13 @@ class Updater:
     def global_norm(self, grads: dict[Slot, torch.Tensor]) -> float:
         """Collective, and the step's one wait for the device."""
         transport, offload, mpu = self.model.schedule.transport, self.model.optimizer_offload, self._mpu
-        if transport.streams.apart and (offload or self.model.config.zero_config.offload_param):
+        if self._streams.apart and (offload or self.model.config.zero_config.offload_param):
             total = self._squares_with_offload(grads)
             if mpu is None:
                 return math.sqrt(total)
             squares = torch.full((1,), total, dtype=torch.float64, device=transport.device)
         else:
-            self._streams.finish()
+            self._streams.epoch += 1  # No copy needs a wait, but what was read ahead will be stale.
             squares = self._squares(grads, transport.device)
             if self.model.stage and transport.size > 1:
                 transport.all_reduce(squares).wait()
@@ -228,7 +230,7 @@ class Updater:
                 for chunk in filter(in_slabs.__contains__, parts.values()):
                     slabs.update(chunk)
                     chunk.join()
-                self.model.publish([flat])
+                flat.publish().wait()
 
     def _report(self, grads: dict[Slot, torch.Tensor]) -> None:
         """Name the parameters at fault. Overflows are routine under a dynamic scale, so they are not warnings."""

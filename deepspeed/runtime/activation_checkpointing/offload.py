@@ -1,0 +1,78 @@
+"""Keeps the inputs of checkpointed calls on the host.
+
+An input leaves while its own call runs, and comes back while the call after it is recomputed. So the device holds
+two at most, and the host never waits.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+
+from deepspeed.comm.streams import Lane, Pending, streams_for
+
+
+class _Away:
+    _latest: ClassVar["weakref.ref[_Away] | None"] = None
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy, self._streams = Pending(), streams_for(tensor.device)
+        self._host = self._streams.passing(tensor)
+        self._back: torch.Tensor | None = None
+        self._original: torch.Tensor | None = tensor
+        self._version, self._intact = tensor._version, True
+        self._copy = self._streams.copy(Lane.TO_HOST, self._host, tensor.detach())
+        self._earlier, _Away._latest = _Away._latest, weakref.ref(self)
+
+    def leave(self) -> None:
+        if self._original is not None:
+            self._copy.wait()
+            self._intact, self._original = self._original._version == self._version, None
+
+    def _fetch(self) -> None:
+        self.leave()
+        if self._back is None:
+            self._back = torch.empty_like(self._host, device=self._streams.device)
+            self._copy = self._streams.copy(Lane.TO_DEVICE, self._back, self._host)
+
+    def take(self) -> torch.Tensor:
+        self._fetch()
+        if not self._intact:
+            raise RuntimeError("an input of a checkpointed call was modified by an inplace operation during the call")
+        if earlier := self._earlier and self._earlier():
+            earlier._fetch()
+        self._copy.wait()
+        tensor, self._back = self._back, None
+        assert tensor is not None
+        return tensor
+
+    def __del__(self) -> None:
+        self._copy.wait()  # A prefetch that nothing used must not land in memory that has been handed on.
+
+
+def _is_movable(tensor: torch.Tensor) -> bool:
+    """Only activations are freed by the move; masks and weights live on. Other strides could pick other kernels."""
+    if tensor.grad_fn is None or tensor.layout is not torch.strided or not streams_for(tensor.device).apart:
+        return False
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+
+
+@contextlib.contextmanager
+def inputs_on_host() -> Iterator[None]:
+    """Around a checkpoint. Its own hooks cover the call itself, so these see only its inputs."""
+    leaving: list[_Away] = []
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor | _Away:
+        if not _is_movable(tensor):
+            return tensor
+        leaving.append(_Away(tensor))
+        return leaving[-1]
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda s: s.take() if isinstance(s, _Away) else s):
+            yield
+    finally:
+        while leaving:
+            leaving.pop().leave()

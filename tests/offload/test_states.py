@@ -1,0 +1,77 @@
+"""`offload_states` and `reload_states`."""
+
+import pytest
+import torch
+from offload.kit import ON_GPU, PLACES, WIDTH, Job, Plain, batch, on
+from ranks import run_ranks
+
+from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as Kind
+
+BF16 = torch.bfloat16
+
+
+def park_everywhere(folder):
+    jobs = [Job(0), Job(0, dtype=BF16), Job(1, optimizer="torch adam"), Job(2, "cpu", ratio=0.5, dtype=BF16)]
+    for job in [*jobs, Job(3, dtype=BF16), Job(3, "none", "cpu", dtype=BF16)]:
+        engine = job.engine(folder)
+        engine.offload_states()
+        engine.reload_states()
+        job.train(engine, [0])
+        engine.offload_states(pin_memory=False, non_blocking=True)
+        engine.empty_partition_cache()
+        engine.save_checkpoint(folder, "parked")
+        job.train(engine, [5])  # Without a reload.
+        engine.offload_states()
+        engine.load_checkpoint(folder, "parked")
+        engine.reload_states(non_blocking=True)
+        for micro in range(job.accumulation):  # In the middle of a window.
+            engine.backward(engine(batch(1, micro, torch.distributed.get_rank(), job.dtype), 1))
+            engine.offload_states([Kind.lp_grads, "hp_params", Kind.contiguous_grad_buffer], OffloadDeviceEnum.cpu)
+            engine.step()
+        Plain(job).train(range(3)).check(job.train(engine, [2]))
+
+
+@pytest.mark.parametrize("place, world", PLACES)
+def test_parking_changes_no_result(place, world, tmp_path):
+    run_ranks(on, place, park_everywhere, tmp_path, world=world)
+
+
+def on_device(engine):
+    """Bytes of each kind. The stand-in for a GPU knows which memory is the host's."""
+    streams, updater = engine.sharding.schedule.transport.streams, engine.updater
+    held = {
+        Kind.optim_states: [state["exp_avg"] for state in updater.optimizer.state.values()],
+        Kind.hp_params: list(updater.masters.values()),
+        Kind.lp_params: [slot.shard for slot in engine.sharding.names],
+        Kind.lp_grads: [bucket.total for bucket in engine.sharding.reducer.buckets if bucket.total is not None],
+    }
+    there = (lambda t: t.is_cuda) if ON_GPU else (lambda t: t.untyped_storage() not in streams._cuda.host_memory)
+    return {kind: sum(t.nbytes for t in tensors if there(t)) for kind, tensors in held.items()}
+
+
+def move_each_kind(folder):
+    for stage in (2, 3):
+        job = Job(stage, dtype=BF16)
+        engine = job.train(job.engine(folder), [0, 1])
+        engine.backward(engine(batch(2, 0, 0, BF16), 1))
+        before, allocated = on_device(engine), torch.cuda.memory_allocated() if ON_GPU else 0
+        assert min(before.values()) > WIDTH**2
+        for kind in before:
+            engine.optimizer.offload_states(include=[kind])
+            assert on_device(engine) == {**before, kind: 0}
+            assert not ON_GPU or torch.cuda.memory_allocated() <= allocated - before[kind], kind
+            engine.reload_states()
+            assert on_device(engine) == before
+
+    with pytest.raises(ValueError, match="'weights'.*lp_params"):
+        engine.offload_states(["weights"])
+    with pytest.raises(ValueError, match="nvme"):
+        engine.offload_states(device=OffloadDeviceEnum.nvme)
+    engine.offload_states(device=OffloadDeviceEnum.none)
+    assert on_device(engine) == before
+
+
+@pytest.mark.parametrize("place, world", PLACES[-1:])
+def test_each_kind_leaves_the_device_and_returns(place, world, tmp_path):
+    run_ranks(on, place, move_each_kind, tmp_path, world=world)
