@@ -6,3 +6,7 @@ node        what a starter runs there: it starts its share of the Job's ranks
 guard       the forked half of a runner or node process; it outlives a SIGKILL of the other half to clean up
 supervisor  the guard's loop: watch the children, and stop them all when one fails
 """
+
+from deepspeed._lazy import lazy_names
+
+__getattr__, __dir__ = lazy_names(__name__, {})

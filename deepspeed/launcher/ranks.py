@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from .child import Child
 from .errors import LaunchError
-from .hardware import DEVICE_MASK, device_mask, share_cores, thread_count
+from .hardware import DEVICE_MASK, device_mask, gpu_count, share_cores, thread_count
 from .job import Job
 
 
@@ -38,6 +38,8 @@ def plan_ranks(job: Job, node_rank: int, env: Mapping[str, str], only: int | Non
     }
     if (mask := device_mask(node, env)) is not None:
         shared[DEVICE_MASK] = mask
+    elif len(job.nodes) == 1 and gpu_count(env):  # Too few GPUs. NCCL refuses two ranks on one, so they use gloo.
+        shared.setdefault("DS_SHARED_GPUS", "1")
     shares = share_cores(len(ranks), job.core_list) if job.bind_cores else None
     children = []
     for local_rank, rank in enumerate(ranks):

@@ -29,7 +29,6 @@ from deepspeed.runtime.config_utils import (
     hint,
     idle,
     lower,
-    mute,
     refused,
     works,
 )
@@ -94,9 +93,9 @@ class ParsedConfig(Section):
     aio: sections.AioConfig = hint(sections.AioConfig)
     timers: sections.TimersConfig = hint(sections.TimersConfig)
 
-    wall_clock_breakdown: bool = mute(False, "Timings of forward, backward and step.")
-    memory_breakdown: bool = mute(False, "Memory use during a step.")
-    dump_state: bool = mute(False, "The engine's settings at start-up.")
+    wall_clock_breakdown: bool = works(False, "After each update, print the time in forward, backward and step.")
+    memory_breakdown: bool = works(False, "After each update, print the memory in use after each of those.")
+    dump_state: bool = works(False, "At start-up, print the value of every key that has an effect.")
 
     managed_gradient_accumulation: bool = refused(
         True, "Updating on every `step()`; call `set_gradient_accumulation_boundary` instead."

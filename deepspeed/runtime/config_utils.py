@@ -115,14 +115,20 @@ class Section(BaseModel):
             if inner := cls.subsection(name):
                 yield from inner.sections((*path, name))
 
-    def switched_on(self, status: Status, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-        """Dotted name, value and description of each key of that status that is on, here or below."""
+    def settings(self, status: Status, prefix: str = "") -> Iterator[tuple[str, Any, FieldInfo]]:
+        """Dotted name, value and field of each key of that status, here or below."""
         for name, field in type(self).model_fields.items():
-            value, key = getattr(self, name), key_of(field)
+            value = getattr(self, name)
             if isinstance(value, Section):
-                yield from value.switched_on(status, f"{prefix}{name}.")
-            elif key.status is status and (key.on(value) if key.on else value != field.default):
-                yield prefix + name, value, field.description or ""
+                yield from value.settings(status, f"{prefix}{name}.")
+            elif key_of(field).status is status:
+                yield prefix + name, value, field
+
+    def switched_on(self, status: Status) -> Iterator[tuple[str, Any, str]]:
+        """Dotted name, value and description of each key of that status that is on."""
+        for name, value, field in self.settings(status):
+            if on(value) if (on := key_of(field).on) else value != field.default:
+                yield name, value, field.description or ""
 
 
 def unquoted(value: Any) -> Any:

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
+
 from .config import DeepSpeedConfig
 from .fp16.loss_scaler import autocast_dtype
+from .reports import Reports
 from .zero.model import ShardedModel
 from .zero.update import Updater
 
@@ -17,6 +20,7 @@ def _setting(path: str) -> Callable[["Queries"], Any]:
 
 class Queries:
     _config: DeepSpeedConfig
+    _reports: Reports
     sharding: ShardedModel
     updater: Updater | None
 
@@ -27,6 +31,8 @@ class Queries:
     steps_per_print = _setting("steps_per_print")
     wall_clock_breakdown = _setting("wall_clock_breakdown")
     memory_breakdown = _setting("memory_breakdown")
+    dump_state = _setting("dump_state")
+    gradient_predivide_factor = _setting("gradient_predivide_factor")
     dataloader_drop_last = _setting("dataloader_drop_last")
     fp16_enabled = _setting("fp16.enabled")
     fp16_auto_cast = _setting("fp16.auto_cast")
@@ -53,6 +59,19 @@ class Queries:
     zero_overlap_comm = _setting("zero_config.overlap_comm")
     zero_contiguous_gradients = _setting("zero_config.contiguous_gradients")
     zero_reduce_scatter = _setting("zero_config.reduce_scatter")
+    zero_allgather_partitions = _setting("zero_config.allgather_partitions")
+    zero_round_robin_gradients = _setting("zero_config.round_robin_gradients")
+    zero_hpz_partition_size = _setting("zero_config.zero_hpz_partition_size")
+    zero_quantized_weights = _setting("zero_config.zero_quantized_weights")
+    zero_quantized_gradients = _setting("zero_config.zero_quantized_gradients")
+    autotp_size = _setting("tensor_parallel.autotp_size")
+    flops_profiler_enabled = _setting("flops_profiler.enabled")
+
+    def data_efficiency_enabled(self) -> bool:
+        """A config that switches it on is refused."""
+        return False
+
+    curriculum_learning_enabled = random_ltd_enabled = data_efficiency_enabled
 
     def zero_optimization_partition_gradients(self) -> bool:
         return self.sharding.stage >= 2
@@ -65,6 +84,9 @@ class Queries:
 
     def torch_autocast_dtype(self) -> Any:
         return autocast_dtype(self._config)
+
+    def initial_dynamic_scale(self) -> float:
+        return 2**self._config.fp16.initial_scale_power
 
     def dynamic_loss_scale(self) -> bool:
         return self.sharding.window.scaler.dynamic
@@ -103,6 +125,18 @@ class Queries:
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` will update."""
         return self.sharding.window.at_boundary()
+
+    def get_wall_clock_timers(self) -> dict[str, float]:
+        """Milliseconds in "fwd", "bwd" and "step" during the last update, if `wall_clock_breakdown` is on."""
+        return self._reports.last_times
+
+    @property
+    def timers(self) -> SynchronizedWallClockTimer:
+        return self._reports.timers
+
+    @property
+    def tput_timer(self) -> ThroughputTimer:
+        return self._reports.throughput
 
     @property
     def micro_steps(self) -> int:

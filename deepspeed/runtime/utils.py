@@ -1,14 +1,18 @@
-"""Gradient norms across model-parallel ranks."""
+"""Helpers that clients import from this path: gradient norms across model-parallel ranks, and memory."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.slot import slot_of
+from deepspeed.utils.logging import print_dist
+from deepspeed.utils.timer import SynchronizedWallClockTimer
 
 
 def counts_in_norm(param: torch.Tensor, mpu: Any) -> bool:
@@ -36,3 +40,18 @@ def clip_grad_norm_(
         norm = total if largest else total ** (1 / norm_type)
     torch.nn.utils.clip_grads_with_norm_(params, max_norm, norm)
     return norm
+
+
+def see_memory_usage(message: str, force: bool = False) -> None:
+    """With `force`, print the device's and the host's memory on rank 0, and start a new peak."""
+    if force:
+        host = psutil.virtual_memory()
+        used = f"host: {(host.total - host.available) / 2**20:.0f} of {host.total / 2**20:.0f}"
+        print_dist(f"{message}: {SynchronizedWallClockTimer.memory_usage()} | {used}", [0])
+        get_accelerator().reset_peak_memory_stats()
+
+
+def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None) -> Any:
+    """Move the tensors in nested containers, or else what `criterion_func` picks."""
+    wanted = criterion_func or torch.is_tensor
+    return tree_map(lambda leaf: leaf.to(device) if wanted(leaf) else leaf, item, is_leaf=wanted)

@@ -137,9 +137,11 @@ def test_hidden_gpus_stay_hidden(lab):
     assert "CUDA_VISIBLE_DEVICES=2" in lab.run("--include", "localhost:0", "script.py", status=1).last_line
     assert "2 ranks with only" in lab.run("--num_gpus", 2, "script.py").output
     assert lab.column("CUDA_VISIBLE_DEVICES") == ["2", "2"]
+    assert lab.column("DS_SHARED_GPUS") == ["1", "1"]
     lab.env["CUDA_VISIBLE_DEVICES"] = ""
     lab.run("--num_gpus", 2, "script.py")
     assert lab.column("CUDA_VISIBLE_DEVICES") == ["", ""]
+    assert lab.column("DS_SHARED_GPUS") == [None, None]
 
 
 def test_mask_limits_a_hostfile(lab):

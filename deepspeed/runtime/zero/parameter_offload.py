@@ -4,12 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from .partitioned_param_coordinator import PartitionedParameterCoordinator
+
 if TYPE_CHECKING:
     from .stage3 import Stage3Model
 
 
 class DeepSpeedZeRoOffload:
     """Also what a stage-3 engine with no optimizer returns in place of one."""
+
+    param_coordinator = PartitionedParameterCoordinator()
 
     def __init__(self, model: "Stage3Model") -> None:
         self._model, self.module = model, model.module

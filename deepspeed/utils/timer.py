@@ -1,0 +1,140 @@
+"""Stopwatches for the phases of a step, and a count of samples per second."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from deepspeed.accelerator import get_accelerator
+
+from .logging import print_dist
+
+FORWARD_GLOBAL_TIMER, FORWARD_MICRO_TIMER = "fwd", "fwd_microstep"
+BACKWARD_GLOBAL_TIMER, BACKWARD_MICRO_TIMER = "bwd", "bwd_microstep"
+BACKWARD_INNER_GLOBAL_TIMER, BACKWARD_INNER_MICRO_TIMER = "bwd_inner", "bwd_inner_microstep"
+BACKWARD_REDUCE_GLOBAL_TIMER, BACKWARD_REDUCE_MICRO_TIMER = "bwd_allreduce", "bwd_allreduce_microstep"
+STEP_GLOBAL_TIMER, STEP_MICRO_TIMER = "step", "step_microstep"
+
+
+class SynchronizedWallClockTimer:
+    """Named stopwatches that read milliseconds. Each waits for the device when it starts and stops."""
+
+    class Timer:
+        def __init__(self, name: str) -> None:
+            self.name_ = name
+            self.reset()
+
+        def reset(self) -> None:
+            self.started_ = False
+            self._start = self._latest = self._total = 0.0
+            self._intervals = 0
+
+        def start(self) -> None:
+            if self.started_:
+                raise RuntimeError(f"timer {self.name_!r} is already running")
+            self.started_, self._start = True, _milliseconds()
+
+        def stop(self, reset: bool = False, record: bool = False) -> None:
+            """`reset` forgets the earlier intervals. Every interval is recorded, whatever `record` says."""
+            if not self.started_:
+                raise RuntimeError(f"timer {self.name_!r} is not running")
+            latest = _milliseconds() - self._start
+            if reset:
+                self.reset()
+            self.started_, self._latest = False, latest
+            self._total, self._intervals = self._total + latest, self._intervals + 1
+
+        def elapsed(self, reset: bool = True) -> float:
+            """The latest interval."""
+            return self._read(reset)[0]
+
+        def elapsed_total(self, reset: bool = True) -> float:
+            """All intervals since the last reset."""
+            return self._read(reset)[1]
+
+        def mean(self) -> float:
+            return self._total / max(self._intervals, 1)
+
+        def _read(self, reset: bool) -> tuple[float, float]:
+            if running := self.started_:
+                self.stop()
+            figures = self._latest, self._total
+            if reset:
+                self.reset()
+            if running:
+                self.start()
+            return figures
+
+    def __init__(self) -> None:
+        self.timers: dict[str, SynchronizedWallClockTimer.Timer] = {}
+
+    def __call__(self, name: str) -> "SynchronizedWallClockTimer.Timer":
+        if name not in self.timers:
+            self.timers[name] = self.Timer(name)
+        return self.timers[name]
+
+    def get_timers(self) -> "dict[str, SynchronizedWallClockTimer.Timer]":
+        return self.timers
+
+    @staticmethod
+    def memory_usage() -> str:
+        device = get_accelerator()
+        figures = {"in use": device.memory_allocated(), "peak": device.max_memory_allocated()}
+        figures["reserved"] = device.memory_reserved()
+        return "memory (MiB) | " + " | ".join(f"{name}: {size / 2**20:.0f}" for name, size in figures.items())
+
+    def log(
+        self,
+        names: Iterable[str],
+        normalizer: float = 1.0,
+        reset: bool = True,
+        memory_breakdown: bool = False,
+        ranks: Sequence[int] | None = None,
+    ) -> None:
+        """Print the totals, on rank 0 unless `ranks` says otherwise."""
+        parts = [f"{name}: {self(name).elapsed_total(reset) / normalizer:.2f}" for name in names if name in self.timers]
+        print_dist(
+            " | ".join(["time (ms)", *parts, *([self.memory_usage()] if memory_breakdown else [])]), ranks or [0]
+        )
+
+    def get_mean(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> dict[str, float]:
+        means = {name: self(name).mean() / normalizer for name in names if name in self.timers}
+        for name in means if reset else ():
+            self(name).reset()
+        return means
+
+
+def _milliseconds() -> float:
+    get_accelerator().synchronize()
+    return 1000 * time.perf_counter()
+
+
+class ThroughputTimer:
+    """Samples per second over all ranks, from each micro-batch's forward to the end of its `step()`.
+
+    It never waits for the device: an update does that once in any case. The first updates are a warm-up.
+    """
+
+    def __init__(self, batch_size: int, start_step: int = 2) -> None:
+        self.batch_size, self.start_step = batch_size, start_step
+        self.epoch_count = self.global_step_count = 0
+        self._start: float | None = None
+        self._seconds, self._window_seconds, self._samples = 0.0, 0.0, 0
+
+    def update_epoch_count(self) -> None:
+        self.epoch_count += 1
+
+    def start(self) -> None:
+        if self._start is None:
+            self._start = time.perf_counter()
+
+    def stop(self, global_step: bool = False) -> None:
+        if self._start is not None:
+            self._window_seconds, self._start = self._window_seconds + time.perf_counter() - self._start, None
+        if global_step:
+            self.global_step_count += 1
+            if self.global_step_count > self.start_step and self._window_seconds:
+                self._seconds, self._samples = self._seconds + self._window_seconds, self._samples + self.batch_size
+            self._window_seconds = 0.0
+
+    def avg_samples_per_sec(self) -> float:
+        """Zero until the warm-up is over."""
+        return self._samples / self._seconds if self._samples else 0.0

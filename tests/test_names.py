@@ -1,0 +1,200 @@
+"""The public names: each is reached from a bare `import deepspeed`, and by importing its module."""
+
+import importlib.metadata
+import importlib.util
+import operator
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+from torch import nn
+
+import deepspeed
+from deepspeed._absent import ABSENT
+
+_SAFE = [
+    f"safe_{verb}_{part}_{thing}"
+    for verb in ("get", "set")
+    for part in ("full", "local")
+    for thing in ("fp32_param", "grad", "optimizer_state")
+]
+PUBLIC = {
+    "": """DeepSpeedConfig DeepSpeedConfigError DeepSpeedDataLoader DeepSpeedEngine OnDevice __version__
+        add_config_arguments get_accelerator init_distributed initialize log_dist logger version""",
+    "accelerator": "get_accelerator is_current_accelerator_supported",
+    "accelerator.abstract_accelerator": "DeepSpeedAccelerator",
+    "accelerator.real_accelerator": "get_accelerator",
+    "checkpoint.ds_to_universal": "main",
+    "checkpoint.utils": "clone_tensors_for_torch_save get_model_ckpt_name_for_rank",
+    "checkpointing": "checkpoint configure get_cuda_rng_tracker is_configured model_parallel_cuda_manual_seed reset",
+    "comm": "all_gather all_reduce barrier destroy_process_group get_rank get_world_size init_distributed",
+    "compression.helper": "recursive_getattr recursive_setattr",
+    "git_version_info": "accelerator_name installed_ops torch_info version",
+    "launcher.runner": "DEEPSPEED_ENVIRONMENT_NAME EXPORT_ENVS main",
+    "ops": "__compatible_ops__",
+    "ops.adagrad": "DeepSpeedCPUAdagrad",
+    "ops.adam": "DeepSpeedCPUAdam FusedAdam",
+    "ops.lion": "DeepSpeedCPULion FusedLion",
+    "ops.op_builder": "CPUAdamBuilder FusedAdamBuilder",
+    "ops.op_builder.builder": "OpBuilder.is_rocm_pytorch",
+    "runtime.activation_checkpointing.checkpointing": "checkpoint",
+    "runtime.base_optimizer": "DeepSpeedOptimizer",
+    "runtime.bf16_optimizer": "BF16_Optimizer",
+    "runtime.config": "ADAM_OPTIMIZER DeepSpeedConfig",
+    "runtime.dataloader": "RepeatingLoader",
+    "runtime.engine": "DeepSpeedEngine autocast_if_enabled",
+    "runtime.fp16.fused_optimizer": "FP16_Optimizer",
+    "runtime.fp16.unfused_optimizer": "FP16_UnfusedOptimizer",
+    "runtime.lr_schedules": "LRRangeTest OneCycle VALID_LR_SCHEDULES WarmupCosineLR WarmupDecayLR WarmupLR",
+    "runtime.utils": "clip_grad_norm_ move_to_device see_memory_usage",
+    "runtime.zero": "GatheredParameters ZeroParamStatus unwrap_model_for_generation",
+    "runtime.zero.config": """DeepSpeedZeroConfig DeepSpeedZeroOffloadOptimizerConfig DeepSpeedZeroOffloadParamConfig
+        ZeroStageEnum""",
+    "runtime.zero.offload_config": "OffloadDeviceEnum.cpu OffloadStateTypeEnum.optim_states",
+    "runtime.zero.parameter_offload": "DeepSpeedZeRoOffload._register_deepspeed_module",
+    "runtime.zero.partition_parameters": """ZeroParamStatus.INFLIGHT _orig_torch_arange get_accelerator
+        zero_wrapper_for_fp_tensor_constructor""",
+    "runtime.zero.partitioned_param_coordinator": "PartitionedParameterCoordinator._invalidate_trace",
+    "runtime.zero.stage3": "DeepSpeedZeroOptimizer_Stage3.check_overflow",
+    "runtime.zero.stage_1_and_2": "DeepSpeedZeroOptimizer.check_overflow",
+    "runtime.zero.tiling": "TiledLinear TiledLinearReturnBias",
+    "runtime.zero.utils": "ZeRORuntimeException",
+    "utils": f"""RepeatingLoader get_z3_leaf_modules groups logger safe_update_full_grad_vectorized
+        set_log_level_from_string set_z3_leaf_modules set_z3_leaf_modules_by_name set_z3_leaf_modules_by_suffix
+        unset_z3_leaf_modules z3_leaf_module {" ".join(_SAFE)}""",
+    "utils.logging": "logger print_dist",
+    "utils.timer": "SynchronizedWallClockTimer.Timer ThroughputTimer",
+    "utils.torch": "required_torch_version",
+    "utils.zero_to_fp32": """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
+        get_model_state_file get_optim_files load_state_dict_from_zero_checkpoint""",
+    "zero": "GatheredParameters Init TiledLinear gather_rows load_pretrained register_external_parameter",
+}
+MISSING = [(feature, path, names.split()) for feature, part in ABSENT.items() for path, names in part.items()]
+
+
+def test_attribute_chains_resolve_after_a_bare_import():
+    program = "import operator, sys, deepspeed; operator.attrgetter(*sys.argv[1:])(deepspeed)"
+    chains = ["runtime.pipe.engine", "runtime.state_dict_factory", "module_inject.layers", "PipelineEngine"]
+    chains += [f"{path}.{names.split()[0]}".lstrip(".") for path, names in PUBLIC.items() if "universal" not in path]
+    subprocess.run([sys.executable, "-c", program, *sorted(chains, key=lambda chain: -chain.count("."))], check=True)
+
+
+def test_names_can_be_imported():
+    for path, names in PUBLIC.items():
+        module = importlib.import_module(f"deepspeed.{path}".rstrip("."))
+        assert all(operator.attrgetter(name)(module) is not None for name in names.split())
+    assert deepspeed.version == importlib.metadata.version("deepspeed") and deepspeed.version.startswith("0.20.3+")
+    assert not hasattr(deepspeed, "no_such_name") and importlib.util.find_spec("deepspeed.moe.no_such_module") is None
+
+
+@pytest.mark.parametrize("feature, path, names", MISSING, ids=[path for _, path, _ in MISSING])
+def test_absent_features_import_and_refuse_use(feature, path, names):
+    module = importlib.import_module(f"deepspeed.{path}")
+    assert operator.attrgetter(path)(deepspeed) is module
+    for name in names:
+        absent = getattr(module, name)
+        assert not isinstance(nn.Identity(), absent) and pickle.loads(pickle.dumps(absent)) is absent
+        for use in (absent, absent.apply, type("Subclass", (absent, nn.Module), {})):
+            with pytest.raises(NotImplementedError, match=f"{name} belongs to {feature}"):
+                use(1, option=2)
+
+
+def test_getters_give_the_config():
+    def rank():
+        config = {
+            "train_batch_size": 12,
+            "gradient_accumulation_steps": 3,
+            "gradient_clipping": 0.5,
+            "fp16": {"enabled": True, "initial_scale_power": 4},
+            "optimizer": {"type": "AdamW", "params": {"lr": 0.25, "betas": [0.5, 0.75]}},
+            "zero_optimization": {"stage": 2, "reduce_bucket_size": 1e3},
+        }
+        engine, *_ = deepspeed.initialize(model=nn.Linear(2, 2), config=config)
+        getters = vars(deepspeed.runtime.queries.Queries).items()
+        answers = {name: getattr(engine, name)() for name, member in getters if name[0] != "_" and callable(member)}
+        expected = {
+            "get_batch_info": (12, 2, 3),
+            "gradient_clipping": 0.5,
+            "get_lr": [0.25],
+            "get_mom": [(0.5, 0.75)],
+            "optimizer_name": "adamw",
+            "scheduler_name": None,
+            "zero_optimization_stage": 2,
+            "zero_optimization_partition_gradients": True,
+            "zero_optimization_partition_weights": False,
+            "zero_reduce_bucket_size": 1000,
+            "dynamic_loss_scale": True,
+            "initial_dynamic_scale": 16,
+            "get_data_parallel_rank": dist.get_rank(),
+            "get_global_grad_norm": None,
+            "is_gradient_accumulation_boundary": False,
+            "curriculum_learning_enabled": False,
+        }
+        assert {name: answers[name] for name in expected} == expected
+        assert engine.config is config
+        groups = deepspeed.utils.groups
+        assert (groups.get_data_parallel_rank(), groups.get_data_parallel_world_size()) == (dist.get_rank(), 2)
+        assert groups.get_model_parallel_world_size() == groups._get_sequence_parallel_world_size() == 1
+
+    run_ranks(rank)
+
+
+def test_the_accelerator():
+    def rank():
+        device = deepspeed.get_accelerator()
+        device.set_device(device.current_device())
+        assert device.is_available() and device.device_count() >= 1
+        assert device.device_name(str(device.current_device())) == device.current_device_name()
+        kinds = {"BFloat16": torch.bfloat16, "Byte": torch.uint8, "Double": torch.double, "Float": torch.float}
+        for name, dtype in (kinds | {"Half": torch.half, "Int": torch.int, "Long": torch.long}).items():
+            made = getattr(device, f"{name}Tensor")([1, 2])
+            assert (made.dtype, made.tolist(), device.on_accelerator(made)) == (dtype, [1, 2], True)
+
+        def draw():
+            return torch.rand(3, device=device.current_device_name()).tolist()
+
+        device.manual_seed(1)
+        state, first = device.get_rng_state(), draw()
+        generator = device.default_generator(device.current_device())
+        for rewind in (
+            lambda: device.manual_seed_all(1),
+            lambda: device.set_rng_state(state),
+            lambda: generator.set_state(state),
+        ):
+            with device.device(device.current_device()):
+                device.lazy_call(rewind)
+            assert draw() == first
+
+        device.reset_peak_memory_stats()
+        before = device.memory_allocated()
+        block = torch.ones(64 << 20, dtype=torch.uint8, device=device.current_device_name())
+        device.synchronize()
+        assert device.memory_reserved() >= device.memory_allocated() - (1 << 20) >= before + (60 << 20)
+        del block
+        device.empty_cache()
+        assert min(device.max_memory_allocated(), device.max_memory_reserved()) >= device.memory_allocated() + (
+            60 << 20
+        )
+        assert device.get_op_builder("CPUAdamBuilder") is deepspeed.ops.op_builder.CPUAdamBuilder
+        assert device.communication_backend_name() == ("gloo" if device.device_name() == "cpu" else "nccl")
+
+    run_ranks(rank, world=1)
+
+
+def test_small_helpers():
+    model, layer = nn.Sequential(nn.Sequential(nn.Identity())), nn.Tanh()
+    deepspeed.compression.helper.recursive_setattr(model, "0.0", layer)
+    assert deepspeed.compression.helper.recursive_getattr(model, "0.0") is model[0][0] is layer
+    moved = deepspeed.runtime.utils.move_to_device({"rows": [torch.ones(1)], "name": "a"}, "meta")
+    assert moved["rows"][0].is_meta and moved["name"] == "a"
+    with deepspeed.OnDevice(torch.bfloat16, "meta"):
+        weight = nn.Linear(2, 2).weight
+    assert weight.is_meta and weight.dtype == torch.bfloat16 and torch.ones(1).dtype == torch.float32
+    required = deepspeed.utils.torch.required_torch_version
+    assert required(min_version=2.6) and not required(min_version="2.0", max_version="2.5")
+    repeating = deepspeed.utils.RepeatingLoader([1, 2])
+    assert [next(repeating) for _ in range(5)] == [1, 2, 1, 2, 1]
