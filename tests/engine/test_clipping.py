@@ -1,0 +1,93 @@
+"""The global norm, clipping, and steps that are skipped because a gradient is not finite."""
+
+import math
+
+import pytest
+import torch
+from oracle import STAGES, Recipe, config_for, in_each_mode, logged, loss_of, one_pass, sgd
+
+import deepspeed
+
+pytestmark = pytest.mark.usefixtures("transport")
+
+
+def steep(net, backward, turn):
+    backward(50 * loss_of(net(turn.x)))
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_the_norm_is_that_of_the_whole_batch_before_clipping(world):
+    def check(mode):
+        for clip in (0.0, 0.1, 1000.0):
+            recipe = Recipe(clip=clip, gas=2)
+            engine, plain = recipe.engine(mode), recipe.plain().train()
+            assert engine.get_global_grad_norm() is None
+            norms = [float(recipe.train(engine, [step]).get_global_grad_norm()) for step in range(3)]
+            assert norms == pytest.approx(plain.norms, rel=1e-5)
+            assert min(norms) > 0.1
+            recipe.compare(engine, plain)
+
+    in_each_mode(check, STAGES, world)
+
+
+def test_the_norm_does_not_carry_the_loss_scale():
+    def check(mode):
+        recipe = Recipe(clip=0.1, dtype=torch.float16)
+        engine, plain = recipe.train(recipe.engine(mode)), recipe.plain().train()
+        assert engine.get_global_grad_norm() == pytest.approx(plain.norms[-1], rel=5e-3)
+        recipe.compare(engine, plain)
+
+    in_each_mode(check, STAGES)
+
+
+def test_clipping_is_at_one_unless_the_config_says_otherwise():
+    def check(mode):
+        recipe, config = Recipe(micro=steep, clip=1.0), config_for(mode)
+        del config["gradient_clipping"]
+        module, plain = recipe.model(), recipe.plain().train()
+        engine = deepspeed.initialize(model=module, optimizer=sgd(module.parameters()), config=config)[0]
+        assert min(plain.norms) > 1
+        recipe.compare(recipe.train(engine), plain)
+
+    in_each_mode(check, STAGES)
+
+
+def test_parameters_that_the_optimizer_lacks_do_not_count_in_the_norm():
+    Recipe(trained=lambda module: list(module[4].parameters()), clip=0.1).check_all(STAGES)
+
+
+def test_a_gradient_whose_square_overflows_fp32_is_clipped_and_not_skipped():
+    def check(mode):
+        recipe = Recipe(clip=0.1)
+        huge = recipe.but(micro=lambda net, backward, turn: backward(1e25 * loss_of(net(turn.x))))
+        recipe.compare(huge.train(recipe.engine(mode)))
+
+    in_each_mode(check, STAGES)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_is_named(dtype):
+    def check(mode):
+        for value in (math.nan, math.inf):
+            recipe = Recipe(dtype=dtype, gas=2)
+            halving = lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 100)
+            engine = recipe.train(recipe.engine(mode, lr_scheduler=halving), [0])
+
+            def spoil(grad, value=value, rank=engine.global_rank):
+                grad = grad.clone()
+                grad[0, 0] = value if rank == 1 else grad[0, 0]
+                return grad
+
+            with engine.module[2].weight.register_hook(spoil):
+                one_pass(engine, engine.backward, recipe.turn(engine, 1, 0))
+            engine.step()
+            one_pass(engine, engine.backward, recipe.turn(engine, 1, 1))
+            with logged() as messages:
+                engine.step()
+            assert (engine.global_steps, engine.skipped_steps, engine.was_step_applied()) == (2, 1, False)
+            assert engine.lr_scheduler.last_epoch == 1
+            if engine.global_rank == 0:
+                assert "2.weight" in messages[0] and "bias" not in messages[0]
+            recipe.compare(recipe.train(engine, [2]), recipe.plain().train([0, 2]))
+
+    in_each_mode(check, STAGES)

@@ -1,0 +1,180 @@
+"""The engine's manners as a module, what `initialize` accepts, its data loader, and its errors."""
+
+import argparse
+import inspect
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import STAGES, Net, Recipe, assert_same, config_for, in_each_mode, linear, loss_of, mlp, sgd
+from ranks import run_ranks
+from torch import nn
+
+import deepspeed
+from deepspeed.runtime.config import DeepSpeedConfigError
+
+
+def test_train_and_eval_return_the_engine_and_reach_the_model():
+    def check(mode):
+        engine = Recipe().engine(mode)
+        assert isinstance(engine, nn.Module)
+        assert engine.eval() is engine and not engine.module[0].training and not engine.training
+        assert engine.train() is engine and engine.module[0].training
+        assert engine.train(False) is engine and not engine.module.training
+        assert "Linear" in repr(engine)
+
+    in_each_mode(check, ["0", "3"])
+
+
+def test_unknown_attributes_are_the_models_but_config_is_the_clients_dict():
+    def check(mode):
+        module, config = Net(None, layer=linear(), config="the model's", flavour="plum"), config_for(mode)
+        engine = deepspeed.initialize(model=module, config=config)[0]
+        assert engine.module is module and engine.layer is module.layer and engine.flavour == "plum"
+        assert engine.config is config
+        assert not hasattr(engine, "colour")
+
+    in_each_mode(check, ["0", "3"])
+
+
+def test_parameters_keep_their_identity_and_attributes():
+    def check(mode):
+        module = mlp()
+        params = list(module.parameters())
+        params[0].foreign = "kept"
+        engine = Recipe().train(Recipe().engine(mode, module))
+        assert all(a is b and isinstance(a, nn.Parameter) for a, b in zip(params, engine.parameters(), strict=True))
+        assert params[0].foreign == "kept"
+        assert hasattr(params[0], "ds_id") == mode.startswith("3")
+
+    in_each_mode(check)
+
+
+def test_every_rank_starts_from_the_first_ranks_weights(transport):
+    def check(mode):
+        def build():
+            module = mlp()
+            module[2].requires_grad_(False)
+            return module
+
+        recipe = Recipe(build)
+        recipe.compare(recipe.train(recipe.engine(mode, build() if dist.get_rank() else recipe.model())))
+
+    in_each_mode(check, world=3)
+
+
+def test_the_engine_draws_no_random_numbers():
+    def check(mode):
+        module = Recipe().model()
+        state = torch.get_rng_state()
+        Recipe().train(Recipe().engine(mode, module))
+        assert_same(torch.get_rng_state(), state)
+
+    in_each_mode(check, STAGES)
+
+
+def test_global_steps_can_be_written():
+    def check(mode):
+        engine = Recipe().engine(mode)
+        engine.global_steps = 40
+        assert Recipe(steps=2).train(engine).global_steps == 42
+
+    in_each_mode(check, ["1"], world=1)
+
+
+def test_a_compiled_model_trains():
+    def check(mode):
+        engine = Recipe().engine(mode)
+        engine.compile(backend="aot_eager")
+        Recipe().compare(Recipe().train(engine))
+
+    in_each_mode(check, ["2", "3 tight"])
+
+
+def test_clients_find_exclude_frozen_parameters_in_the_signatures():
+    for name in ("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict"):
+        assert "exclude_frozen_parameters" in inspect.signature(getattr(deepspeed.DeepSpeedEngine, name)).parameters
+
+
+def test_the_config_may_come_in_any_of_its_ways(tmp_path):
+    path, config = tmp_path / "config.json", config_for("2")
+    path.write_text(json.dumps(config))
+    parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+    ways = [
+        {"config": str(path)},
+        {"config": path, "args": argparse.Namespace(device_rank=None)},
+        {"config_params": config, "args": {"unrelated": 1}},
+        {"args": parser.parse_args(["--deepspeed", "--deepspeed_config", str(path)])},
+    ]
+    stages = lambda: [deepspeed.initialize(model=mlp(), **way)[0].zero_optimization_stage() for way in ways]
+    assert run_ranks(stages, world=1) == [[2] * 4]
+
+
+def test_a_config_as_clients_send_it_trains():
+    dirty = {"steps_per_print": float("inf"), "zero_optimization.reduce_bucket_size": 1, "train_batch_size": "auto"}
+    zero = {
+        "reduce_bucket_size": 5e8,
+        "sub_group_size": 0,
+        "stage3_module_granularity_threshold": "auto",
+        "offload_param": {"device": "none", "nvme_path": None},
+    }
+    Recipe(config=dirty, zero=zero).check_all(["1", "3"])
+
+
+def test_initialize_names_what_is_wrong():
+    def main():
+        config = config_for("1")
+        engine = deepspeed.initialize(model=mlp(), config=config)[0]
+        twice = mlp()
+        optimizer = sgd(twice.parameters())
+        optimizer.param_groups[0]["params"].append(twice[0].bias)
+        for error, words, arguments in [
+            (TypeError, "torch.nn.Module", {"model": mlp, "config": config}),
+            (TypeError, "already an engine", {"model": engine, "config": config}),
+            (DeepSpeedConfigError, "no config", {"model": mlp()}),
+            (DeepSpeedConfigError, "only one", {"model": mlp(), "config": config, "config_params": config_for("2")}),
+            (NotImplementedError, "mesh_param", {"model": mlp(), "config": config, "mesh_param": (1, 1)}),
+            (ValueError, "0.weight has no values", {"model": mlp().to("meta"), "config": config}),
+            (ValueError, "weight has no values", {"model": nn.LazyLinear(3), "config": config}),
+            (ValueError, "0.bias .* more than once", {"model": twice, "optimizer": optimizer, "config": config}),
+        ]:
+            with pytest.raises(error, match=words):
+                deepspeed.initialize(**arguments)
+
+    run_ranks(main, world=1)
+
+
+def test_casting_the_model_after_initialize_is_an_error_that_names_a_parameter():
+    def check(mode):
+        engine = Recipe().engine(mode)
+        with pytest.raises(RuntimeError, match=r"\d\.(weight|bias) .* after initialize"):
+            engine.module.double()
+            engine.backward(loss_of(engine(Recipe().turn(engine, 0).x.double())))
+            engine.step()
+
+    in_each_mode(check, STAGES)
+
+
+def epochs(loader, count):
+    return [[item for batch in loader for item in batch.tolist()] for _ in range(count)]
+
+
+def test_the_loader_shares_out_the_data_and_shuffles_each_epoch():
+    def main():
+        _, _, loader, _ = deepspeed.initialize(model=mlp(), training_data=list(range(20)), config=config_for("0"))
+        assert [len(batch) for batch in loader] == [4, 4, 2] and len(loader) == 3
+        return epochs(loader, 2)
+
+    first, second = run_ranks(main)
+    assert all(sorted(mine + yours) == list(range(20)) for mine, yours in zip(first, second, strict=True))
+    assert first[0] != first[1]
+
+
+def test_the_loader_takes_a_collate_function_drops_the_last_batch_and_keeps_order_for_evaluation():
+    def main():
+        config, collate = config_for("0", dataloader_drop_last=True), lambda items: -torch.tensor(items)
+        engine = deepspeed.initialize(model=mlp(), collate_fn=collate, config=config)[0]
+        return epochs(engine.deepspeed_io(list(range(10)), route="eval"), 1)[0]
+
+    assert run_ranks(main) == [[0, -2, -4, -6], [-1, -3, -5, -7]]
