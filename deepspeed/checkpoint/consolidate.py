@@ -39,6 +39,8 @@ def save_16bit_model(
         if team.rank == 0:
             logger.warning("save_16bit_model wrote nothing: stage3_gather_16bit_weights_on_model_save is false")
         return False
+    if len(team.parts) > 1 and team.rank == 0:
+        logger.warning("save_16bit_model writes only the tensors of the first model-parallel rank")
     content, path = _consolidate(engine, team.rank == 0, exclude_frozen_parameters), Path(save_dir, save_filename)
 
     def write() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.values import is_dense
 from deepspeed.runtime.zero.parameter import Placeholder
@@ -71,13 +72,18 @@ class Inventory:
 
     def unlisted(self, trained: Iterable[Slot], names: Mapping[Slot, str]) -> list[LiveParameter]:
         """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form."""
-        listed = {parameter.slot for parameter in self.parameters}
-        return [LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot not in listed]
+        known = {parameter.slot for parameter in self.parameters}
+        return [LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot not in known]
 
     def frozen_keys(self) -> set[str]:
         frozen = {key for each in self.parameters if not each.param.requires_grad for key in each.keys}
         quantized = {key: value for key, value in self.extra.items() if isinstance(value, torch.nn.Parameter)}
         return frozen | {key for key, param in quantized.items() if not param.requires_grad}
+
+    def check_writable(self) -> None:
+        """The end of a gather would store the gathered values over what was loaded."""
+        if lent := [each.name for each in self.parameters if each.slot and each.slot.loan and each.slot.loan.pins]:
+            raise CheckpointError(f"Load outside GatheredParameters, which now holds {listed(lent, 4)}")
 
     def misshapen(self, sources: Mapping[str, StoredTensor]) -> list[str]:
         shapes = {key: parameter.shape for parameter in self.parameters for key in parameter.keys}

@@ -95,6 +95,7 @@ def _agree_on_manifest(team: Team, folder: Path) -> bytes | None:
 class _Load:
     def __init__(self, engine: "DeepSpeedEngine") -> None:
         self.engine, self.inventory = engine, Inventory(engine.module)
+        self.inventory.check_writable()
         self.masters = engine.updater.masters if engine.updater else {}
         self.parameters = self.inventory.parameters + self.inventory.unlisted(self.masters, engine.sharding.names)
         self.sources: dict[LiveParameter, StoredTensor] = {}
@@ -137,7 +138,11 @@ class _Load:
     def _check_names(self, tensors: dict[str, StoredTensor], strict: bool) -> None:
         saved, live = dict.fromkeys(self.state.keys), self.inventory.entries
         absent = [key for key in live if key not in saved]
-        problems = {"Wrong shape": self.inventory.misshapen(tensors)}
+        keys = [key for each in self.inventory.parameters for key in each.keys]
+        problems = {
+            "Wrong shape": self.inventory.misshapen(tensors),
+            "Not saved as plain tensors": [key for key in keys if key in saved and key not in tensors],
+        }
         if strict:
             problems |= {"Missing keys": absent, "Unexpected keys": [key for key in saved if key not in live]}
         lines = [f"{kind}: {listed(names)}." for kind, names in problems.items() if names]

@@ -10,7 +10,6 @@ from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import LiveParameter
 from deepspeed.checkpoint.snapshot import owners_of_masters
 from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState
-from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.utils.logging import warn_once
 
 # These choose an implementation, and the saved choice may not exist on this device.
@@ -127,13 +126,12 @@ class OptimizerLoad:
         if "step" in state and not self.same_class:
             state["step"] = int(state["step"])  # Those classes that want a tensor make one in `__setstate__`.
         for key, tensor in entry.elementwise.items():
-            state[key] = self._room(old.get(key), tensor, master)
+            state[key] = self._room(master, key, tensor.dtype, old.get(key))
             tensor.read_into(state[key], start)
         return state
 
-    def _room(self, old: Any, source: StoredTensor, master: torch.Tensor) -> torch.Tensor:
+    def _room(self, master: torch.Tensor, key: str, dtype: torch.dtype, old: Any) -> torch.Tensor:
         if isinstance(old, torch.Tensor) and old.shape == master.shape:
             return old
-        dtype = master.dtype if source.dtype.is_floating_point and not self.same_class else source.dtype
-        with torch.inference_mode(False):
-            return torch.empty(master.shape, dtype=dtype, device=master.device)
+        adapts = dtype.is_floating_point and not self.same_class
+        return self.updater.empty_state(master, key, master.dtype if adapts else dtype)

@@ -5,12 +5,15 @@ Upstream runs this file too, so it uses only what both packages offer.
 
 import contextlib
 import logging
+import re
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import deepspeed
+from deepspeed import initialize  # Loaded here, so that not every forked rank has to.
 
 ROWS = 12  # In the whole batch, which one to four ranks share evenly.
 STEPS = 4
@@ -70,7 +73,7 @@ def make_engine(stage, dtype="fp32", seed=0, model=Net, optimizer=adamw, mpu=Non
     torch.manual_seed(seed)
     net = model()
     inner = optimizer(net) if optimizer else None
-    return deepspeed.initialize(
+    return initialize(
         model=net,
         optimizer=inner,
         lr_scheduler=schedule(inner) if inner else None,
@@ -113,8 +116,8 @@ def assert_same(got, want):
 
 
 def assert_near(got, want, dtype="fp32"):
-    tolerance = 1e-5 if dtype == "fp32" else 1.5e-2
-    torch.testing.assert_close(dict(got), dict(want), rtol=0, atol=tolerance, check_dtype=False)
+    rtol, atol = (0, 1e-5) if dtype == "fp32" else (2**-7, 1e-2)
+    torch.testing.assert_close(dict(got), dict(want), rtol=rtol, atol=atol, check_dtype=False)
 
 
 @contextlib.contextmanager
@@ -124,6 +127,19 @@ def warnings():
     deepspeed.utils.logger.addHandler(handler)
     yield texts
     deepspeed.utils.logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def peak_growth():
+    """Afterwards the list holds how many bytes the resident memory rose by, at its peak. Linux only."""
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    growth, before = [], status("VmRSS")
+    yield growth
+    growth.append(status("VmHWM") - before)
 
 
 def everything(engine):

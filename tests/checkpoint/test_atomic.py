@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from checkpoint import kit
 from ranks import free_port, run_ranks
 
+import deepspeed
 from deepspeed.checkpoint import CheckpointError
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime", "fsync"}
@@ -123,6 +125,71 @@ def test_a_full_disk_at_every_file_operation_of_either_rank(tmp_path, tag):
         return failures
 
     assert run_ranks(body)[0] > 20
+
+
+@pytest.mark.parametrize("options", [{}, ASYNC], ids=["blocking", "asynchronous"])
+def test_one_ranks_write_stops_part_way(tmp_path, options):
+    def body():
+        engine = kit.train(kit.make_engine(3, **options), 1)
+        engine.save_checkpoint(tmp_path, "tag")
+        deepspeed.checkpoint.wait_for_saves()
+        files, expected = listing(tmp_path), kit.everything(engine)
+        kit.train(engine, 2)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        if dist.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1500, 1500))
+        with pytest.raises(OSError, match=r"File too large \(on rank 1\).*rank00001"):
+            engine.save_checkpoint(tmp_path, "tag")
+            deepspeed.checkpoint.wait_for_saves()
+        engine.load_checkpoint(tmp_path)
+        kit.assert_same(kit.everything(engine), expected)
+        assert listing(tmp_path) == files
+
+    run_ranks(body)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_power_cut_finds_every_file_synced_before_it_is_named(tmp_path):
+    def body():
+        engine, synced, unsynced_folders, real_fsync = kit.make_engine(2), set(), set(), os.fsync
+
+        def fsync(descriptor):
+            real_fsync(descriptor)
+            synced.add(path := os.readlink(f"/proc/self/fd/{descriptor}"))
+            unsynced_folders.discard(path)
+
+        def check(event, arguments):
+            if event == "os.rename":
+                source, target = map(Path, arguments[:2])
+                assert {str(path) for path in (source, *source.glob("*"))} <= synced
+                assert target.name not in ("manifest.json", "zero_to_fp32.py") or not unsynced_folders
+                unsynced_folders.add(str(target.parent))
+
+        os.fsync = fsync
+        sys.addaudithook(check)
+        for _ in range(2):
+            engine.save_checkpoint(tmp_path.resolve(), "tag")
+            assert synced and not unsynced_folders
+
+    run_ranks(body, world=1)
+
+
+def test_a_load_writes_nothing_and_a_save_that_cannot_write_says_why(tmp_path):
+    def body():
+        engine = kit.make_engine(3)
+        engine.save_checkpoint(tmp_path, "tag")
+
+        def read_only(event, arguments):
+            writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if (writes or event in EVENTS - {"open"}) and str(tmp_path) in str(arguments[0]):
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS), arguments[0])
+
+        sys.addaudithook(read_only)
+        with pytest.raises(OSError, match="Read-only file system"):
+            engine.save_checkpoint(tmp_path, "tag")
+        assert engine.load_checkpoint(tmp_path)[0]
+
+    run_ranks(body)
 
 
 def test_a_real_kill_between_the_renames_of_an_overwrite(tmp_path):
@@ -260,10 +327,13 @@ dist.destroy_process_group()
 
 def test_exit_waits_for_asynchronous_saves_and_reports_a_failure(tmp_path):
     tests = Path(__file__).parents[1]
-    world = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-    env = {**os.environ, **world, "MASTER_PORT": str(free_port()), "PYTHONPATH": f"{tests}:{tests.parent}"}
-    done = subprocess.run([sys.executable, "-c", EXITING, tmp_path], env=env, capture_output=True, text=True)
-    assert done.returncode == 1 and "last checkpoint was not saved: [Errno 27] File too large" in done.stderr
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = {**os.environ, **world, "PYTHONPATH": f"{tests}:{tests.parent}"}
+    command = [sys.executable, "-c", EXITING, tmp_path]
+    ranks = [subprocess.Popen(command, env={**env, "RANK": r, "LOCAL_RANK": r}, stderr=subprocess.PIPE) for r in "01"]
+    for rank in ranks:
+        assert b"last checkpoint was not saved: [Errno 27] File too large" in rank.communicate()[1]
+        assert rank.returncode == 1
     assert sorted(os.listdir(tmp_path)) == ["good", "latest", "zero_to_fp32.py"]
 
 

@@ -68,6 +68,30 @@ def test_precision_offload_and_optimizer_class_may_change(tmp_path):
     run_ranks(body)
 
 
+def test_checkpoints_move_between_every_kind_of_offload(tmp_path):
+    nvme = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
+    kinds = [
+        (2, {"offload_optimizer": nvme}),
+        (3, {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}),
+        (3, {"offload_optimizer": nvme, "offload_param": nvme}),
+        (0, {}),
+        (3, {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}),
+        (1, {"offload_optimizer": nvme}),
+    ]
+
+    def body():
+        for optimizer in kit.adamw, lambda net: kit.adamw(net, DeepSpeedCPUAdam):
+            for step, (stage, zero) in enumerate(kinds):
+                engine = kit.make_engine(stage, seed=step, optimizer=optimizer, zero=zero)
+                if step:
+                    engine.load_checkpoint(tmp_path)
+                kit.train(engine, step + 1).save_checkpoint(tmp_path)
+            kit.assert_near(kit.weights(engine), kit.oracle(len(kinds)))
+
+    (tmp_path / "swap").mkdir()
+    run_ranks(body)
+
+
 OPTIMIZERS = {
     "sgd": lambda net: torch.optim.SGD(net.parameters(), 0.1, momentum=0.9),
     "adagrad": lambda net: torch.optim.Adagrad(net.parameters(), 0.1, lr_decay=0.3, initial_accumulator_value=0.1),
@@ -80,9 +104,13 @@ OPTIMIZERS = {
 def test_other_optimizers_with_frozen_parameters_in_their_groups(tmp_path, name):
     optimizer = OPTIMIZERS[name]
     run_ranks(lambda: bool(save(tmp_path, 2, optimizer=optimizer)), world=3)
-    for stage in 0, 3:
-        result = run_ranks(lambda s=stage: kit.weights(kit.train(load(tmp_path, s, optimizer=optimizer), kit.STEPS)))
-        kit.assert_near(result[0], kit.oracle(optimizer=optimizer))
+
+    def resume():
+        for stage in 0, 3:
+            engine = kit.train(load(tmp_path, stage, optimizer=optimizer), kit.STEPS)
+            kit.assert_near(kit.weights(engine), kit.oracle(optimizer=optimizer))
+
+    run_ranks(resume)
 
 
 def test_state_that_is_not_elementwise_resumes_at_stage_0(tmp_path):

@@ -62,7 +62,7 @@ class Flats:
         return [OrderedDict((name, torch.Size(self.master(name).shape)) for name in names) for _, names in self.members]
 
     def alignment_paddings(self) -> list[list[int]]:
-        return [[self._gap(name) for name in names] for _, names in self.members]
+        return [self._gaps(names) for _, names in self.members]
 
     def end_paddings(self, rank: int) -> list[int]:
         lengths = [(self._spans(names, rank)[1], self._joined_length(names)) for _, names in self.members]
@@ -152,12 +152,13 @@ class Flats:
             size += -(-self.master(name).numel // self.world)
         return runs
 
-    def _gap(self, name: str) -> int:
-        elements = _ALIGNMENT_BYTES // self.parameters[name].dtype.itemsize
-        return -self.master(name).numel % elements if self.aligned else 0
+    def _gaps(self, names: list[str]) -> list[int]:
+        """The padding after each parameter."""
+        multiples = [_ALIGNMENT_BYTES // self.parameters[name].dtype.itemsize if self.aligned else 1 for name in names]
+        return [0 if n == names[-1] else -self.master(n).numel % m for n, m in zip(names, multiples, strict=True)]
 
     def _joined_length(self, names: list[str]) -> int:
-        return sum(self.master(name).numel + self._gap(name) for name in names)
+        return sum(self.master(name).numel for name in names) + sum(self._gaps(names))
 
     def _spans(self, names: list[str], rank: int) -> tuple[list[_Span], int]:
         """What lies in a rank's part of a flat parameter, and that part's length."""
@@ -169,9 +170,9 @@ class Flats:
             return spans, offset
         multiple, total = 2 if self.stage else 1, self._joined_length(names)
         length = -(-total // (multiple * self.world)) * multiple
-        for name in names:
+        for name, gap in zip(names, self._gaps(names), strict=True):
             first, last = max(offset, rank * length), min(offset + self.master(name).numel, (rank + 1) * length)
             if first < last:
                 spans.append(_Span(name, first - offset, last - offset, first - rank * length))
-            offset += self.master(name).numel + self._gap(name)
+            offset += self.master(name).numel + gap
         return spans, length

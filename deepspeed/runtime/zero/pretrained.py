@@ -59,6 +59,7 @@ def load_pretrained(
 class _Load:
     def __init__(self, module: torch.nn.Module, path: Path, prefix: str | None, strict: bool) -> None:
         inventory = self.inventory = Inventory(module)
+        inventory.check_writable()
         entries = _renamed(_open(path), inventory, prefix)
         self.tensors = {key: value for key, value in entries.items() if isinstance(value, StoredTensor)}
         tied = {
