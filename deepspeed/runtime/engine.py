@@ -24,6 +24,7 @@ from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import build_scheduler
 from .optimizers import build_optimizer, client_view
 from .queries import Queries
+from .reports import Reports
 from .zero.intercepts import Intercepts, updater_of
 from .zero.model import ShardedModel
 from .zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
@@ -80,7 +81,7 @@ class DeepSpeedEngine(Queries, nn.Module):
             groups._get_model_parallel_world_size(),
         )
         self._config = DeepSpeedConfig(config, mpu, self.dp_world_size)
-        self.config = self._config.raw
+        self.config, self._reports = self._config.raw, Reports(self._config)
         self.device = select_device(getattr(args, "device_rank", None))
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self._step_applied = self.is_compiled = False
@@ -164,7 +165,7 @@ class DeepSpeedEngine(Queries, nn.Module):
                 torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
             )
         try:
-            with autocast_if_enabled(self):
+            with self._reports.phase("fwd"), autocast_if_enabled(self):
                 return self.module(*args, **kwargs)
         except KeyboardInterrupt:
             self.sharding.interrupted()
@@ -178,7 +179,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         if scale_wrt_gas and window.size > 1:
             loss = loss / window.size
         self.sharding.resume()
-        with self.sharding.reducer.driving():
+        with self._reports.phase("bwd"), self.sharding.reducer.driving():
             self._scaled(loss).backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss
 
@@ -197,15 +198,15 @@ class DeepSpeedEngine(Queries, nn.Module):
         window = updater.model.window
         boundary, self._step_applied = window.at_boundary(), False
         if boundary:
-            self._step_applied = updater.step()
+            with self._reports.phase("step"):
+                self._step_applied = updater.step()
             self.global_steps += 1
             self.global_samples += self.train_batch_size()
             self.skipped_steps += not self._step_applied
             if self._step_applied and self.lr_scheduler is not None:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
-            if (every := self.steps_per_print()) and self.global_steps % every == 0:
-                log_dist(f"step {self.global_steps}: lr {self.get_lr()}, {self.skipped_steps} skipped", [0])
         window.advance(boundary)
+        self._reports.end_step(self, boundary)
 
     def _trainer(self, action: str) -> Updater:
         if self.updater is None:

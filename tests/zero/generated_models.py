@@ -9,6 +9,7 @@ import random
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 WIDTH = 6
@@ -169,7 +170,7 @@ LAYERS = {
         *(ByMethod, OddShapes, Boxed, CustomFunction, InitialisedByParent),
     )
 }
-WRAPPERS = ("none", "none", "reentrant", "non-reentrant")
+WRAPPERS = ("none", "none", "reentrant", "non-reentrant", "saved-tensor hooks")
 
 
 class Model(nn.Module):
@@ -189,8 +190,13 @@ class Model(nn.Module):
             def run(x, layer=self.layers[index], seed=branch(route)):  # noqa: B008
                 return layer(x, random.Random(seed)).tanh() + x
 
-            plain = wrapper == "none" or not torch.is_grad_enabled()
-            x = run(x) if plain else checkpoint(run, x, use_reentrant=wrapper == "reentrant")
+            if wrapper == "none" or not torch.is_grad_enabled():
+                x = run(x)
+            elif wrapper == "saved-tensor hooks":  # As in activation offload, which leaves parameters alone.
+                with saved_tensors_hooks(lambda t: t if isinstance(t, nn.Parameter) else t.detach(), lambda t: t):
+                    x = run(x)
+            else:
+                x = checkpoint(run, x, use_reentrant=wrapper == "reentrant")
         for module in self.added:
             x = module(x)
         return (self.heads[route.random() < 0.2](x).float() - 1).square().mean()

@@ -242,7 +242,7 @@ def micro_batch(run, number, rank):
             run.backward(loss())
 
 
-def happen(run, event, rng):
+def happen(run, event, rng, more_events):
     model = run.model
     chosen = rng.sample(floats(model.layers), min(2, len(floats(model.layers))))
     if event == "edit":
@@ -274,13 +274,15 @@ def happen(run, event, rng):
             for rank in run.ranks:
                 for number in range(counts[rank * run.program.ranks_differ]):
                     assert run.net(x, random.Random(number + rank)).isfinite()
+        if more_events and isinstance(run, OnEngine):  # No rank may edit weights that another is still using.
+            run.net.empty_partition_cache()
 
 
 def train(run):
     program, rng = run.program, random.Random(run.program.seed)
     for step, events in enumerate(program.events):
-        for event in events:
-            happen(run, event, rng)
+        for index, event in enumerate(events):
+            happen(run, event, rng, index + 1 < len(events))
         for micro in range(program.accumulation):
             last = micro + 1 == program.accumulation
             run.begin_micro_batch(last)

@@ -24,6 +24,8 @@ from .slot import Slot
 if TYPE_CHECKING:
     from .schedule import Ballot, Schedule
 
+_STILL_RUNNING = "If other ranks were merely still in a forward, wait for them with engine.empty_partition_cache()."
+
 
 class Edit(NamedTuple):
     key: int
@@ -200,7 +202,8 @@ class Loans:
             who = "differently on different ranks" if len(edits) == voters else f"only on rank(s) {sorted(edits)}"
             raise RuntimeError(
                 f"{slot.name} is partitioned by ZeRO-3 and was edited {who}, so the edit cannot be kept. Make it "
-                "inside `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank."
+                "inside `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank. "
+                + _STILL_RUNNING
             )
         self._store(slot, torch.Size(edit.shape), edit.dtype, None if alike else source)
 
@@ -218,7 +221,7 @@ class Loans:
                 raise RuntimeError(
                     f"load_state_dict() or an edit set {slot.name} only on rank(s) {ranks}, each of which keeps just "
                     "its own part under ZeRO. Do it on every rank, or on one rank inside "
-                    "`deepspeed.zero.GatheredParameters(params, modifier_rank=0)`."
+                    f"`deepspeed.zero.GatheredParameters(params, modifier_rank=0)`. {_STILL_RUNNING}"
                 )
 
     def check_none_pinned(self, model: object) -> None:

@@ -185,6 +185,7 @@ class Reducer:
                 f"batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
             )
         self.unread = False
+        self.schedule.residency.sweep(graphs_are_stale=True)
         # Parameters that the optimizer does not have count neither in the norm nor in the overflow check.
         trained = self.model.updater.masters if self.model.updater else {}
         found = ((slot, bucket.gradient(slot)) for bucket in self.buckets for slot in bucket.slots if slot in trained)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from deepspeed.comm.transport import Pending
-from deepspeed.utils.torch_internals import plain_tensor_ops
+from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops
 
 from .flat import Flat
 from .parameter import released_class, watched_class
@@ -50,6 +50,7 @@ class Unit:
         self.touched = False  # `.data` was handed out, and edits through that leave no trace.
         self._pending: list[Pending] = []
         self._bound: list[tuple[Slot, int]] = []  # With each parameter's version at the time.
+        model.schedule.residency.units.add(self)
         for flat in flats:
             flat.unit = self
 
@@ -74,12 +75,12 @@ class Unit:
 
     def unbind(self) -> None:
         """Edits that the model made to its own weights go back to the shards."""
-        bound, self._bound = self._bound, []
+        bound, self._bound, saving = self._bound, [], self.model.schedule.residency.saving
         for slot, version in bound:
             if self.touched or slot.param._version != version:
                 slot.keep(slot.values())
             if slot.loan is None:
-                slot.release(released_class(slot.own_class))
+                slot.release(released_class(slot.own_class), saving and slot.references() > slot.usual_references)
         self.touched = False
 
 
@@ -89,6 +90,8 @@ class Residency:
         self.stale = False  # This rank has written to a shard. The next vote makes all ranks drop what they hold.
         self.running: list[Sequence[Unit]] = []  # A running module's units stay bound even when no longer held.
         self.in_graph: dict[Slot, None] = {}  # Released parameters that keep their values for autograd's sake.
+        self.units: weakref.WeakSet[Unit] = weakref.WeakSet()
+        self.saving = False  # Whether autograd may save anything in this rank's pass.
         self._held: dict[Unit, None] = {}
         self._live = 0
         self._bound: set[Unit] = set()
@@ -144,9 +147,18 @@ class Residency:
         self.drop_all()
         self.stale = True
 
-    def sweep(self) -> None:
+    def count_references(self, saving: bool) -> None:
+        """At the start of a pass. One that starts inside autograd may see references that are about to go."""
+        self.saving, inside = saving, in_backward()
+        for slot in (slot for unit in self.units for flat in unit.flats for slot in flat.slots) if saving else ():
+            if slot not in self.in_graph:
+                slot.usual_references = min(slot.references(), slot.usual_references) if inside else slot.references()
+
+    def sweep(self, graphs_are_stale: bool = False) -> None:
         with plain_tensor_ops():
-            self.in_graph = {slot: None for slot in self.in_graph if not slot.bound and not slot.let_go()}
+            for slot in list(self.in_graph):
+                if slot.bound or slot.let_go(not graphs_are_stale and slot.references() > slot.usual_references):
+                    del self.in_graph[slot]
 
     def _unbind(self, unit: Unit) -> None:
         if any(unit in units for units in self.running):
@@ -214,7 +226,7 @@ class Residency:
         for unit in list(self._held):
             if plan.is_backward or self._live > unit.limits.live or not self._reusable(unit, plan, len(plan.tasks)):
                 self._drop(unit)
-        if plan.is_backward:
+        if not (plan.backward_follows and self._held):
             self.sweep()
 
     def drop_all(self) -> None:

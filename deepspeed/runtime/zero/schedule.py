@@ -112,6 +112,7 @@ class Schedule:
             self.loans.finish()
             self._vote_until_done(Ballot(f"the start of {kind.name}", begins=(owner.key, kind)))
             self._trace = []
+            self.residency.count_references(kind.backward or bool(kind.variant))
         self.depth += 1
 
     def leave(self, failed: bool = False) -> None:

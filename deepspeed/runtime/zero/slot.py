@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,7 @@ class Slot:
         self.partitioned = False  # Stage 3, where clients expect the ds_* attributes.
         self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
         self.version = 0  # Of a resident parameter, when its edits were last noted.
+        self.usual_references = sys.maxsize  # To the parameter, outside passes; unbounded if none can be autograd's.
         self.loan: Loan | None = None
         self.bucket: Bucket | None = None
         self.accumulator: Any = None  # Autograd's node, which has the bucket's hooks. The parameter holds it weakly.
@@ -101,19 +103,25 @@ class Slot:
         if self.partitioned:
             param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
 
-    def release(self, cls: type) -> None:
+    def release(self, cls: type, referenced: bool = False) -> None:
         if self.bound:
             param = self.param
-            if not self.let_go():
+            if not self.let_go(referenced):
                 self.schedule.residency.in_graph[self] = None
             param.__class__ = cls
             param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
             self.bound = False
 
-    def let_go(self) -> bool:
-        """Drop the whole values, unless autograd may have saved the parameter itself, and will read them later."""
+    def references(self) -> int:
+        return sys.getrefcount(self.param)
+
+    def let_go(self, referenced: bool) -> bool:
+        """Drop the whole values, unless autograd may have saved the parameter itself, and will read them later.
+
+        Autograd holds it directly, or through a saved-tensor hook, which shows as a new reference in Python.
+        """
         param = self.param
-        if holders_of(param) > (self.accumulator is not None):
+        if referenced or holders_of(param) > (self.accumulator is not None):
             values = get_data(param)
             if (values.shape, values.dtype) == (self.shape, self.dtype):
                 return False
