@@ -23,18 +23,28 @@ from deepspeed.ops.norm import sum_of_squares
 Call = Callable[[], object]
 
 
+def _on_cpu(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - start)
+
+
+def _on_gpu(call: Call, calls: int = 3) -> float:
+    """The pace of calls in a row: that of the device, or of the host if that is slower."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()
+    start.record()
+    for _ in range(calls):
+        call()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / calls
+
+
 def milliseconds(call: Call, device: torch.device) -> float:
-    """The median of 7 timings, after 2 to warm up. On a GPU each is of 5 calls, as the host may run ahead."""
-    wait, calls = (torch.cuda.synchronize, 5) if device.type == "cuda" else (lambda: None, 1)
-    timings = []
-    for _ in range(9):
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        wait()
-        timings.append((time.perf_counter() - start) / calls)
-    return 1000 * statistics.median(timings[2:])
+    """The median of 7 timings, after 2 to warm up."""
+    timings = [(_on_gpu if device.type == "cuda" else _on_cpu)(call) for _ in range(9)]
+    return statistics.median(timings[2:])
 
 
 class Workload:

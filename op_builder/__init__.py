@@ -3,6 +3,9 @@
 setup.py imports this folder too, so it imports nothing from deepspeed, and torch only when a library is looked up.
 """
 
+import importlib
+from typing import Any
+
 from .builder import OpBuilder
 from .cpu import CPUAdagradBuilder, CPUAdamBuilder, CPULionBuilder
 from .cuda import FusedAdamBuilder, FusedLionBuilder
@@ -23,3 +26,9 @@ __all__ = [
     "FusedLionBuilder",
     "OpBuilder",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "AsyncIOBuilder":  # It has nothing to build, so it lives with its op.
+        return importlib.import_module("deepspeed.ops.aio").AsyncIOBuilder
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -35,15 +35,22 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 /* `settings` holds the gradients' factor, then the rule. `factor_on_device`, if not NULL, replaces that factor. */
-#define DS_OPTIMIZER(name, STATES)                                                                             \
-    extern "C" const char *ds_##name(const ds_tensor *table, int64_t count, int device, cudaStream_t stream,   \
-                                     const float *settings, const float *factor_on_device)                     \
-    {                                                                                                          \
-        ds_##name##_rule rule;                                                                                 \
-        memcpy(&rule, settings + 1, sizeof rule);                                                              \
-        return for_each_batch<COLUMNS, STEP_ITEMS>(table, count, device, [&](const batch<COLUMNS> &b) {        \
-            step<ds_##name##_rule, STATES><<<b.tiles, THREADS, 0, stream>>>(b, rule, *settings, factor_on_device); \
-        });                                                                                                    \
+template <typename Rule, int STATES>
+static const char *launch(const ds_tensor *table, int64_t count, int device, cudaStream_t stream, const float *settings,
+                          const float *factor_on_device)
+{
+    Rule rule;
+    memcpy(&rule, settings + 1, sizeof rule);
+    return for_each_batch<COLUMNS, STEP_ITEMS>(table, count, device, [&](const batch<COLUMNS> &b) {
+        step<Rule, STATES><<<b.tiles, THREADS, 0, stream>>>(b, rule, *settings, factor_on_device);
+    });
+}
+
+#define DS_OPTIMIZER(name, STATES)                                                                           \
+    extern "C" const char *ds_##name(const ds_tensor *table, int64_t count, int device, cudaStream_t stream, \
+                                     const float *settings, const float *factor_on_device)                   \
+    {                                                                                                        \
+        return launch<ds_##name##_rule, STATES>(table, count, device, stream, settings, factor_on_device);   \
     }
 
 DS_OPTIMIZER(adam, 2)

@@ -149,11 +149,15 @@ def test_torchs_threads_are_shared_and_a_fork_after_them_does_not_hang(kernels):
     subprocess.run([sys.executable, "-c", THREADS], cwd=root, env={**os.environ, "OMP_NUM_THREADS": "3"}, check=True)
 
 
-def test_git_version_info():
+def _check_git_version_info():
     from deepspeed import _version, git_version_info
 
     assert git_version_info.version == _version.__version__
-    assert git_version_info.installed_ops.keys() == deepspeed.ops.__compatible_ops__.keys()
+    assert {*git_version_info.installed_ops, "async_io"} == deepspeed.ops.__compatible_ops__.keys()
     assert torch.__version__.startswith(git_version_info.torch_info["version"] + ".")
     assert git_version_info.accelerator_name == os.environ["DS_ACCELERATOR"]
     assert OpBuilder.is_rocm_pytorch() is (torch.version.hip is not None)
+
+
+def test_git_version_info():
+    run_ranks(_check_git_version_info, world=1, start=False)  # It may start CUDA.
