@@ -4,13 +4,17 @@ BENCH_ARGS ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
 
-.PHONY: demo test lint peer bench
+.PHONY: demo test test-gpu lint peer bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
 
 test: .venv/.installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest $(PYTEST_ARGS)
+
+# On the GPUs in CUDA_VISIBLE_DEVICES. Each test gets a process of its own, since CUDA does not survive a fork.
+test-gpu: .venv/.installed
+	DS_ACCELERATOR=cuda $(MAKE) test PYTEST_ARGS="--forked $(PYTEST_ARGS)"
 
 lint: .venv/.installed
 	.venv/bin/ruff check

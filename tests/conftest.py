@@ -5,6 +5,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+if os.environ["DS_ACCELERATOR"] == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Where it sees a GPU, any backward() starts CUDA.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import pytest

@@ -33,6 +33,14 @@ def _preload():
     gc.freeze()
 
 
+def _backend_for_a_shared_gpu(rank):
+    """NCCL refuses two ranks on one GPU of one host. With TEST_SHARED_NCCL=1 they pose as hosts, over loopback."""
+    if os.environ.get("TEST_SHARED_NCCL") != "1":
+        return "gloo"
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return "nccl"
+
+
 def _rank_main(function, args, rank, world, port, pipe, start, timeout):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
@@ -42,7 +50,7 @@ def _rank_main(function, args, rank, world, port, pipe, start, timeout):
             backend = "gloo"
             if os.environ["DS_ACCELERATOR"] == "cuda":
                 torch.cuda.set_device(rank % torch.cuda.device_count())
-                backend = "nccl" if world <= torch.cuda.device_count() else "gloo"
+                backend = "nccl" if world <= torch.cuda.device_count() else _backend_for_a_shared_gpu(rank)
             dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
         outcome = pickle.dumps((True, function(*args)))
     except BaseException:

@@ -27,4 +27,6 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
         return Transport(group, device)
     willing = choice == "auto" and sys.platform == "linux" and hasattr(os, "memfd_create")
     mesh = Mesh.connect(host) if all(host.exchange(willing)) and host.size <= _MOST_SHARING_RANKS else None
-    return SharedMemoryTransport(group, mesh) if mesh else DirectTransport(group, device)
+    if mesh and all(host.exchange((shared := SharedMemoryTransport(group, mesh)).usable)):
+        return shared
+    return DirectTransport(group, device)

@@ -41,6 +41,10 @@ class SharedMemoryTransport(DirectTransport):
         self.pool = Pool(self._allocate)
         self._stage = self._allocate(_STAGE_BYTES)  # Memory that is not shared passes through here, piece by piece.
 
+    @property
+    def usable(self) -> bool:
+        return self._stage.data_ptr() in self._own
+
     def unanimous(self, digest: int) -> bool:
         message = struct.pack("q", digest)
         return all(theirs == message for theirs, _ in self._mesh.swap(message).values())
@@ -128,9 +132,15 @@ class SharedMemoryTransport(DirectTransport):
         return like.new_empty(0).set_(self._mapped[peer, number], offset, like.shape, (stride, 1)[: like.dim()])
 
     def _allocate(self, nbytes: int) -> torch.UntypedStorage:
-        file = os.memfd_create("deepspeed")
-        os.ftruncate(file, nbytes)
-        storage = _map(file)
+        file = None
+        try:
+            file = os.memfd_create("deepspeed")
+            os.ftruncate(file, nbytes)
+            storage = _map(file)
+        except OSError:  # A limit on the size or number of files. Private memory is slower, but will do.
+            if file is not None:
+                os.close(file)
+            return torch.UntypedStorage(nbytes, device="cpu")
         self._own[storage.data_ptr()] = _Segment(next(self._numbers), file)
         weakref.finalize(storage, _forget, self._own, self._freed, storage.data_ptr())
         return storage

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["da
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_subclass: Any = torch.Tensor._make_subclass
+_Cast = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
 _use_count = torch._C.TensorBase._use_count
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
@@ -31,6 +33,12 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 def holders_of(tensor: torch.Tensor) -> int:
     """References to this very tensor from outside Python: its views, its gradient accumulator, autograd's saves."""
     return _use_count(tensor) - 1
+
+
+def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The trainable leaf of which this tensor is a cast, if it is one."""
+    node = tensor.grad_fn
+    return getattr(node.next_functions[0][0], "variable", None) if type(node) is _Cast else None  # type: ignore[union-attr]
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -51,7 +59,9 @@ def in_backward() -> bool:
 
 
 def in_module_call() -> bool:
-    return any(frame.f_code is torch.nn.Module._call_impl.__code__ for frame, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_code is torch.nn.Module._call_impl.__code__ for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:

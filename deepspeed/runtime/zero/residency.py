@@ -82,6 +82,8 @@ class Unit:
             if slot.loan is None:
                 slot.release(released_class(slot.own_class), saving and slot.references() > slot.usual_references)
         self.touched = False
+        if not self.model.stays_gathered:
+            torch.clear_autocast_cache()  # It would keep a 16-bit copy of every weight until the forward ends.
 
 
 class Residency:
@@ -157,7 +159,8 @@ class Residency:
     def sweep(self, graphs_are_stale: bool = False) -> None:
         with plain_tensor_ops():
             for slot in list(self.in_graph):
-                if slot.bound or slot.let_go(not graphs_are_stale and slot.references() > slot.usual_references):
+                referenced = not graphs_are_stale and slot.references() > slot.usual_references
+                if not referenced if slot.bound else slot.let_go(referenced):
                     del self.in_graph[slot]
 
     def _unbind(self, unit: Unit) -> None:

@@ -23,6 +23,7 @@ class _Token(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int  # From the parameter's first element.
+    cast: torch.dtype | None = None  # The view is of a copy in this dtype, such as autocast makes.
 
 
 class _SavedParameter(torch.Tensor):
@@ -63,19 +64,34 @@ def _token(tensor: torch.Tensor, param: Any) -> _Token | None:
     return None
 
 
+def _cast_token(tensor: torch.Tensor, copy: torch.Tensor, param: Any) -> _Token | None:
+    slot = param._ds_slot
+    if copy._version or copy.stride() != slot.strides or copy.device != slot.schedule.device:
+        return None
+    return _Token(slot, tensor.shape, tensor.stride(), tensor.storage_offset(), copy.dtype)
+
+
 def _pack(outer: Callable[[torch.Tensor], Any] | None, tensor: torch.Tensor) -> Any:
     base = tensor._base
     param = tensor if base is None else base
     if isinstance(param, (Watched, Released)) and (token := _token(tensor, param)):
         return token
+    if isinstance(source := internals.cast_from(param), (Watched, Released)) and tensor.dtype == param.dtype:
+        return _cast_token(tensor, param, source) or _keep(outer, tensor)
+    return _keep(outer, tensor)
+
+
+def _keep(outer: Callable[[torch.Tensor], Any] | None, tensor: torch.Tensor) -> Any:
     # Detached, or an output would hold its own graph alive. Hooks switch off torch's version check, hence the copy.
     return (outer(tensor),) if outer else (tensor.detach(), tensor._version)
 
 
 def _unpack(outer: Callable[[Any], torch.Tensor] | None, packed: Any) -> torch.Tensor:
     if type(packed) is _Token:
-        values, slot = _read(*packed), packed.slot
-        whole = (packed.shape, packed.strides) == (slot.shape, slot.strides)
+        slot, shape, strides, offset, cast = packed
+        if cast:
+            return _read(slot, slot.shape, slot.strides, 0).to(cast, copy=True).as_strided(shape, strides, offset)
+        values, whole = _read(slot, shape, strides, offset), (shape, strides) == (slot.shape, slot.strides)
         return _SavedParameter.of(values, slot.param) if whole and internals.in_custom_backward() else values
     if outer:
         return outer(packed[0])

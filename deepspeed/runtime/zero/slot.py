@@ -105,9 +105,9 @@ class Slot:
 
     def release(self, cls: type, referenced: bool = False) -> None:
         if self.bound:
-            param = self.param
-            if not self.let_go(referenced):
-                self.schedule.residency.in_graph[self] = None
+            param, in_graph = self.param, self.schedule.residency.in_graph
+            if not self.let_go(referenced or self in in_graph):
+                in_graph[self] = None
             param.__class__ = cls
             param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
             self.bound = False
