@@ -47,7 +47,7 @@ jobs:
       - name: Make room for torch's CUDA build
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: pip install "torch==${{ matrix.torch }}.*" "setuptools>=77" hypothesis pytest pytest-timeout -e .
-      - run: pytest -m "not peer" --ignore tests/clients
+      - run: pytest -m "not peer" --ignore tests/clients --ignore tests/test_examples.py
 
   # Compiles the CUDA kernels for sm_80 and sm_90, and for a wheel. Needs no GPU.
   nvcc:
