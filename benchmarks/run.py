@@ -12,6 +12,9 @@ Contenders:
 A step's time runs from one barrier to the next, and the median is shown. Peak memory is the largest over ranks: on
 CPUs the growth of the resident size, set-up included; on GPUs what torch allocates during the steps.
 The exit status is 1 if a contender failed or its losses differ.
+
+Upstream compiles for a minute or two on its first run. If that is interrupted, later runs wait for ever on a file
+named `lock` under ~/.cache/torch_extensions: delete it.
 """
 
 import argparse

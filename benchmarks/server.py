@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import socket
 import statistics
 import subprocess
@@ -151,5 +152,6 @@ def _combine(results: list[Result]) -> Result:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the ranks are ended and cleaned up after.
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         _serve(Path(sys.argv[1]), float(sys.argv[2]))
