@@ -119,11 +119,12 @@ def test_a_forward_sees_an_edit_although_generation_has_kept_the_old_weights_gat
 
 def test_one_ranks_edit_of_a_frozen_weight_reaches_the_others():
     def check(mode):
-        engine = Recipe(lambda: Net(None, frozen=linear().requires_grad_(False), trained=linear())).engine(mode)
-        with GatheredParameters(engine.parameters(), modifier_rank=0):
-            for param in engine.parameters() if dist.get_rank() == 0 else ():
-                param.data.fill_(1)
-        assert all((value == 1).all() for value in whole_weights(engine).values())
+        engine = Recipe(lambda: nn.Sequential(linear(), mlp().requires_grad_(False))).engine(mode)
+        params = list(engine.parameters())
+        with GatheredParameters(params[:: -1 if dist.get_rank() else 1], modifier_rank=0):  # As from a set.
+            for index, param in enumerate(params if dist.get_rank() == 0 else ()):
+                param.data.fill_(index)
+        assert [value.unique().tolist() for value in whole_weights(engine).values()] == [[i] for i in range(8)]
 
     in_each_mode(check, STAGES)
 

@@ -7,6 +7,8 @@ import torch
 from oracle import STAGES, Net, Recipe, assert_same, in_each_mode, linear, loss_of, mlp, one_pass, unwrap, whole_weights
 from torch.utils.checkpoint import checkpoint
 
+from deepspeed.zero import GatheredParameters
+
 pytestmark = pytest.mark.usefixtures("transport")
 
 
@@ -53,6 +55,20 @@ def adversarial_input(net, backward, turn):
     backward(loss_of(net(x.detach() + slope)))
 
 
+def meta_learning(net, backward, turn):
+    params = dict(unwrap(net).named_parameters())
+    grads = torch.autograd.grad(loss_of(net(turn.x)), list(params.values()), create_graph=True)
+    adapted = {name: params[name] - 0.1 * grad for name, grad in zip(params, grads, strict=True)}
+    backward(loss_of(torch.func.functional_call(unwrap(net), adapted, turn.x)))
+
+
+def gathered_in_between(net, backward, turn):
+    loss = loss_of(net(turn.x))
+    with GatheredParameters(net.parameters(), modifier_rank=[None, 0][turn.step % 2]), torch.no_grad():
+        net(turn.x)
+    backward(loss)
+
+
 def whole_model_recomputed(net, backward, turn):
     backward(loss_of(checkpoint(unwrap(net), turn.x.requires_grad_(), use_reentrant=bool(turn.step % 2))))
 
@@ -93,6 +109,8 @@ def assigned_by_hand(net, backward, turn):
         interleaved,
         gradient_penalty,
         adversarial_input,
+        meta_learning,
+        gathered_in_between,
         whole_model_recomputed,
         activations_on_the_host,
         anomaly_detection,
