@@ -103,7 +103,11 @@ def test_without_bias_correction(path):
     ("ours", "theirs"),
     [
         (DeepSpeedCPUAdam, partial(torch.optim.AdamW, betas=(0.6, 0.7), maximize=True)),
-        (partial(DeepSpeedCPUAdam, adamw_mode=False), partial(torch.optim.Adam, decoupled_weight_decay=True)),
+        pytest.param(
+            partial(DeepSpeedCPUAdam, adamw_mode=False),
+            partial(torch.optim.Adam, decoupled_weight_decay=True),
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch's Adam lacks the option"),
+        ),
         (DeepSpeedCPUAdagrad, partial(torch.optim.Adagrad, lr_decay=0.5, initial_accumulator_value=2.0)),
     ],
 )
