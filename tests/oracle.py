@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ MODES = {
 }
 STAGES = ["0", "1", "2", "3 tight"]
 STAGE_3 = ["3", "3 tight", "3 mixed"]
+# The other modes make the same decisions on any transport. comm/test_transports.py trains them all on each.
+_ON_THE_SECOND_TRANSPORT = ("2", "3 tight")
 PRECISIONS = {
     torch.float32: {},
     torch.bfloat16: {"bf16": {"enabled": True}},
@@ -251,6 +254,8 @@ def labelled(label):
 
 def in_each_mode(function, modes=MODES, world=2):
     """Call function(mode) for each mode, all on one set of ranks."""
+    if os.environ.get("DS_TRANSPORT") == "torch":
+        modes = [mode for mode in modes if mode in _ON_THE_SECOND_TRANSPORT] or modes
 
     def main():
         logger.setLevel(logging.WARNING)

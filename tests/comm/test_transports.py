@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import STAGES, Recipe, assert_same, device, noise
+from oracle import MODES, Recipe, assert_same, device, labelled, noise
 from ranks import run_ranks
 
 from deepspeed.comm.host import RanksOutOfStep, host_group
@@ -108,10 +108,14 @@ def test_a_vote_is_unanimous_only_if_no_rank_dissents(transport, world):
     assert run_ranks(main, world=world) == [[False] * world + [True]] * world
 
 
-def test_training_on_the_backends_own_collectives(monkeypatch):
-    monkeypatch.setenv("DS_TRANSPORT", "collectives")
-    Recipe(gas=2, clip=0.1, under_init=True).check_all(world=3)
-    Recipe(dtype=torch.bfloat16, config={"data_types": {"grad_accum_dtype": "fp32"}}, gas=2).check_all(STAGES)
+def test_training_in_every_mode(choice):
+    def main():
+        for mode in MODES:
+            with labelled(mode):
+                Recipe(gas=2, clip=0.1, under_init=True).check(mode)
+                Recipe(dtype=torch.bfloat16, config={"data_types": {"grad_accum_dtype": "fp32"}}, gas=2).check(mode)
+
+    run_ranks(main)
 
 
 @on_cpu
