@@ -25,7 +25,7 @@ from deepspeed import comm
 BATCH, LENGTH, DISCOUNT = 4, 32, 0.8
 CONFIG = {
     "train_micro_batch_size_per_gpu": BATCH,
-    "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
+    "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
     "zero_optimization": {"stage": 3},
 }
 

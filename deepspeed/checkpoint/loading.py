@@ -69,10 +69,10 @@ def load_checkpoint(
     load = agree(team.peers, check)
     agree(team.peers, load.write_parameters)
     engine.sharding.publish()
-    if custom_load_fn is None:
+    if load.custom is None:
         agree(team.peers, load.write_rest)
     else:
-        load.call(custom_load_fn)
+        load.call(load.custom)
     engine.sharding.settle()
     if load.unlisted:  # After the module's loader, which may have set them from a rounded form.
         agree(team.peers, load.write_unlisted)
@@ -118,10 +118,13 @@ class _Load:
             **(state.client_state() if reader.allow_pickle else {}),
         }
 
-    def check_module(self, strict: bool, custom_load_fn: object) -> None:
+    def check_module(self, strict: bool, custom_load_fn: Callable[..., Any] | None) -> None:
         state, inventory = self.state, self.inventory
         tensors = {key: tensor for key in state.keys if (tensor := state.tensor(key))}
-        self.custom = custom_load_fn is not None
+        self.custom = custom_load_fn
+        if not self.custom and not state.parameters and state.unlisted and inventory.parameters:
+            # The client swapped `state_dict` for the save, as Megatron does: only the module knows that form.
+            self.custom = lambda src, dst: dst.load_state_dict(src, strict=strict)
         if not self.custom:
             self._check_names(tensors, strict)
         for parameter in self.parameters:
@@ -154,10 +157,9 @@ class _Load:
             )
 
     def _match(self, parameter: LiveParameter, tensors: dict[str, StoredTensor]) -> None:
-        if parameter.keys:
-            # Of tied names that were saved apart, the last wins, as in load_state_dict.
-            key = next((key for key in reversed(parameter.keys) if key in tensors), None)
-            if key is not None and tensors[key].shape == parameter.shape:
+        # Of tied names that were saved apart, the last wins, as in load_state_dict.
+        if key := next((key for key in reversed(parameter.keys) if key in tensors), None):
+            if tensors[key].shape == parameter.shape:
                 self.sources[parameter], self.saved_names[parameter] = tensors[key], self.state.aliases.get(key, key)
         elif saved := self.state.unlisted.get(parameter.name):
             if saved.tensor.shape != parameter.shape:

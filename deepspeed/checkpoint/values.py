@@ -64,7 +64,7 @@ def encode(value: Any, store: Store | None = None) -> Any:
         return _tagged("bytes", encode(_as_tensor(value), store))
     if kind is torch.dtype:
         return _tagged("dtype", dtype_name(value))
-    if kind is torch.Tensor and is_dense(value):
+    if kind in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
         if store and value.nbytes > _INLINE_BYTES:
             return _tagged("stored", store(value))
         text = base64.b64encode(b"".join(blocks_of(value))).decode()

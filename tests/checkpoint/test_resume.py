@@ -41,8 +41,10 @@ def test_unchanged_layout_continues_bit_for_bit(tmp_path, stage):
     run_ranks(body)
 
 
-@pytest.mark.parametrize("saved, loaded", [(2, 3), (3, 1), (1, 4)])
-def test_any_stage_resumes_at_any_stage_and_size(tmp_path, saved, loaded, transport):
+@pytest.mark.parametrize("saved, loaded, kind", [(2, 3, "torch"), (3, 1, "auto"), (1, 4, "auto")])
+def test_any_stage_resumes_at_any_stage_and_size(tmp_path, monkeypatch, saved, loaded, kind):
+    monkeypatch.setenv("DS_TRANSPORT", kind)
+
     def resume():
         pairs = [(first, second) for first in range(4) for second in range(4)]
         return [kit.weights(kit.train(load(tmp_path / str(first), second), kit.STEPS)) for first, second in pairs]
@@ -423,6 +425,28 @@ def test_custom_load_fn_gets_whole_tensors(tmp_path, stage):
         kit.assert_same(kit.weights(engine), {n: own[n] if "down" in n else t for n, t in kit.weights(saved).items()})
         masters = [deepspeed.utils.safe_get_full_fp32_param(each.module.up.weight) for each in (engine, saved)]
         assert torch.equal(*masters)
+
+    run_ranks(body)
+
+
+class Nested(kit.Net):
+    """Like Megatron's models, it is saved through a replaced `state_dict`, and loads only that form."""
+
+    def nested_state_dict(self, destination=None, prefix="", keep_vars=False):
+        return {"language_model": nn.Module.state_dict(self, prefix=prefix, keep_vars=keep_vars)}
+
+    def load_state_dict(self, state, strict=True):
+        return super().load_state_dict(state["language_model"], strict)
+
+
+def test_a_client_that_swaps_state_dict_while_it_saves(tmp_path):
+    def body():
+        unbroken = kit.train(kit.make_engine(1, "bf16", model=Nested), 2)
+        unbroken.module.state_dict = unbroken.module.nested_state_dict
+        unbroken.save_checkpoint(tmp_path)
+        resumed = kit.make_engine(1, "bf16", seed=1, model=Nested)
+        resumed.load_checkpoint(tmp_path, load_client_state=False)
+        kit.assert_same(kit.everything(kit.train(resumed, 4)), kit.everything(kit.train(unbroken, 4)))
 
     run_ranks(body)
 

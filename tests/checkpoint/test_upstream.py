@@ -32,10 +32,13 @@ def dtype_of(name):
     return LAYOUTS[name].get("dtype", "fp32")
 
 
-def assert_resumed(record, name):
-    """The tolerance in bf16 is wide, so fp32 is what shows a lost moment or step count."""
+def assert_resumed(record, name, want):
     assert (record["step"], record["epoch"]) == (2, 7), name
-    kit.assert_near(record["after"], kit.oracle(), dtype_of(name))
+    # At stage 0 in fp16, upstream's own steps stray from PyTorch's, with or without a checkpoint.
+    rtol, atol = (0, 1e-5) if dtype_of(name) == "fp32" else (2**-7, 2e-2 if name == "0-fp16" else 4e-3)
+    torch.testing.assert_close(
+        record["after"], want, rtol=rtol, atol=atol, check_dtype=False, msg=f"{name}: {{}}".format
+    )
     assert dtype_of(name) != "fp16" or record["scale"] == 32, name  # It doubles once, if its window carried over.
 
 
@@ -83,19 +86,19 @@ def test_we_resume_from_upstream_at_another_stage_and_size(exchange, stage, worl
             kit.assert_same(kit.weights(engine), records[name]["before"])
             record = {"step": engine.global_steps, **client_state}
             record["after"] = kit.weights(kit.train(engine, kit.STEPS))
-            assert_resumed({**record, "scale": engine.optimizer.cur_scale}, name)
+            assert_resumed({**record, "scale": engine.optimizer.cur_scale}, name, records[name]["after"])
 
     run_ranks(body, world=world)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_upstream_resumes_from_our_export(exchange, name):
-    assert_resumed(exchange[1][f"export {name}"], name)
+    assert_resumed(exchange[1][f"export {name}"], name, kit.oracle())
 
 
 @pytest.mark.parametrize("job", [*(f"restaged {stage}" for stage in range(4)), "universal 1", "universal 2"])
 def test_upstream_resumes_at_another_stage(exchange, job):
-    assert_resumed(exchange[1][job], "3-fp32")
+    assert_resumed(exchange[1][job], "3-fp32", kit.oracle())
 
 
 def test_upstream_loads_our_universal_export_at_stage_3(exchange):
