@@ -132,8 +132,8 @@ class OnePassOptimizer(torch.optim.Optimizer):
     def _run(self, plan: _Plan, grad_factor: float | Tensor) -> None:
         if plan.table.has_work:
             plan.table.step(self.KERNEL, self._rule(plan.group, plan.step), grad_factor)
-            # Autograd cannot see the kernel's writes, and would run a stale graph over the new values.
-            torch.autograd.graph.increment_version(plan.written)
+        # Autograd cannot see a kernel's writes, ours or torch's, and would run a stale graph over the new values.
+        torch.autograd.graph.increment_version(plan.written)
         for operands in plan.twins.values():
             twin.run(functools.partial(self._update, plan.group, plan.step), operands, grad_factor)
         for state in plan.states:

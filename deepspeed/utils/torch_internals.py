@@ -58,6 +58,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def hook_entry(handle: Any) -> tuple[dict[int, Any], int]:
+    """The ordered dict in which a module keeps a hook, and its key."""
+    return handle.hooks_dict_ref(), handle.id
+
+
 def in_module_call() -> bool:
     return any(
         frame.f_code is torch.nn.Module._call_impl.__code__ for frame, _ in traceback.walk_stack(sys._getframe())

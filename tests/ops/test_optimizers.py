@@ -144,7 +144,8 @@ def test_16_bit_parameters_keep_fp32_state_through_a_load(dtype, path):
     assert_close(param, wide.to(dtype))
     resumed = DeepSpeedCPUAdam([param])
     resumed.load_state_dict(ours.state_dict())
-    assert_close(resumed.state[param]["exp_avg_sq"], theirs.state[wide]["exp_avg_sq"], rtol=1e-6, atol=0)
+    # torch's fused CUDA step rounds beta2 before it takes 1 - beta2. State that went through 16 bits is far worse.
+    assert_close(resumed.state[param]["exp_avg_sq"], theirs.state[wide]["exp_avg_sq"], rtol=3e-5, atol=0)
     narrow = DeepSpeedCPUAdam([param], fp32_optimizer_states=False)
     narrow.step()
     assert narrow.state[param]["exp_avg"].dtype == dtype

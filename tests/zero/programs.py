@@ -245,18 +245,20 @@ def micro_batch(run, number, rank):
 def happen(run, event, rng, more_events):
     model = run.model
     chosen = rng.sample(floats(model.layers), min(2, len(floats(model.layers))))
+    values = torch.Generator().manual_seed(rng.randrange(100))
+    fresh = [torch.randn(getattr(param, "ds_shape", param.shape), generator=values) / 3 for param in chosen]
     if event == "edit":
         source = rng.randrange(run.program.world)
         with run.gathered(chosen, modifier_rank=source), torch.no_grad():
             if source in run.ranks:
-                chosen[0].fill_(0.125)
+                chosen[0].copy_(fresh[0])
     elif event == "edit in place":
-        chosen[0].data.fill_(-0.25)
+        chosen[0].data.copy_(fresh[0])
     elif event == "nested":
         with run.gathered(chosen, modifier_rank=0):
             with run.gathered(chosen[:1], modifier_rank=0):
-                chosen[0].data.fill_(0.375)
-            chosen[-1].data.fill_(0.5 * chosen[0].max().item() if chosen[0].numel() else 0)
+                chosen[0].data.copy_(fresh[0])
+            chosen[-1].data.copy_(fresh[-1] * chosen[0].sum().sign().item())
     elif event == "load":
         torch.manual_seed(rng.randrange(100))
         model.load_state_dict(Model(run.program.layers, []).state_dict(), strict=False)

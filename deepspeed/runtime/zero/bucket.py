@@ -35,6 +35,8 @@ class Bucket:
         self._wire_dtype = own if own.is_complex else config.communication_data_type or self.dtype
         # At stage 0 the average goes back to `param.grad`, where the program may read, change or clear it.
         self.in_place = self.replicated and self.dtype == own
+        exact = torch.promote_types(own, torch.float32)
+        self._share = torch.tensor(1 / self._transport.size, dtype=exact, device="cpu")
         self.bits = {slot: 1 << index for index, slot in enumerate(self.slots)}
         self._columns: dict[Flat, int] = {}
         self._targets: dict[Slot, list[tuple[Any, ...]]] = {}
@@ -73,7 +75,7 @@ class Bucket:
 
     def move(self, slot: Slot, grad: torch.Tensor) -> None:
         """Take a gradient from its parameter. It is divided on the way, so that the sum over ranks is the mean."""
-        buffer, share = self._open() if self.buffer is None else self.buffer, self._reducer.share
+        buffer, share = self._open() if self.buffer is None else self.buffer, self._share
         slot.param.grad = None
         if grad.requires_grad or grad.is_sparse:
             grad = grad.detach().to_dense()

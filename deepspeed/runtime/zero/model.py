@@ -275,7 +275,7 @@ class ShardedModel:
             values = values.contiguous()
             self.schedule.transport.broadcast(values, 0).wait()
         set_data(param, values)
-        replicas[param] = self.schedule
+        replicas[param] = self.schedule, self.schedule.register(None)
 
     def _dtype(self, param: torch.Tensor) -> torch.dtype:
         # Below 16 bits a float is a quantized weight, which only its own module can interpret.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from deepspeed.utils.torch_internals import in_backward, without_dynamo
+from deepspeed.utils.torch_internals import hook_entry, in_backward, without_dynamo
 
 from .loans import check_loaded
 from .parameter import Placeholder
@@ -47,10 +47,17 @@ class _After(_Hook):
 
 
 class Gate:
-    """Around one module's forward: binds its own units, and makes the outermost call a pass."""
+    """Around one module's forward: binds units, and makes the outermost call a pass.
 
-    def __init__(self, model: "Stage3Model", name: str, units: Sequence[Unit]) -> None:
+    `covered` are the gates below whose units this one binds as well. Their hooks are lifted while it runs, so that
+    Python runs for each unit and not for each module. They are still there for a direct call or a recomputation.
+    """
+
+    def __init__(self, model: "Stage3Model", name: str, units: Sequence[Unit], covered: Sequence["Gate"]) -> None:
         self._model, self._name, self._units = model, name, units
+        self._covered = [entry for gate in covered for entry in gate._entries]
+        self._entries: list[tuple[dict[int, Any], int]] = []  # Where torch keeps this gate's hooks.
+        self._lifted: list[tuple[Any, int, Any]] = []
         self._schedule, self._residency = model.schedule, model.schedule.residency
         # For each call in progress: None, or what the outermost has to undo.
         self._calls: list[tuple[bool, BaseException | None] | None] = []
@@ -58,11 +65,22 @@ class Gate:
     def attach(self, module: nn.Module) -> list[Any]:
         # First, since hooks such as weight_norm's read the weights. Always, since recomputation ends by raising.
         before = module.register_forward_pre_hook(_Before(self), prepend=True)
-        return [before, module.register_forward_hook(_After(self), always_call=True)]
+        handles = [before, module.register_forward_hook(_After(self), always_call=True)]
+        self._entries = [hook_entry(handle) for handle in handles]
+        return handles
 
     def enter(self) -> None:
         self._calls.append(None if self._residency.running else self._enter_outermost())
         self._residency.push(self._units)
+        if self._covered and len(self._calls) == 1:
+            self._lifted = [(hooks, key, hooks.pop(key)) for hooks, key in self._covered if key in hooks]
+
+    def _put_back(self) -> None:
+        for hooks, key, hook in self._lifted:
+            hooks[key] = hook
+            if len(hooks) > 1:
+                hooks.move_to_end(key, last=type(hook) is _After)
+        self._lifted = []
 
     def _enter_outermost(self) -> tuple[bool, BaseException | None] | None:
         model = self._model
@@ -75,12 +93,14 @@ class Gate:
             model.may_be_unloaded = False
         training = torch.is_grad_enabled()
         self._schedule.enter(model, Pass(f"forward of {self._name}", False, training))
-        return training and model.needs_tokens() and start_tokens(), sys.exc_info()[1]
+        return training and not model.stays_gathered and start_tokens(model.sharded_dtype), sys.exc_info()[1]
 
     def leave(self) -> None:
         if not self._calls:  # An earlier hook raised before `enter` ran.
             return
         outermost = self._calls.pop()
+        if self._lifted and not self._calls:
+            self._put_back()
         self._residency.pop()
         if outermost:
             tokens, handling = outermost
@@ -90,6 +110,7 @@ class Gate:
 
     def unwind(self) -> None:
         """After KeyboardInterrupt, for which torch calls no hook."""
+        self._put_back()
         while self._calls:
             outermost = self._calls.pop()
             if outermost and outermost[0]:
@@ -116,7 +137,9 @@ def _load_own_ranges(module: nn.Module, state: dict, prefix: str, metadata: dict
         if metadata.get("assign_to_params_buffers"):
             raise sharded_error(slot, "replaced by load_state_dict(assign=True)")
         if source and not source.bound and source is not slot:
-            raise sharded_error(source, "loaded into another module")
+            if not source.schedule.loans.building:
+                raise sharded_error(source, "loaded into another module")
+            values = source.param.clone()  # All ranks run the same constructor, so here it is safe to gather.
         if source is not slot and values.shape != slot.shape:
             errors.append(f"size mismatch for {prefix}{name}: got {tuple(values.shape)}, need {tuple(slot.shape)}")
         elif source is not slot:

@@ -246,9 +246,9 @@ def _broadcast_replicas(params: Iterable[torch.Tensor | None], source: int) -> N
     found = {
         param: replicas[param] for param in params if param is not None and param in replicas and not slot_of(param)
     }
-    for schedule in dict.fromkeys(found.values()):
-        mine = [param for param in found if found[param] is schedule]
-        schedule.meet("the end of GatheredParameters", (f"modifier_rank={source}", *(tuple(p.shape) for p in mine)))
+    for schedule in sorted({schedule for schedule, _ in found.values()}, key=lambda s: s.transport.host.ranks):
+        mine = sorted((param for param in found if found[param][0] is schedule), key=lambda param: found[param][1])
+        schedule.meet("the end of GatheredParameters", (f"modifier_rank={source}", *(found[p][1] for p in mine)))
         for param in mine if schedule.transport.size > 1 else ():
             values = param.detach().to(schedule.device).contiguous()
             schedule.transport.broadcast(values, source).wait()

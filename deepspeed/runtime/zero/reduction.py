@@ -36,7 +36,6 @@ class Reducer:
     def __init__(self, model: "ShardedModel") -> None:
         self.model, self.schedule, self.window = model, model.schedule, model.window
         self.buckets: list[Bucket] = []
-        self.share = torch.tensor(1 / self.schedule.transport.size, dtype=torch.float64, device="cpu")
         self.unreduced = False  # Some gradient of this rank's has not been sent.
         self.unread = False  # A backward has run, and no update has taken its gradients.
         self._active = self._reducing = False

@@ -70,20 +70,31 @@ class Unit:
                 view = buffer.as_strided
                 for slot in flat.slots:
                     if not slot.bound and slot.flat is flat:
-                        slot.bind(view(slot.shape, slot.strides, slot.offset), watched_class(slot.own_class))
+                        values = None if slot.veiled else view(slot.shape, slot.strides, slot.offset)
+                        slot.bind(values, watched_class(slot.own_class))
                         self._bound.append((slot, slot.param._version))
 
     def unbind(self) -> None:
         """Edits that the model made to its own weights go back to the shards."""
         bound, self._bound, saving = self._bound, [], self.model.schedule.residency.saving
         for slot, version in bound:
-            if self.touched or slot.param._version != version:
+            edited = self.touched or slot.param._version != version
+            if edited:
                 slot.keep(slot.values())
-            if slot.loan is None:
+            if slot.loan is None and self.buffers and not (saving or edited):  # Generation binds it again at once.
+                slot.veil(released_class(slot.own_class))
+            elif slot.loan is None:
                 slot.release(released_class(slot.own_class), saving and slot.references() > slot.usual_references)
         self.touched = False
         if not self.model.stays_gathered:
             torch.clear_autocast_cache()  # It would keep a 16-bit copy of every weight until the forward ends.
+
+    def drop(self) -> None:
+        self.wait()
+        self.buffers = {}
+        with plain_tensor_ops():
+            for slot in (slot for flat in self.flats for slot in flat.slots if slot.veiled):
+                slot.empty(referenced=False)
 
 
 class Residency:
@@ -263,8 +274,7 @@ class Residency:
     def _drop(self, unit: Unit) -> None:
         del self._held[unit]
         self._live -= unit.numel
-        unit.wait()
-        unit.buffers = {}
+        unit.drop()
         if unit is self._current:
             self._current = None
         if unit in self._bound:

@@ -17,6 +17,8 @@ from deepspeed.utils import torch_internals as internals
 from .parameter import Released, Watched
 from .slot import Slot, ZeroParamStatus
 
+_OURS = (Watched, Released)
+
 
 class _Token(NamedTuple):
     slot: Slot
@@ -64,24 +66,24 @@ def _token(tensor: torch.Tensor, param: Any) -> _Token | None:
     return None
 
 
-def _cast_token(tensor: torch.Tensor, copy: torch.Tensor, param: Any) -> _Token | None:
+def _cast_token(tensor: torch.Tensor, copy: torch.Tensor) -> _Token | None:
+    param = internals.cast_from(copy)
+    if not isinstance(param, _OURS) or tensor.dtype != copy.dtype:
+        return None
     slot = param._ds_slot
     if copy._version or copy.stride() != slot.strides or copy.device != slot.schedule.device:
         return None
     return _Token(slot, tensor.shape, tensor.stride(), tensor.storage_offset(), copy.dtype)
 
 
-def _pack(outer: Callable[[torch.Tensor], Any] | None, tensor: torch.Tensor) -> Any:
+def _pack(outer: Callable[[torch.Tensor], Any] | None, dtype: torch.dtype | None, tensor: torch.Tensor) -> Any:
     base = tensor._base
-    param = tensor if base is None else base
-    if isinstance(param, (Watched, Released)) and (token := _token(tensor, param)):
+    base = tensor if base is None else base
+    if isinstance(base, _OURS):
+        if token := _token(tensor, base):
+            return token
+    elif base.dtype is not dtype and (token := _cast_token(tensor, base)):
         return token
-    if isinstance(source := internals.cast_from(param), (Watched, Released)) and tensor.dtype == param.dtype:
-        return _cast_token(tensor, param, source) or _keep(outer, tensor)
-    return _keep(outer, tensor)
-
-
-def _keep(outer: Callable[[torch.Tensor], Any] | None, tensor: torch.Tensor) -> Any:
     # Detached, or an output would hold its own graph alive. Hooks switch off torch's version check, hence the copy.
     return (outer(tensor),) if outer else (tensor.detach(), tensor._version)
 
@@ -116,8 +118,11 @@ def _read(slot: Slot, shape: tuple[int, ...], strides: tuple[int, ...], offset: 
         return values.as_strided(shape, strides, values.storage_offset() + offset)
 
 
-def start_tokens() -> bool:
-    """Whether the hooks were set, and so have to be taken off with `stop_tokens`."""
+def start_tokens(dtype: torch.dtype | None) -> bool:
+    """Whether the hooks were set, and so have to be taken off with `stop_tokens`.
+
+    dtype: that of all sharded weights, if they share one. A tensor of that dtype is no cast of theirs.
+    """
     if internals.in_backward():  # A recomputation, whose weights are needed again at once.
         return False
     try:
@@ -126,7 +131,7 @@ def start_tokens() -> bool:
         return False
     if getattr(pack, "__module__", None) == "torch.utils.checkpoint":  # It saves nothing, and counts what it sees.
         return False
-    internals.push_saved_tensor_hooks(functools.partial(_pack, pack), functools.partial(_unpack, unpack))
+    internals.push_saved_tensor_hooks(functools.partial(_pack, pack, dtype), functools.partial(_unpack, unpack))
     return True
 
 

@@ -97,7 +97,8 @@ class Schedule:
     def register(self, thing: object) -> int:
         """A key that means the same on all ranks, as they all build the same things in the same order."""
         key = next(self._keys)
-        self._known[key] = thing
+        if thing is not None:
+            self._known[key] = thing
         return key
 
     def lookup(self, key: int) -> Any:

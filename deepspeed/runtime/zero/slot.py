@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .schedule import Schedule
 
 _ids = itertools.count()
-# Parameters that an engine keeps as they are, with no slot, and the schedule of the ranks that hold a copy.
+# Parameters that an engine keeps as they are, with no slot, each with its schedule and a key.
 replicas = WeakIdKeyDictionary()
 
 
@@ -57,7 +57,7 @@ class Slot:
         self.key = schedule.register(self)
         self.own_class = type(param)
         self.describe(param)
-        self.bound = True
+        self.bound, self.veiled = True, False
         self.partitioned = False  # Stage 3, where clients expect the ds_* attributes.
         self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
         self.version = 0  # Of a resident parameter, when its edits were last noted.
@@ -95,22 +95,32 @@ class Slot:
         for name in _added_names(self.param):
             del vars(self.param)[name]
 
-    def bind(self, values: torch.Tensor, cls: type | None = None) -> None:
+    def bind(self, values: torch.Tensor | None, cls: type | None = None) -> None:
+        """A veiled parameter needs no values."""
         param = self.param
         param.__class__ = cls or self.own_class
-        set_data(param, values)
-        self.bound = True
+        if values is not None:
+            set_data(param, values)
+        self.bound, self.veiled = True, False
         if self.partitioned:
             param.ds_status = ZeroParamStatus.AVAILABLE  # type: ignore[attr-defined]
 
     def release(self, cls: type, referenced: bool = False) -> None:
         if self.bound:
-            param, in_graph = self.param, self.schedule.residency.in_graph
-            if not self.let_go(referenced or self in in_graph):
-                in_graph[self] = None
-            param.__class__ = cls
-            param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
-            self.bound = False
+            self.empty(referenced)
+            self.veil(cls)
+            self.veiled = False
+
+    def veil(self, cls: type) -> None:
+        """Release it as far as the program can tell, but leave its data on the unit's buffer."""
+        self.param.__class__ = cls
+        self.param.ds_status = ZeroParamStatus.NOT_AVAILABLE  # type: ignore[attr-defined]
+        self.bound, self.veiled = False, True
+
+    def empty(self, referenced: bool) -> None:
+        in_graph, self.veiled = self.schedule.residency.in_graph, False
+        if not self.let_go(referenced or self in in_graph):
+            in_graph[self] = None
 
     def references(self) -> int:
         return sys.getrefcount(self.param)
@@ -132,6 +142,7 @@ class Slot:
             with torch.inference_mode(False):
                 self._blank = torch.full((), value, dtype=self.dtype, device=self.schedule.device).expand(self.shape)
         set_data(param, self._blank)
+        self.veiled = False
         return True
 
     def keep(self, values: torch.Tensor) -> None:

@@ -29,6 +29,7 @@ class Stage3Model(ShardedModel):
         self.param_offload = Offload.of(config, "offload_param")
         self._persistent_room = zero.model_persistence_threshold
         self.sharded_numel = 0
+        self.sharded_dtype: torch.dtype | None = None  # If there is only one.
         self.stays_gathered = False  # The limits let the whole model stay gathered from forward to backward.
         self.may_be_unloaded = True
         self.hooks: list[Any] = []
@@ -59,29 +60,32 @@ class Stage3Model(ShardedModel):
     def _packed(self) -> None:
         units = {slot.flat.unit for slot in self.names if slot.flat.unit}
         self.sharded_numel = sum(unit.numel for unit in units)
+        dtypes = {flat.dtype for unit in units for flat in unit.flats}
+        self.sharded_dtype = dtypes.pop() if len(dtypes) == 1 else None
         self.stays_gathered = self.sharded_numel <= min(self._limits.live, self._limits.reuse // 2)
         self.may_be_unloaded = True
         self.attach()
 
-    def needs_tokens(self) -> bool:
-        return not self.stays_gathered
-
     def attach(self) -> None:
         """Hook every module that has a sharded parameter in it or below it, since any may be called first."""
         self.detach()
-        done: dict[nn.Module, bool] = {}
+        done: dict[nn.Module, tuple[list[Unit], list[Gate]]] = {}
 
-        def visit(module: nn.Module, name: str) -> bool:
+        def visit(module: nn.Module, name: str) -> tuple[list[Unit], list[Gate]]:
+            """The units of a subtree, and the gates in it that a gate above could cover."""
             if module not in done:
-                done[module] = False
+                done[module] = [], []
                 below = [visit(child, f"{name}.{key}") for key, child in module.named_children()]
                 slots = map(slot_of, module.parameters(recurse=z3_leaf_module(module)))
-                units = list(dict.fromkeys(s.flat.unit for s in slots if s and s.flat.unit))
-                done[module] = bool(units) or any(below)
-                if done[module]:
-                    self._gates.append(Gate(self, name, units))
+                own = list(dict.fromkeys(s.flat.unit for s in slots if s and s.flat.unit))
+                units = list(dict.fromkeys([*own, *(unit for units, _ in below for unit in units)]))
+                if units:
+                    covers = len(units) == 1 or units == own
+                    gates = [gate for _, gates in below for gate in gates] if covers else []
+                    self._gates.append(Gate(self, name, units if covers else own, gates))
                     self.hooks += self._gates[-1].attach(module)
                     accept_whole_weights(module)
+                    done[module] = units, [*gates, self._gates[-1]]
             return done[module]
 
         visit(self.module, type(self.module).__name__)
