@@ -26,7 +26,7 @@ class Pool:
         block = self._block(nbytes) if nbytes >= _SMALL else None
         if block is None:
             return torch.empty(numel, dtype=dtype, device="cpu")
-        return torch.empty(0, dtype=dtype, device="cpu").set_(block, 0, (numel,))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(block, 0, (numel,), (1,))
 
     def _block(self, nbytes: int) -> torch.UntypedStorage | None:
         outgrown = None

@@ -107,7 +107,7 @@ class SharedMemoryTransport(DirectTransport):
     def _showing(self, piece: torch.Tensor, needed: bool = True) -> Iterator[dict[int, torch.Tensor]]:
         """Show `piece` to the peers for the length of the block, and see theirs."""
         if piece.untyped_storage().data_ptr() not in self._own:
-            staged = piece.new_empty(0).set_(self._stage, 0, piece.shape)
+            staged = piece.new_empty(0).set_(self._stage, 0, (piece.numel(),), (1,)).view(piece.shape)
             piece = staged.copy_(piece) if needed else staged
         segment = self._own[piece.untyped_storage().data_ptr()]
         files, segment.file = [] if segment.file is None else [segment.file], None

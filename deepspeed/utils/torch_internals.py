@@ -20,7 +20,7 @@ set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBas
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_subclass: Any = torch.Tensor._make_subclass
 _Cast = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
-_use_count = torch._C.TensorBase._use_count
+_use_count = vars(torch._C.TensorBase)["_use_count"]
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -92,7 +92,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def active_saved_tensor_hooks() -> SavedTensorHooks | None:
     """The innermost saved-tensor hooks. Raises LookupError if some are set but this torch cannot show them."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         raise LookupError("saved-tensor hooks are disabled")
     if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
         return torch._C._autograd._top_saved_tensors_default_hooks(False)

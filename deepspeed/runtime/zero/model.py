@@ -209,7 +209,7 @@ class ShardedModel:
         self.names = {slot: name for param, name in named.items() if (slot := slot_of(param))}
         for slot, name in self.names.items():
             slot.name = name
-        self._seen = {param: (slot := slot_of(param)) and slot.flat for param in named}
+        self._seen = {param: slot.flat if (slot := slot_of(param)) else None for param in named}
         self._frozen = [param for param in named if self.trains and not ((slot := slot_of(param)) and slot.bucket)]
         self._registrations = _Registrations.count + self.schedule.loans.reshaped
         self._plans.clear()

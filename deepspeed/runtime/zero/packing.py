@@ -19,11 +19,11 @@ def group_by_module(
     left = dict(sizes)
 
     def pieces(module: nn.Module) -> Iterator[tuple[list[torch.Tensor], int]]:
-        below = [param for param in module.parameters() if param in left]
+        below: list[torch.Tensor] = [param for param in module.parameters() if param in left]
         if sum(left[param] for param in below) <= limit or is_leaf(module):
             yield below, sum(left.pop(param) for param in below)
             return
-        own = [param for param in module.parameters(recurse=False) if param in left]
+        own: list[torch.Tensor] = [param for param in module.parameters(recurse=False) if param in left]
         inner = [(own, sum(left.pop(param) for param in own))]
         for child in module.children():
             inner += pieces(child)

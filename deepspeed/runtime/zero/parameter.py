@@ -66,7 +66,7 @@ class Placeholder(torch.Tensor):
         return _dispatch(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise sharded_error(next(v.slot for v in tree_leaves((args, kwargs)) if isinstance(v, cls)), "copied")
 
 

@@ -168,7 +168,7 @@ class Init(contextlib.ContextDecorator):
                 slot.release(released_class(slot.own_class))
 
 
-def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> Any:
     return Init._active[-1]._register(module, name, param)
 
 

@@ -57,6 +57,7 @@ class Reducer:
             self.unreduced |= bool(bucket.held())
 
     def hook(self, slot: Slot) -> None:
+        assert slot.bucket is not None
         for hook in self._hooks.pop(slot, ()):
             hook.remove()
         with plain_tensor_ops(), torch.inference_mode(False):

@@ -194,7 +194,8 @@ class Residency:
     def step(self, plan: Plan, index: int) -> None:
         """Gather the unit of one plan step, drop those that are not worth keeping, and prefetch."""
         tasks: list[Any] = plan.tasks
-        unit, ahead = tasks[index], []
+        unit = tasks[index]
+        ahead: list[Unit] = []
         limits, room = unit.limits, unit.limits.live - unit.numel
         fetched = 0
         for later in range(index + 1, len(tasks)):

@@ -49,7 +49,7 @@ class _SavedParameter(torch.Tensor):
         return getattr(self._param, name)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             return cls.of(args[0]._plain.detach(), args[0]._param)
         args, kwargs = tree_map_only(cls, lambda saved: saved._plain, (args, kwargs or {}))
