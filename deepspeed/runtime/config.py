@@ -79,6 +79,7 @@ class ParsedConfig(Section):
     activation_checkpointing: sections.ActivationCheckpointingConfig = works(
         sections.ActivationCheckpointingConfig, "Read by `deepspeed.checkpointing.configure(deepspeed_config=...)`."
     )
+    aio: sections.AioConfig = works(sections.AioConfig, "Disk I/O of NVMe offload.")
     compile: sections.CompileConfig = works(sections.CompileConfig, "")
 
     zero_force_ds_cpu_optimizer: bool = hint(True, "Offload works with the client's own optimizer too.")
@@ -90,7 +91,6 @@ class ParsedConfig(Section):
     disable_python_gc: bool = hint(False)
     graph_harvesting: bool = hint(False)
     vocabulary_size: Count | None = hint(None)
-    aio: sections.AioConfig = hint(sections.AioConfig)
     timers: sections.TimersConfig = hint(sections.TimersConfig)
 
     wall_clock_breakdown: bool = works(False, "After each update, print the time in forward, backward and step.")

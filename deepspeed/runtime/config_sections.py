@@ -141,13 +141,13 @@ class CompileConfig(Section):
 
 
 class AioConfig(Section):
-    block_size: Size = hint(1 << 20)
-    queue_depth: Count = hint(8)
-    intra_op_parallelism: Count = hint(1)
-    thread_count: Count = hint(1)
+    block_size: Size = works(1 << 20, "Bytes in one read or write, rounded up to whole pages.")
+    queue_depth: Count = works(8, "Reads and writes in flight for each unit of `intra_op_parallelism`, up to 32.")
+    intra_op_parallelism: Count = works(1, "Multiplies `queue_depth`.")
+    thread_count: Count = works(1, "Older name of `intra_op_parallelism`; the larger counts.")
     single_submit: bool = hint(False)
     overlap_events: bool = hint(True)
-    use_gds: bool = hint(False)
+    use_gds: bool = hint(False, "Data always passes through host memory.")
 
 
 class ThroughputTimerConfig(Section):

@@ -237,6 +237,7 @@ def test_a_bad_value_is_named(path, value):
         ({"torch_autocast": {"enabled": True, "dtype": "fp32"}}, "torch_autocast: dtype"),
         ({"zero_optimization": {"max_reuse_distance": 1, "stage3_max_reuse_distance": 2}}, "one key"),
         ({"zero_optimization": {"cpu_offload": True, "offload_optimizer": {"device": "none"}}}, "keep one"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "needs nvme_path"),
     ],
 )
 def test_contradictions(config, words):
@@ -246,7 +247,6 @@ def test_contradictions(config, words):
 @pytest.mark.parametrize(
     "path, off, on",
     [
-        ("zero_optimization.offload_param.device", "cpu", "nvme"),
         ("zero_optimization.zero_quantized_gradients", False, True),
         ("zero_optimization.mics_shard_size", -1, 4),
         ("tensor_parallel.autotp_size", 1, 2),

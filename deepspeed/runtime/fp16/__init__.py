@@ -1,1 +1,5 @@
 """Loss scaling."""
+
+from deepspeed._lazy import lazy_names
+
+__getattr__, __dir__ = lazy_names(__name__, {})
