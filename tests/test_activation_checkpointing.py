@@ -1,11 +1,13 @@
 """Checkpointed calls against the same calls without a checkpoint."""
 
+import functools
 import types
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from ranks import run_ranks
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.streams import Streams
@@ -19,6 +21,11 @@ def fresh(monkeypatch):
     monkeypatch.setattr(checkpointing, "_tracker", CudaRNGStatesTracker())
     # Without a GPU, let host tensors take the way of device tensors.
     monkeypatch.setattr(Streams, "apart", True)
+
+
+def in_a_child(test):
+    """CUDA must not start in this process, from which other tests fork their ranks."""
+    return functools.wraps(test)(lambda **given: run_ranks(lambda: test(**given), world=1, start=False)[0])
 
 
 def draw(*shape):
@@ -52,6 +59,7 @@ def train(wrap, nested):
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("in_cpu", [False, True])
 @pytest.mark.parametrize("wrap", [checkpointing.checkpoint, checkpointing.non_reentrant_checkpoint])
+@in_a_child
 def test_results_gradients_and_random_streams_are_unchanged(wrap, in_cpu, nested):
     checkpointing.configure(None, checkpoint_in_cpu=in_cpu)
     plain = train(lambda function, *args, **kwargs: function(*args, **kwargs), nested)
@@ -70,6 +78,7 @@ def test_results_gradients_and_random_streams_are_unchanged(wrap, in_cpu, nested
         ),
     ],
 )
+@in_a_child
 def test_what_is_kept_until_backward(settings, input_is_freed):
     assert not checkpointing.is_configured()
     checkpointing.configure(None, **settings)
@@ -87,6 +96,7 @@ def test_what_is_kept_until_backward(settings, input_is_freed):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in (result, (leaf * 2).exp().sin())))
 
 
+@in_a_child
 def test_an_offloaded_input_that_its_call_overwrites_is_an_error():
     checkpointing.configure(None, checkpoint_in_cpu=True)
     result = checkpointing.checkpoint(lambda x: x.add_(1).sin(), draw(4).requires_grad_() * 2)
@@ -95,6 +105,7 @@ def test_an_offloaded_input_that_its_call_overwrites_is_an_error():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@in_a_child
 def test_results_come_in_upstreams_shapes(mode):
     x = draw(2)
     with mode():
@@ -103,6 +114,7 @@ def test_results_come_in_upstreams_shapes(mode):
         assert checkpointing.non_reentrant_checkpoint(lambda: [3]) == [3]
 
 
+@in_a_child
 def test_tensor_parallel_ranks_share_one_stream_and_not_the_other():
     def seeded(seed):
         get_accelerator().manual_seed(seed)
@@ -119,6 +131,7 @@ def test_tensor_parallel_ranks_share_one_stream_and_not_the_other():
         torch.testing.assert_close((draw(4), own, again), (seeded(10), seeded(2728 + rank), seeded(2738 + rank)))
 
 
+@in_a_child
 def test_misuse_of_the_tracker_is_named():
     tracker = checkpointing.get_cuda_rng_tracker()
     tracker.add("one", 1)

@@ -12,7 +12,8 @@ What this rests on, as torch 2.6 and 2.13 state it in the headers and docstrings
   block under an older name, and a `Pending` holds the buffers until the compute stream has waited in turn.
   Memory then comes back at a known point, which it does not with `record_stream`.
 - NCCL's buffers are protected by `record_stream` in 2.6, and by references that last until `wait()` in 2.13.
-  Rule 1 needs neither.
+  Rule 1 needs neither. A backend may have buffers of its own, made on the compute stream and read inside `wait()`,
+  as gloo's reduce-scatter does. So a job that waits for an earlier collective holds its `Pending`, and that its work.
 - The pinned allocator rounds sizes up to a power of two and keeps what is freed; it delays reuse until a
   non-blocking copy is over (CachingHostAllocator.h). That suits activations. Lasting buffers would waste up to half,
   so they are registered with the driver instead, and nothing but rule 2 protects them.
@@ -37,10 +38,10 @@ _WORTH_REGISTERING = 1 << 16
 
 
 class Pending:
-    """An operation in flight, together with the buffers that it needs."""
+    """An operation in flight, together with the buffers that it needs. `kept` lasts beyond the wait."""
 
-    def __init__(self, finish: Callable[[], None] | None = None) -> None:
-        self._finish = finish
+    def __init__(self, finish: Callable[[], None] | None = None, kept: object = None) -> None:
+        self._finish, self._kept = finish, kept
 
     def wait(self) -> None:
         finish, self._finish = self._finish, None

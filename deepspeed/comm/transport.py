@@ -104,7 +104,7 @@ class Transport:
             if then:
                 then()
 
-        return Pending(finish)
+        return Pending(finish, kept=works)
 
     def _explained(self, call: Callable[[], Any]) -> Any:
         try:

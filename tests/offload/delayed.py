@@ -172,7 +172,17 @@ class Device:
             for index, tensor in enumerate(filter(torch.is_tensor, args)):
                 self.claim(tensor, index == 0, set())
             made = self.claims[before:]
-        return types.SimpleNamespace(wait=lambda: self.waits() and self.show(made, self.current))
+        scratch = torch.zeros(1)  # The backend's own, which it reads on the stream that waits.
+
+        def wait():
+            if self.waits():
+                self.show(made, self.current)
+                if self.current is not issuer:
+                    with self.changing():
+                        self.claim(scratch, False, {self.current})
+
+        issuer = self.current
+        return types.SimpleNamespace(wait=wait)
 
 
 class Streams(streams.DeviceStreams):

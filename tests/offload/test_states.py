@@ -55,9 +55,10 @@ def move_each_kind(folder):
         job = Job(stage, dtype=BF16)
         engine = job.train(job.engine(folder), [0, 1])
         engine.backward(engine(batch(2, 0, 0, BF16), 1))
-        before, allocated = on_device(engine), torch.cuda.memory_allocated() if ON_GPU else 0
+        before = on_device(engine)
         assert min(before.values()) > WIDTH**2
         for kind in before:
+            allocated = torch.cuda.memory_allocated() if ON_GPU else 0
             engine.optimizer.offload_states(include=[kind])
             assert on_device(engine) == {**before, kind: 0}
             assert not ON_GPU or torch.cuda.memory_allocated() <= allocated - before[kind], kind

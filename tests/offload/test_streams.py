@@ -160,3 +160,25 @@ def pin_and_release():
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and DS_ACCELERATOR=cuda")
 def test_lasting_buffers_are_pinned_and_released():
     run_ranks(pin_and_release, world=1)
+
+
+def watch_overlap(folder):
+    """What is still in flight when the arithmetic starts."""
+    device, job, seen = delayed.install(), Job(3, "cpu", "cpu", dtype=BF16), collections.defaultdict(list)
+    engine = job.train(job.engine(folder), [0, 1])
+
+    def note(name, on_host, writes=True):
+        return lambda *_: seen[name].append(any((c.on_host, c.writes) == (on_host, writes) for c in device.claims))
+
+    engine.module.layers[1].register_forward_hook(note("a gather, in forward", False))
+    engine.module.layers[0].weight.register_post_accumulate_grad_hook(note("gradients, in backward", True))
+    job.train(engine, [3])
+    engine = Job(2, "cpu").engine(folder)
+    engine.basic_optimizer.register_step_pre_hook(note("weights, in the update", True, writes=False))
+    Job(2, "cpu").train(engine, [0])
+    return {name: any(found) for name, found in seen.items()}
+
+
+@needs_cpu
+def test_copies_overlap_forward_backward_and_update(tmp_path):
+    assert list(run_ranks(watch_overlap, tmp_path)[0].values()) == [True] * 3

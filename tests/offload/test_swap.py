@@ -17,6 +17,7 @@ from offload.kit import Job, Plain, build, groups
 from ranks import run_ranks
 
 import deepspeed
+from deepspeed.ops.aio import files
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.zero.swap import Staged, Swap, SwapError, is_swapped
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
@@ -76,10 +77,12 @@ def live_and_end(folder):
     assert all(map(is_swapped, tensors)) and bytes_held(folder) >= sum(tensor.nbytes for tensor in tensors)
 
     if not (child := os.fork()):  # As a data loader's worker: it must not free its parent's space.
-        engine.updater.close()
-        del tensors
-        gc.collect()
-        os._exit(0)
+        try:
+            del tensors
+            engine.updater.close()
+            gc.collect()
+        finally:
+            os._exit(0)
     os.waitpid(child, 0)
     Plain(JOB).train(range(3)).check(JOB.train(engine, [2]))
 
@@ -94,6 +97,25 @@ def live_and_end(folder):
 def test_state_is_in_the_file_and_nothing_outlives_the_process(tmp_path):
     assert run_ranks(live_and_end, tmp_path / "swap", world=1, may_die=True) == [None]
     assert [path.name for path in (tmp_path / "swap").iterdir()] == ["deepspeed-swap-notes.txt"]
+
+
+def watch_requests(folder):
+    engine = JOB.train(JOB.engine(folder), [0, 1])
+    unwaited, seen, submit, wait = {}, [], files.Queue.submit, files.Request.wait
+
+    def submitted(queue, writing, *rest):
+        unwaited[request := submit(queue, writing, *rest)] = writing
+        return request
+
+    files.Queue.submit, files.Request.wait = submitted, lambda request: (unwaited.pop(request), wait(request))
+    engine.module.frozen.register_forward_hook(lambda *_: seen.append(("forward", set(unwaited.values()))))
+    engine.basic_optimizer.register_step_pre_hook(lambda *_: seen.append(("update", set(unwaited.values()))))
+    JOB.train(engine, [3])
+    assert ("forward", {False}) in seen and ("update", {False, True}) in seen and not unwaited
+
+
+def test_reads_run_ahead_and_writes_behind(tmp_path):
+    run_ranks(watch_requests, tmp_path, world=1)
 
 
 def fail(folder):

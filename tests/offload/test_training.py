@@ -17,7 +17,9 @@ pytestmark = pytest.mark.parametrize("place, world", PLACES)
 
 def compare(jobs, folder):
     for job in jobs:
-        engine = job.train(job.engine(folder), range(3))
+        engine = job.engine(folder)
+        assert all(master.isfinite().all() for master in engine.updater.masters.values())
+        job.train(engine, range(3))
         Plain(job).train(range(3)).check(engine)
         engine.destroy()
 
@@ -26,7 +28,11 @@ def test_every_placement(place, world, tmp_path):
     jobs = [Job(3, *where) for where in itertools.product(["none", "cpu", "nvme"], repeat=2)]
     jobs += [Job(stage, state) for stage in (1, 2) for state in ("cpu", "nvme")]
     jobs += [dataclasses.replace(job, dtype=BF16, bucket=10**6) for job in jobs]
-    jobs += [Job(0), Job(2, "cpu", dtype=FP16, pinned=False, accumulation=1), Job(3, "nvme", "nvme", dtype=FP16)]
+    jobs += [
+        Job(0, "cpu", "cpu"),
+        Job(2, "cpu", dtype=FP16, pinned=False, accumulation=1),
+        Job(3, "nvme", "nvme", dtype=FP16),
+    ]
     run_ranks(on, place, compare, jobs, tmp_path, world=world)
 
 

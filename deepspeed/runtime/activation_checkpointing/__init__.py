@@ -1,1 +1,5 @@
 """Recomputing activations in backward instead of keeping them."""
+
+from deepspeed._lazy import lazy_names
+
+__getattr__, __dir__ = lazy_names(__name__, {})

@@ -1,7 +1,7 @@
 """Keeps the inputs of checkpointed calls on the host.
 
 An input leaves while its own call runs, and comes back while the call after it is recomputed. So the device holds
-two at most, and the host never waits.
+those of two calls at most, and the host never waits.
 """
 
 import contextlib
@@ -15,16 +15,16 @@ from deepspeed.comm.streams import Lane, Pending, streams_for
 
 
 class _Away:
-    _latest: ClassVar["weakref.ref[_Away] | None"] = None
+    last_call: ClassVar["weakref.WeakSet[_Away]"] = weakref.WeakSet()
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, earlier: "weakref.WeakSet[_Away]") -> None:
         self._copy, self._streams = Pending(), streams_for(tensor.device)
         self._host = self._streams.passing(tensor)
         self._back: torch.Tensor | None = None
         self._original: torch.Tensor | None = tensor
         self._version, self._intact = tensor._version, True
         self._copy = self._streams.copy(Lane.TO_HOST, self._host, tensor.detach())
-        self._earlier, _Away._latest = _Away._latest, weakref.ref(self)
+        self._earlier = earlier
 
     def leave(self) -> None:
         if self._original is not None:
@@ -41,7 +41,7 @@ class _Away:
         self._fetch()
         if not self._intact:
             raise RuntimeError("an input of a checkpointed call was modified by an inplace operation during the call")
-        if earlier := self._earlier and self._earlier():
+        for earlier in self._earlier:
             earlier._fetch()
         self._copy.wait()
         tensor, self._back = self._back, None
@@ -63,16 +63,18 @@ def _is_movable(tensor: torch.Tensor) -> bool:
 def inputs_on_host() -> Iterator[None]:
     """Around a checkpoint. Its own hooks cover the call itself, so these see only its inputs."""
     leaving: list[_Away] = []
+    earlier = _Away.last_call
 
     def pack(tensor: torch.Tensor) -> torch.Tensor | _Away:
         if not _is_movable(tensor):
             return tensor
-        leaving.append(_Away(tensor))
+        leaving.append(_Away(tensor, earlier))
         return leaving[-1]
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda s: s.take() if isinstance(s, _Away) else s):
             yield
     finally:
+        _Away.last_call = weakref.WeakSet(leaving)
         while leaving:
             leaving.pop().leave()

@@ -35,6 +35,8 @@ class Chunk:
         if self.has_twin:
             self.weights = offload.empty(stop - start, flat.dtype) if offload else self._empty(flat.dtype)
             self.pull()
+        if offload:
+            self._streams.finish()
         dtype = torch.promote_types(flat.dtype, torch.float32)
         self.master = self.weights if dtype == flat.dtype else self._empty(dtype).copy_(self.weights)
         self.swapped = bool(offload and (offload.swap or is_swapped(self.weights)))

@@ -26,7 +26,7 @@ from .swap import Staged
 from .utils import ZeRORuntimeException
 
 # In elements. Swapped slabs are smaller because each needs staging buffers.
-_SWAPPED_SLAB, _HOST_SLAB = 1 << 22, 1 << 24
+_SWAPPED_SLAB, _HOST_SLAB = 1 << 21, 1 << 24
 _FEWEST_STAGED, _MOST_STAGED = 3, 6
 
 

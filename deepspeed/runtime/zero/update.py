@@ -169,7 +169,7 @@ class Updater:
     def global_norm(self, grads: dict[Slot, torch.Tensor]) -> float:
         """Collective, and the step's one wait for the device."""
         transport, offload, mpu = self.model.schedule.transport, self.model.optimizer_offload, self._mpu
-        if self._streams.apart and (offload or self.model.config.zero_config.offload_param):
+        if self._streams.apart and (offload or (self.model.stage == 3 and self.model.config.zero_config.offload_param)):
             total = self._squares_with_offload(grads)
             if mpu is None:
                 return math.sqrt(total)
