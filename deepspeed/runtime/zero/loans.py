@@ -155,6 +155,11 @@ class Loans:
                 if self._is_done(slot) and not self._edit(slot):
                     self._close(slot)
 
+    def close_if_unchanged(self, slot: Slot) -> None:
+        """After `.data` was assigned its own values. Left open, the loan would show a shape that its peers hide."""
+        if slot.loan and not slot.loan.pins and not self._edit(slot):
+            self._close(slot)
+
     def finish(self) -> None:
         """Let the next vote close every loan that is not pinned."""
         for loan in self._open.values():

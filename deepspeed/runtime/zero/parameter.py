@@ -255,6 +255,7 @@ def _assign(target: torch.Tensor, values: torch.Tensor) -> None:
         become(target, values.detach())
     else:
         _use(functools.partial(_replace, values), (target,), {})
+        slot.schedule.loans.close_if_unchanged(slot)
 
 
 def _replace(values: torch.Tensor, param: torch.Tensor) -> None:
@@ -278,5 +279,9 @@ def _use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
         return _skip(found[0][1], getattr(func, "__name__", ""), func, args or (found[0][0],), kwargs)
     slots = list(dict.fromkeys(slot for _, slot in found))
     with slots[0].schedule.loans.using(slots):
-        args, kwargs = tree_map(lambda v: v.slot.param.data if isinstance(v, Placeholder) else v, (args, kwargs))
-        return func(*args, **kwargs)
+        # No local may hold these aliases, or the loan would stay open as if the program had kept one.
+        return func(*tree_map(_real, args), **tree_map(_real, kwargs))
+
+
+def _real(value: Any) -> Any:
+    return value.slot.param.data if isinstance(value, Placeholder) else value
