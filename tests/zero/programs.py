@@ -119,7 +119,6 @@ class OnEngine:
         }
         with deepspeed.zero.Init(config_dict_or_path=config, enabled=program.init):
             self.model = build(program)
-        self.start = None
         if program.optimizer == "ours":
             optimizer = (DeepSpeedCPUAdam if "offload_optimizer" in program.zero else FusedAdam)(
                 floats(self.model), **ADAM
@@ -166,7 +165,6 @@ class InPlainTorch:
         self.plain_backward = self.backward
         self.masters, self.optimizer = {}, None
         self.add(self.model)
-        self.start = self.weights()[1]
 
     def gathered(self, params, modifier_rank=None):
         return contextlib.nullcontext()
@@ -307,16 +305,16 @@ def check(program):
     if dist.get_rank() == 0:
         plain = InPlainTorch(program, ours.device)
         _, wanted = train(plain)
-        # The order of a sum matters in 16 bits. One step moves a weight by about 0.005.
-        relative, absolute = {"fp32": (1e-4, 1e-5), "fp16": (1e-2, 2e-4), "bf16": (5e-2, 1.5e-3)}[program.precision]
+        # The order of a sum matters in 16 bits. A step moves a weight by about 0.005 times the norm.
+        relative, absolute = {"fp32": (1e-4, 1e-5), "fp16": (1e-2, 2e-4), "bf16": (5e-2, 1e-3)}[program.precision]
         torch.testing.assert_close(ours.norms, plain.norms, rtol=relative, atol=0)
-        torch.testing.assert_close(masters, wanted, rtol=0, atol=absolute, check_dtype=False)
+        torch.testing.assert_close(masters, wanted, rtol=0, atol=absolute * max(1, *plain.norms), check_dtype=False)
 
 
 def check_all(programs):
     """On every rank. Engines that follow one another share a schedule, as they do in a sweep."""
     os.environ["DS_TRANSPORT"] = programs[0].transport
-    deepspeed.utils.logger.setLevel(logging.WARNING)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
     for program in programs:
         try:
             check(copy.deepcopy(program))
