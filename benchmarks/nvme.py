@@ -118,7 +118,8 @@ def run(kind: str, cap: int | None) -> subprocess.CompletedProcess:
         rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": str(probe.getsockname()[1])}
     return subprocess.run(
         [sys.executable, *sys.argv, "--run", kind],
-        env={**os.environ, **rank, "MASTER_ADDR": "127.0.0.1"},
+        # Without the threshold, glibc's heap fragments, and its holes count against the cap.
+        env={**os.environ, **rank, "MASTER_ADDR": "127.0.0.1", "MALLOC_MMAP_THRESHOLD_": str(MIB)},
         preexec_fn=(lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))) if cap else None,
         capture_output=True,
         text=True,
