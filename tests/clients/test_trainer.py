@@ -52,7 +52,7 @@ def held_out_losses(source, history):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_trains_evaluates_and_saves(pretrained, tmp_path, stage, transport):
+def test_trains_evaluates_and_saves(pretrained, tmp_path, stage):
     rows = ROWS[: -MICRO * RANKS]  # The epoch ends in the middle of an accumulation window.
 
     def rank():

@@ -93,7 +93,7 @@ def test_dpo(pretrained, tmp_path, stage, zero):
 
 
 @pytest.mark.parametrize("gather, zero", [(True, {}), (True, TIGHT), (False, TIGHT)])
-def test_generates_between_updates(pretrained, tmp_path, gather, zero, transport):
+def test_generates_between_updates(pretrained, tmp_path, gather, zero):
     def generate(model, rank):
         """The ranks stop at different lengths."""
         prompt = ROWS[rank : rank + 1, :PROMPT].to(model.device)
