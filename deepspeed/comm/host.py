@@ -1,5 +1,6 @@
 """Small messages between the hosts of a group. They never touch a device, so they never stall one."""
 
+import atexit
 import collections
 import contextlib
 import itertools
@@ -18,6 +19,13 @@ from deepspeed.utils.torch_internals import default_store, group_timeout
 _ROLL_CALL_SECONDS = 2.0
 _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, HostGroup]" = weakref.WeakKeyDictionary()
 _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter]" = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Large buffers cannot be kept like `HostGroup._recent`, so the threads that hold them get a moment to let go."""
+    if _made:
+        time.sleep(0.05)
 
 
 class RanksOutOfStep(RuntimeError):
@@ -45,6 +53,8 @@ class HostGroup:
         # Where this rank is, and where all were last together. Only an error needs the words.
         self.whereabouts: Callable[[], tuple[str, str]] = lambda: ("waiting for the other ranks", "the start")
         self.failure: RanksOutOfStep | None = None
+        # A gloo thread that drops the last reference to a tensor needs the GIL, and at exit that aborts the process.
+        self._recent: collections.deque[list[Any]] = collections.deque(maxlen=4)
         made = _made.setdefault(get_world_group(), collections.Counter())
         made[group.group_name] += 1
         prefix = f"deepspeed/{group.group_name}/{self.ranks[0]}/{made[group.group_name]}"
@@ -86,7 +96,8 @@ class HostGroup:
         if self.failure:
             raise self.failure
         try:
-            for work in start():
+            self._recent.append(works := start())
+            for work in works:
                 work.wait()
         except RuntimeError as error:
             raise self.roll_call(error) from error
