@@ -1,5 +1,6 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
+JOBS ?= 2
 BENCH_ARGS ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
@@ -10,7 +11,7 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
 
 test: .venv/.installed
-	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest $(PYTEST_ARGS)
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest -n $(JOBS) $(PYTEST_ARGS)
 
 # On the GPUs in CUDA_VISIBLE_DEVICES. Each test gets a process of its own, since CUDA does not survive a fork.
 test-gpu: .venv/.installed
