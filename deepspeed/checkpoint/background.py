@@ -7,17 +7,19 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
 
 from deepspeed.accelerator import get_accelerator
-from deepspeed.checkpoint.errors import Peers, agree
+from deepspeed.checkpoint.errors import CheckpointError, Peers, agree
 from deepspeed.comm.host import HostGroup
+from deepspeed.comm.streams import streams_for
 from deepspeed.utils.logging import logger
 
 _ALIGNMENT = 64
+_MADV_WIPEONFORK = 18  # Linux's, which Python does not name.
 _writers: "weakref.WeakKeyDictionary[object, Writer]" = weakref.WeakKeyDictionary()
 _unreported: set["Writer"] = set()  # Outlives the engines, so that a failure is still there at exit.
 os.register_at_fork(after_in_child=_unreported.clear)
@@ -26,9 +28,25 @@ os.register_at_fork(after_in_child=_unreported.clear)
 class Writer:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._peers = HostGroup(group)  # The thread's own, as training goes on using the shared one.
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")  # Kept, since fresh pages are slow.
+        self._blocks: list[torch.Tensor] = []  # The host copy. Kept, since fresh pages are slow.
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
+
+    def reserve(self, sizes: Iterable[int], device: torch.device) -> None:
+        """Get memory for tensors of these byte sizes in the background, so that the first save need not."""
+        total = sum(map(_aligned, sizes))
+
+        def allocate() -> None:
+            with contextlib.suppress(CheckpointError):  # The save tries again, and says why it cannot.
+                if device.type != "cpu":
+                    get_accelerator().set_device(device.index)  # A new thread starts on the first device.
+                block = _host_memory(total, device)
+                block[:: mmap.PAGESIZE].zero_()
+                self._blocks.append(block)
+
+        if total:
+            self._thread = threading.Thread(target=allocate, name="deepspeed-checkpoint", daemon=False)
+            self._thread.start()
 
     def start(self, tensors: dict[str, torch.Tensor], complete: Callable[[Peers], None], peers: Peers) -> None:
         """Replace `tensors` by copies, and run `complete` in the background."""
@@ -50,6 +68,12 @@ class Writer:
         if failure is not None:
             raise failure
 
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._blocks = []
+
     def _run(self, complete: Callable[[Peers], None]) -> None:
         try:
             complete(self._peers)
@@ -58,28 +82,37 @@ class Writer:
             self._failure = error
 
     def _copy(self, tensors: dict[str, torch.Tensor]) -> None:
-        sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors.values()]
-        on_device = any(not tensor.is_cpu for tensor in tensors.values())
-        if len(self._memory) < sum(sizes):
-            self._memory = self._memory.new_empty(0)
-            self._memory = _host_memory(sum(sizes), pinned=on_device)
-        offset = 0
-        for (key, tensor), size in zip(list(tensors.items()), sizes, strict=True):
-            place = self._memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            tensors[key] = place.copy_(tensor, non_blocking=True)
-            offset += size
-        if on_device:
-            get_accelerator().synchronize()
+        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
+        free, left = list(self._blocks), sum(_aligned(tensor.nbytes) for tensor in tensors.values())
+        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].nbytes):  # The small ones fill the gaps.
+            size = _aligned(tensor.nbytes)
+            if all(len(room) < size for room in free):
+                free = [_host_memory(left, device)]
+                self._blocks += free
+            at = next(index for index, room in enumerate(free) if len(room) >= size)
+            place, free[at], left = free[at][: tensor.nbytes], free[at][size:], left - size
+            tensors[key] = place.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+        if device.type != "cpu":
+            get_accelerator().synchronize(device.index)
 
 
-def _host_memory(size: int, pinned: bool) -> torch.Tensor:
-    with torch.inference_mode(False):
-        if pinned:
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # Page faults are most of the cost of the first copy.
-        return torch.frombuffer(memory, dtype=torch.uint8)
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _host_memory(size: int, source: torch.device) -> torch.Tensor:
+    try:
+        with torch.inference_mode(False):
+            if source.type != "cpu":  # Not torch's pinned allocator, which may take twice the size, and for good.
+                return streams_for(source).pages(size, pinned=True)
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            # Page faults are most of the cost of a copy, and each fork of a data loader would bring them back.
+            for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE) if sys.platform == "linux" else ():
+                with contextlib.suppress(OSError):
+                    memory.madvise(advice)
+            return torch.frombuffer(memory, dtype=torch.uint8)
+    except (MemoryError, OSError) as error:
+        raise CheckpointError(f"There is no host memory for {size:,} bytes: turn checkpoint.async_save off") from error
 
 
 def writer_of(engine: object, group: dist.ProcessGroup | None) -> Writer:
@@ -92,6 +125,12 @@ def writer_of(engine: object, group: dist.ProcessGroup | None) -> Writer:
 def wait(engine: object) -> None:
     if engine in _writers:
         _writers[engine].wait()
+
+
+def close(engine: object) -> None:
+    """`wait`, and free the host copy."""
+    if engine in _writers:
+        _writers[engine].close()
 
 
 def join_all() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from deepspeed.checkpoint import manifest, weights
-from deepspeed.checkpoint.errors import CheckpointError
+from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle
 from deepspeed.checkpoint.folder import find_folder
 from deepspeed.checkpoint.reading import Ranges, manifest_bytes, open_checkpoint
 from deepspeed.checkpoint.state import Reader, SavedState
@@ -48,7 +48,7 @@ def _describe(state: SavedState) -> dict[str, Any]:
         optimizer = state.optimizer()
         kinds = sorted({key for entry in optimizer.state.values() for key in entry.elementwise}) if optimizer else []
         about = f"{optimizer.type or 'unnamed'}, groups: {len(optimizer.groups)}, state: {kinds}" if optimizer else None
-    except CheckpointError:
+    except NeedsPickle:
         about = "holds pickled objects"
     return {
         "folder": str(state.path.parent),

@@ -46,10 +46,19 @@ def save_16bit_model(
     def write() -> None:
         if content is not None:
             make_folder(path.parent)
-            write_state_dict(content, path, safetensors=path.suffix == ".safetensors")
+            safetensors = path.suffix == ".safetensors"
+            write_state_dict(_without_retied(content, engine.module) if safetensors else content, path, safetensors)
 
     agree(team.peers, write)
     return True
+
+
+def _without_retied(content: dict, module: torch.nn.Module) -> dict:
+    """Safetensors cannot share a tensor between names. Drop only those that `from_pretrained` will tie again."""
+    declared = getattr(module, "get_expanded_tied_weights_keys", None)
+    ties = declared(all_submodels=True) if declared else {}
+    retied = {key for key, source in ties.items() if source not in ties and content.get(key) is content.get(source)}
+    return {key: value for key, value in content.items() if key not in retied}
 
 
 def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict | None:

@@ -11,6 +11,14 @@ class CheckpointError(RuntimeError):
     """A checkpoint is damaged, or does not fit the model that it is loaded into."""
 
 
+class NeedsPickle(CheckpointError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The checkpoint's scheduler, optimizer or module state holds an object that only pickle can restore. "
+            "Leave that state out of the load or, if you trust the checkpoint, allow the client's state to be loaded"
+        )
+
+
 def damaged(path: os.PathLike[str], reason: str) -> CheckpointError:
     return CheckpointError(f"Checkpoint file {path} is damaged: {reason}")
 
@@ -62,6 +70,8 @@ def _portable(error: Exception, rank: int) -> Exception:
     where = f"(on rank {rank})"
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, f"{error.strerror} {where}", error.filename)
-    if type(error) in (CheckpointError, ValueError, TypeError, FileNotFoundError):
+    if isinstance(error, CheckpointError):
+        return CheckpointError(f"{error} {where}")
+    if type(error) in (ValueError, TypeError, FileNotFoundError):
         return type(error)(f"{error} {where}")
     return CheckpointError(f"{type(error).__name__}: {error} {where}")

@@ -71,9 +71,14 @@ class Inventory:
         self.parameters = list(found.values())
 
     def unlisted(self, trained: Iterable[Slot], names: Mapping[Slot, str]) -> list[LiveParameter]:
-        """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form."""
+        """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form.
+
+        One with no name has been replaced in the module, and is no part of the run any more.
+        """
         known = {parameter.slot for parameter in self.parameters}
-        return [LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot not in known]
+        return [
+            LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot in names and slot not in known
+        ]
 
     def frozen_keys(self) -> set[str]:
         frozen = {key for each in self.parameters if not each.param.requires_grad for key in each.keys}

@@ -115,8 +115,14 @@ class _Load:
             "global_samples": state.counters.get("global_samples", 0),
             "ds_config": state.config,
             "ds_version": state.writer,
-            **(state.client_state() if reader.allow_pickle else {}),
         }
+        try:
+            self.client_state |= state.client_state() if reader.allow_pickle else {}
+        except (ImportError, AttributeError) as error:
+            raise CheckpointError(
+                f"The client_state in {state.path} needs a class that this program lacks ({error}). "
+                "Pass load_client_state=False to load the rest"
+            ) from error
 
     def check_module(self, strict: bool, custom_load_fn: Callable[..., Any] | None) -> None:
         state, inventory = self.state, self.inventory
@@ -129,14 +135,17 @@ class _Load:
             self._check_names(tensors, strict)
         for parameter in self.parameters:
             self._match(parameter, tensors)
+        absent = [each.name for each in self.parameters if each.slot in self.masters and each not in self.saved_names]
+        if absent and self.speaks and not self.custom:
+            logger.warning(f"Trained, but not in {state.path.parent}, so left as they are: {listed(absent)}")
         for parameter, source in (self.sources | self.unlisted).items():
             source.verify(*parameter.span)
         if self.custom:
-            self.rest = weights.materialize(weights.lazy_state_dict(state, None))
+            self.rest = weights.materialize(weights.lazy_state_dict(state, None, whole=True))
         else:
             wanted = inventory.buffers.keys() | inventory.extra.keys()
             self.rest = {key: tensor.read() for key, tensor in tensors.items() if key in wanted}
-            self.rest |= {key: value for key, value in state.extra().items() if key in wanted}
+            self.rest |= {key: read() for key, read in state.extra.items() if key in wanted}
 
     def _check_names(self, tensors: dict[str, StoredTensor], strict: bool) -> None:
         saved, live = dict.fromkeys(self.state.keys), self.inventory.entries
@@ -179,6 +188,13 @@ class _Load:
             self.scheduler = self.state.scheduler()
             if self.scheduler is None and self.speaks:
                 logger.warning(f"{self.state.path.parent} holds no scheduler state, so the scheduler keeps its own")
+        if self.scheduler and isinstance(self.scheduler, dict):
+            own = getattr(self.engine.lr_scheduler, "state_dict", dict)()
+            if isinstance(own, dict) and not own.keys() & self.scheduler.keys():
+                raise CheckpointError(
+                    f"{type(self.engine.lr_scheduler).__name__} cannot go on from the state of another kind of "
+                    f"scheduler, which has {listed(self.scheduler, 4)}: pass load_lr_scheduler_states=False"
+                )
         if self.optimizer and self.optimizer.regrouped and isinstance(self.scheduler, dict):
             count = len(self.optimizer.saved.groups)
             if keys := [key for key, value in self.scheduler.items() if type(value) is list and len(value) == count]:

@@ -87,6 +87,7 @@ class Optimizer(BaseModel):
     state: dict[str, ParameterState]
     values: Any  # Entries of `optimizer.state` that belong to no parameter.
     scaler: Any
+    extra: Any = {}  # What its `state_dict()` has beside `state` and `param_groups`.
 
 
 class Replica(BaseModel):

@@ -29,6 +29,11 @@ def _family(name: str | None) -> str | None:
     return next((pattern for pattern in _NEEDED if re.fullmatch(pattern, name or "")), None)
 
 
+def needed_state(optimizer_class: str) -> set[str]:
+    """The element-wise state of a class. Empty if it is not a known one."""
+    return _NEEDED.get(_family(optimizer_class) or "", set())
+
+
 class OptimizerLoad:
     """Making one checks and verifies everything; `write` then changes the optimizer, in place.
 
@@ -44,6 +49,7 @@ class OptimizerLoad:
         group_of = {name: index for index, (names, _) in enumerate(saved.groups) for name in names}
         owners = owners_of_masters(updater, list(saved_names))
         self.names = {master: saved_names[each] for master, each in owners.items() if saved_names[each] in group_of}
+        self.loaded = set(owners)  # The masters that take the checkpoint's weights.
         self.sources = self._match_groups(group_of)
         if frozen := [
             name for each, name in saved_names.items() if name in saved.state and each.slot not in updater.masters
@@ -87,7 +93,7 @@ class OptimizerLoad:
                 f"anew. Load it with the stage, the number of ranks and the bucket sizes that saved it, or {_WITHOUT}"
             )
         tensors = {key: tensor for key, tensor in entry.elementwise.items() if key not in values}
-        needed = _NEEDED.get(_family(self.kind) or "", set())
+        needed = needed_state(self.kind)
         if needed == {"sum"} and tensors.keys() == {"exp_avg_sq"}:  # As upstream's CPU Adagrad calls it.
             tensors = {"sum": tensors["exp_avg_sq"]}
         if not self.same_class and (tensors or entry.ranges) and needed - tensors.keys():
@@ -103,14 +109,19 @@ class OptimizerLoad:
 
     def write(self) -> None:
         optimizer = self.optimizer
+        if self.saved.extra and self.same_class:
+            _load_extra(optimizer, self.saved.extra)
         for group, source in zip(optimizer.param_groups, self.sources, strict=True):
             if source is not None:
                 group.update({k: v for k, v in self.saved.groups[source][1].items() if k not in _LOCAL_OPTIONS})
             on_device = bool(group.get("fused") or group.get("capturable"))
-            for master in filter(self.names.__contains__, group["params"]):
+            for master in filter(self.loaded.__contains__, group["params"]):
                 old = optimizer.state.pop(master, {})
                 if master in self.entries:
-                    optimizer.state[master] = self._state(master, old, on_device)
+                    with torch.inference_mode(False):
+                        optimizer.state[master] = self._state(master, old, on_device)
+                elif old.get("step") == 0:  # What a constructor made, as Adagrad's does. No step would make it again.
+                    optimizer.state[master] = old
         optimizer.state.update(self.saved.values)
         if isinstance(optimizer, torch.optim.Optimizer):  # Each class's chance to adapt, as after load_state_dict.
             optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
@@ -119,12 +130,15 @@ class OptimizerLoad:
     def _state(self, master: torch.Tensor, old: dict[str, Any], on_device: bool) -> dict[str, Any]:
         start, entry = self.entries[master]
 
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(master.device if on_device or tensor.dim() else "cpu", copy=True)
+        def place(key: str, value: Any) -> Any:  # Where torch's load_state_dict would, which optimizers count on.
+            device = master.device if on_device or key != "step" else "cpu"
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), value)
 
-        state = {key: tree_map_only(torch.Tensor, place, value) for key, value in entry.values.items()}
+        state = {key: place(key, value) for key, value in entry.values.items()}
         if "step" in state and not self.same_class:
-            state["step"] = int(state["step"])  # Those classes that want a tensor make one in `__setstate__`.
+            # Those classes that want a tensor have made one already, or make one in `__setstate__`.
+            step = int(state["step"])
+            state["step"] = torch.full_like(old["step"], step) if torch.is_tensor(old.get("step")) else step
         for key, tensor in entry.elementwise.items():
             state[key] = self._room(master, key, tensor.dtype, old.get(key))
             tensor.read_into(state[key], start)
@@ -135,3 +149,14 @@ class OptimizerLoad:
             return old
         adapts = dtype.is_floating_point and not self.same_class
         return self.updater.empty_state(master, key, master.dtype if adapts else dtype)
+
+
+def _load_extra(optimizer: Any, extra: dict[str, Any]) -> None:
+    """Only the class's own loader knows where these go. It replaces the state and the groups, so they are put back."""
+    holders = [each for each in (optimizer, *vars(optimizer).values()) if hasattr(each, "param_groups")]
+    kept = [{key: vars(each)[key] for key in ("state", "param_groups") if key in vars(each)} for each in holders]
+    try:
+        optimizer.load_state_dict({**optimizer.state_dict(), **extra})
+    finally:
+        for holder, attributes in zip(holders, kept, strict=True):
+            vars(holder).update(attributes)

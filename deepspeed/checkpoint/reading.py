@@ -70,7 +70,7 @@ class Ranges:
             unlisted=self._parameters(part.unlisted),
             excluded=part.excluded,
             buffers=self._tensors(replica.buffers),
-            extra=lambda: {key: restore(value) for key, value in replica.extra.items()},
+            extra={key: functools.partial(restore, value) for key, value in replica.extra.items()},
             optimizer=lambda: self._optimizer(part.optimizer, restore) if part.optimizer else None,
             scheduler=lambda: restore(part.scheduler),
             client_state=lambda: self._client_state(rank.client),
@@ -138,7 +138,7 @@ class Ranges:
             for name, entry in record.state.items()
         }
         groups = [(group.names, restore(group.options)) for group in record.groups]
-        return SavedOptimizer(record.type, groups, state, restore(record.values), restore(record.scaler))
+        return SavedOptimizer(record.type, groups, state, *map(restore, (record.values, record.scaler, record.extra)))
 
     def _client_state(self, name: str) -> dict[str, Any]:
         self.verify_file(name)

@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from deepspeed._version import __version__
 from deepspeed.checkpoint import background, snapshot
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.commit import Staging, last_generation
 from deepspeed.checkpoint.errors import CheckpointError, Peers, agree, share
 from deepspeed.checkpoint.folder import PathLike, checked_new_tag, names_in
+from deepspeed.checkpoint.optimizer_state import needed_state
 from deepspeed.checkpoint.state import COUNTERS
 from deepspeed.checkpoint.stored import checksum
 from deepspeed.checkpoint.team import Team
@@ -32,7 +35,7 @@ def save_checkpoint(
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    wait_for_save(engine)
+    background.wait(engine)
     if engine.updater:
         engine.updater.check_alive()
     engine.sharding.settle()
@@ -54,9 +57,20 @@ def save_checkpoint(
     return True
 
 
+def prepare_to_save(engine: "DeepSpeedEngine") -> None:
+    """Collective. Do ahead what would hold up the first asynchronous save. Frozen weights may never be saved."""
+    if not (engine._config.checkpoint.async_save and engine.updater):
+        return
+    team, masters = Team(engine), engine.updater.masters.values()
+    sharers = 1 if engine._config.zero_config.stage else len(team.replicas)
+    copies = 1 + len(needed_state(type(engine.updater.optimizer).__name__))
+    device = next((master.device for master in masters if not master.is_cpu), torch.device("cpu"))
+    background.writer_of(engine, team.group).reserve([master.nbytes // sharers for master in masters] * copies, device)
+
+
 def wait_for_save(engine: "DeepSpeedEngine") -> None:
-    """Wait for the engine's asynchronous save, if there is one, and raise its failure."""
-    background.wait(engine)
+    """At the engine's end: wait for its asynchronous save, raise its failure, and free the host copy."""
+    background.close(engine)
 
 
 def _agree_on_place(team: Team, save_dir: PathLike, tag: object, validation: str) -> Staging:
@@ -145,7 +159,7 @@ class _Save:
                 "config": encode(engine.config),
             }
             # Only stage 3 gives each rank its own client state back. Below it, programs count on the first rank's.
-            client = pickled(dict(client_state or {})) if stage == 3 or team.rank == near[0] else b""
+            client = _pickled_state(client_state) if stage == 3 or team.rank == near[0] else b""
             return (near[0], self.snapshot.replica_digest()), (near[0], checksum(client) if stage == 3 else None)
 
         replicas, clients = zip(*share(team.peers, take), strict=True)
@@ -205,6 +219,13 @@ class _Save:
         )
         self.staging.prepare(schema.serialize(manifest), self.save_latest)
         return list(files)
+
+
+def _pickled_state(client_state: Mapping[str, Any] | None) -> bytes:
+    try:
+        return pickled(dict(client_state or {}))
+    except Exception as error:
+        raise CheckpointError(f"client_state cannot be pickled, so nothing was saved: {error}") from error
 
 
 def _first_alike(values: tuple[Any, ...], team: Team) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import xxhash
+from torch.utils._pytree import tree_leaves
 
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.errors import CheckpointError, listed
@@ -14,6 +15,7 @@ from deepspeed.checkpoint.stored import blocks_of, checksum
 from deepspeed.checkpoint.tensorfile import write_tensors
 from deepspeed.checkpoint.values import dtype_name, encode, is_dense, is_scalar
 from deepspeed.runtime.zero.flat import Placement
+from deepspeed.utils.logging import warn_once
 
 if TYPE_CHECKING:
     from deepspeed.runtime.engine import DeepSpeedEngine
@@ -139,6 +141,7 @@ class Snapshot:
             state={owners[m].name: self._state(owners[m], m, state, scalars) for m, state in states.items()},
             values=self._common({key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}),
             scaler=self._common(updater.scaler.state_dict()),
+            extra=self._common(_extra_state(optimizer) if self._first else None),
         )
 
     def _state(
@@ -166,6 +169,19 @@ def group_names(updater: Any, parameters: list[LiveParameter]) -> list[list[str]
     owners = {each.param: each for each in parameters} | owners_of_masters(updater, parameters)
     groups = updater.optimizer.param_groups
     return [[owners[tensor].name if tensor in owners else "" for tensor in group["params"]] for group in groups]
+
+
+def _extra_state(optimizer: Any) -> dict[str, Any]:
+    """What a class adds to its state dict, such as a counter. A tensor there may describe only this rank's ranges."""
+    if getattr(type(optimizer), "state_dict", None) in (None, torch.optim.Optimizer.state_dict):
+        return {}
+    extra = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+    if lost := [key for key in extra if any(torch.is_tensor(leaf) and leaf.dim() for leaf in tree_leaves(extra[key]))]:
+        warn_once(
+            f"{type(optimizer).__name__} keeps tensors outside its `state`, and they are not saved: {listed(lost)}. "
+            "Put them in client_state"
+        )
+    return {key: value for key, value in extra.items() if key not in lost}
 
 
 def _is_replicated(parameter: LiveParameter) -> bool:

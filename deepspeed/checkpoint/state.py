@@ -34,6 +34,7 @@ class SavedOptimizer:
     state: dict[str, SavedParameterState]
     values: dict[Any, Any]
     scaler: dict[str, Any]
+    extra: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -52,7 +53,7 @@ class SavedState:
     parameters: dict[str, SavedParameter]
     aliases: dict[str, str]
     buffers: dict[str, StoredTensor]
-    extra: Callable[[], dict[str, Any]]
+    extra: dict[str, Callable[[], Any]]
     optimizer: Callable[[], SavedOptimizer | None]
     scheduler: Callable[[], Any]
     client_state: Callable[[], dict[str, Any]]

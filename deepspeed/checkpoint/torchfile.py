@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deepspeed.checkpoint.errors import CheckpointError, damaged, missing
+from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle, damaged, missing
 from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored
-from deepspeed.checkpoint.values import needs_pickle
 
 _STORAGES = {
     "Double": torch.float64, "Float": torch.float32, "Half": torch.float16, "BFloat16": torch.bfloat16,
@@ -155,7 +154,7 @@ class TorchFile:
             return plain(functools.reduce(lambda node, key: node[key], keys, self.content))
         except _IsOpaque:
             if not self.allow_pickle:
-                raise needs_pickle() from None
+                raise NeedsPickle from None
         # Copied out of the memory map, since the file may be replaced while the value lives.
         return copy.deepcopy(functools.reduce(lambda node, key: node[key], keys, self._unpickled))
 

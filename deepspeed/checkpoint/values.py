@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from deepspeed.checkpoint.errors import CheckpointError
+from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle
 from deepspeed.checkpoint.stored import blocks_of, memory_of
 
 Store = Callable[[torch.Tensor], str]
@@ -89,7 +89,7 @@ def decode(value: Any, fetch: Fetch | None = None, allow_pickle: bool = False) -
     if kind == "stored" and fetch:
         return fetch(content)
     if kind == "pickle" and not allow_pickle:
-        raise needs_pickle()
+        raise NeedsPickle
     return _DECODERS[kind](content)
 
 
@@ -97,13 +97,6 @@ def is_scalar(encoded: Any) -> bool:
     if isinstance(encoded, dict):
         return encoded.get("$") == "float" or (encoded.get("$") == "tensor" and not encoded["value"][1])
     return not isinstance(encoded, list)
-
-
-def needs_pickle() -> CheckpointError:
-    return CheckpointError(
-        "The checkpoint's scheduler, optimizer or module state holds an object that only pickle can restore. "
-        "Leave that state out of the load or, if you trust the checkpoint, allow the client's state to be loaded"
-    )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

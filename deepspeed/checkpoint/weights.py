@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from deepspeed.checkpoint.commit import make_folder, replacing
-from deepspeed.checkpoint.errors import listed
+from deepspeed.checkpoint.errors import NeedsPickle, listed
 from deepspeed.checkpoint.state import SavedState
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.tensorfile import durable_file, write_bytes, write_tensors
@@ -39,8 +39,13 @@ class LazyTensor:
         return self.stored.read(self.dtype)
 
 
-def lazy_state_dict(state: SavedState, dtype: torch.dtype | None, exclude_frozen: bool = False) -> dict[str, Any]:
-    """Floating-point tensors take `dtype`; None keeps the dtypes of the module. Tied names share one entry."""
+def lazy_state_dict(
+    state: SavedState, dtype: torch.dtype | None, exclude_frozen: bool = False, whole: bool = False
+) -> dict[str, Any]:
+    """Floating-point tensors take `dtype`; None keeps the dtypes of the module. Tied names share one entry.
+
+    An entry that needs pickle, where that is not allowed, is an error if `whole`, and is otherwise left out.
+    """
 
     def lazy(tensor: StoredTensor, own: torch.dtype) -> LazyTensor:
         return LazyTensor(tensor, dtype if dtype and own.is_floating_point else own)
@@ -49,7 +54,14 @@ def lazy_state_dict(state: SavedState, dtype: torch.dtype | None, exclude_frozen
     for name, parameter in state.parameters.items():
         if parameter.trained or not exclude_frozen:
             entries[name] = lazy(parameter.tensor, parameter.dtype)
-    entries |= state.extra()
+    for key, read in state.extra.items():
+        try:
+            entries[key] = read()
+        except NeedsPickle:
+            if whole:
+                raise
+    if pickled := [key for key in state.extra if key not in entries]:
+        logger.warning(f"Only pickle can restore these entries, so they are left out: {listed(pickled)}")
     names = {key: state.aliases.get(key, key) for key in state.keys}
     return OrderedDict((key, entries[name]) for key, name in names.items() if name in entries)
 
@@ -112,6 +124,8 @@ def write_shards(entries: dict[str, Any], folder: Path, max_shard_size: int | st
     for path in folder.iterdir():  # An earlier export's files would be loaded in place of these.
         if re.fullmatch(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.{suffix}", path.name) and path.name not in names:
             path.unlink()
+    if not safetensors and any((folder / f"model.safetensors{end}").exists() for end in ("", ".index.json")):
+        logger.warning(f"{folder} also holds safetensors weights, which from_pretrained loads in place of these")
     if len(shards) > 1:
         places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
         with replacing(index) as temporary:

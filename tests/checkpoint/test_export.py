@@ -189,6 +189,41 @@ def test_a_live_engines_weights(tmp_path, stage):
     run_ranks(body)
 
 
+def test_safetensors_leave_out_only_the_names_that_from_pretrained_ties_again(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    kind, sizes = transformers.GPT2LMHeadModel, {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 9}
+
+    def body():
+        for declared in True, False:
+            model = kind(transformers.GPT2Config(**sizes, tie_word_embeddings=declared))
+            model.lm_head.weight = model.transformer.wte.weight
+            engine = kit.make_engine(3, model=lambda model=model: model, optimizer=None, zero=GATHER)
+            engine.save_16bit_model(tmp_path, "model.safetensors")
+            model.config.save_pretrained(tmp_path)
+            assert ("lm_head.weight" in load_file(tmp_path / "model.safetensors")) != declared
+            kit.assert_same(kind.from_pretrained(tmp_path).state_dict(), kit.weights(engine))
+
+    run_ranks(body, world=1)
+
+
+def test_extra_state_that_needs_pickle_does_not_stop_an_export(tmp_path):
+    class WithObject(kit.Net):
+        def get_extra_state(self):
+            return range(3)
+
+    run_ranks(lambda: kit.make_engine(3, model=WithObject).save_checkpoint(tmp_path), world=1)
+    with kit.warnings() as warnings:
+        kit.assert_same(zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(tmp_path), kit.oracle(0))
+    assert "left out: _extra_state" in warnings[0]
+
+
+def test_an_export_that_older_safetensors_would_hide_warns(saves, tmp_path):
+    with kit.warnings() as warnings:
+        for safe in True, False:
+            zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(saves / "2-fp32", tmp_path, safe_serialization=safe)
+    assert len(warnings) == 1 and "also holds safetensors" in warnings[0]
+
+
 def test_save_16bit_model_keeps_the_old_file_when_it_cannot_write(tmp_path):
     def body():
         assert kit.make_engine(3).save_16bit_model(tmp_path) is False and not list(tmp_path.iterdir())

@@ -197,6 +197,67 @@ def test_a_parameter_that_thaws_around_the_save(tmp_path):
     run_ranks(body)
 
 
+def test_going_back_to_before_a_parameter_joined_the_optimizer(tmp_path):
+    def body():
+        running = save(tmp_path, 2)
+        fresh = kit.make_engine(2, seed=1)
+        for engine in running, fresh:
+            engine.optimizer.param_groups[1]["params"] += engine.module.frozen.requires_grad_(True).parameters()
+        kit.train(running, 4).load_checkpoint(tmp_path)
+        with torch.inference_mode():  # What it makes there must still serve for training.
+            fresh.load_checkpoint(tmp_path)
+        kit.assert_same(kit.everything(kit.train(running, 4)), kit.everything(kit.train(fresh, 4)))
+
+    run_ranks(body)
+
+
+def test_a_layer_that_was_replaced_after_initialize(tmp_path):
+    def body():
+        for stage in 1, 3:
+            engine = kit.train(kit.make_engine(stage), 1)
+            engine.module.up = nn.Linear(5, 9).to(engine.device)
+            engine.optimizer.param_groups[0]["params"].append(engine.module.up.weight)
+            engine.optimizer.param_groups[1]["params"].append(engine.module.up.bias)
+            kit.train(engine, 2).save_checkpoint(tmp_path)
+            kit.assert_near(*(kit.weights(kit.train(each, 4)) for each in (load(tmp_path, 2), engine)))
+
+    run_ranks(body)
+
+
+class Warming(torch.optim.SGD):
+    """Keeps a counter and a tensor outside its `state`."""
+
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["momentum"] = 1 - 1 / (1 + self.calls)
+        super().step()
+
+    def state_dict(self):
+        return {**super().state_dict(), "calls": self.calls, "history": torch.zeros(3)}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+        super().load_state_dict(state)
+
+
+def test_what_an_optimizer_adds_to_its_state_dict(tmp_path):
+    def body():
+        options = {"optimizer": lambda net: Warming(net.parameters(), 0.1)}
+        with kit.warnings() as warnings:
+            save(tmp_path, 2, **options)
+        assert dist.get_rank() or "they are not saved: history" in warnings[0]
+        engine = kit.make_engine(3, seed=1, **options)
+        group = engine.optimizer.param_groups[0]
+        engine.load_checkpoint(tmp_path)
+        assert engine.basic_optimizer.param_groups[0] is group
+        kit.assert_near(kit.weights(kit.train(engine, kit.STEPS)), kit.oracle(**options))
+
+    run_ranks(body)
+
+
 def test_the_configs_optimizer_schedule_and_loss_scale_resume_after_an_overflow(tmp_path):
     def build(stage, seed):
         torch.manual_seed(seed)
@@ -406,7 +467,12 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
             "RMSprop cannot go on from the state of AdamW", optimizer=lambda net: kit.adamw(net, torch.optim.RMSprop)
         )
         engine = kit.make_engine(3, seed=1, **other)
-        engine.load_checkpoint(tmp_path, load_module_strict=False)
+        with kit.warnings() as warnings:
+            engine.load_checkpoint(tmp_path, load_module_strict=False)
+        assert dist.get_rank() or "left as they are: added.weight, added.bias" in warnings[0]
+        engine.lr_scheduler = deepspeed.runtime.lr_schedules.WarmupLR(engine.basic_optimizer)
+        with pytest.raises(CheckpointError, match="WarmupLR cannot go on from the state of another kind"):
+            engine.load_checkpoint(tmp_path, load_module_strict=False)
         assert torch.equal(kit.weights(engine)["up.weight"], saved["up.weight"])
 
     run_ranks(body)
@@ -496,8 +562,12 @@ def test_client_state(tmp_path, stage):
         assert wire.exists() and os.path.isfile(path)
         assert (got["rank"], got["global_steps"], got["rng"].tolist()) == (rank if stage == 3 else 0, "mine", [0, 1, 2])
         assert got["ds_config"] == engine.config and engine.global_steps == 0
-        with pytest.raises(CheckpointError, match="(?i)pickle|local object"):
+        with pytest.raises(CheckpointError, match="client_state cannot be pickled"):
             engine.save_checkpoint(tmp_path, client_state={"bad": (lambda: 0) if rank == 0 else 0})
+        engine.save_checkpoint(tmp_path, client_state={"class": Tripwire})
+        del globals()["Tripwire"]
+        with pytest.raises(CheckpointError, match="Tripwire.*load_client_state=False"):
+            engine.load_checkpoint(tmp_path)
 
     run_ranks(body)
 

@@ -170,7 +170,8 @@ class _Export:
 
     def _module(self, weights: bool) -> dict[str, Any]:
         state = self.state
-        entries = {**state.extra(), **{name: tensor.read() for name, tensor in state.buffers.items()}}
+        entries = {name: read() for name, read in state.extra.items()}
+        entries |= {name: tensor.read() for name, tensor in state.buffers.items()}
         for name, parameter in state.parameters.items():
             entries[name] = parameter.tensor.read(parameter.dtype) if weights else torch.empty(0, dtype=parameter.dtype)
         return OrderedDict((key, entries[state.aliases.get(key, key)]) for key in state.keys)

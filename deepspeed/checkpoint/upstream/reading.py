@@ -1,5 +1,6 @@
 """Opens a checkpoint that upstream saved, at any stage, or converted to its universal layout."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,7 @@ class _Upstream:
             aliases=aliases,
             unlisted={name: SavedParameter(t, t.dtype, True) for name, t in masters.items() if name not in module},
             buffers=buffers,
-            extra=lambda: {key: self.own.value("module", key) for key in extra},
+            extra={key: functools.partial(self.own.value, "module", key) for key in extra},
             optimizer=lambda: self._optimizer(trained),
             scheduler=lambda: self.own.value("lr_scheduler"),
             client_state=lambda: {key: self.own.value(key) for key in self.own.content if key not in ENGINE_KEYS},
