@@ -62,7 +62,7 @@ def _without_retied(content: dict, module: torch.nn.Module) -> dict:
 
 
 def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict | None:
-    engine.sharding.settle()
+    engine.sharding.settle("save_16bit_model() or a consolidated state dict")
     inventory = Inventory(engine.module)
     excluded = inventory.frozen_keys() if exclude_frozen else set()
     wanted = [each for each in inventory.parameters if each.name not in excluded]

@@ -58,7 +58,9 @@ def _is_ours(manifest: Path) -> bool:
 def find_tag(root: Path, tag: object = None, universal: bool = False) -> str | None:
     """The folder to load, relative to `root`; None if there is nothing to load."""
     if tag is not None:
-        return str(tag) if holds_checkpoint(root / checked_tag(tag)) else None
+        if holds_checkpoint(root / checked_tag(tag)):
+            return str(tag)
+        return "." if root.name == str(tag) and holds_checkpoint(root) else None
     for pointer in (LATEST_UNIVERSAL, LATEST) if universal else (LATEST,):
         if (root / pointer).is_file():
             return _follow(root, pointer)
@@ -79,6 +81,8 @@ def _follow(root: Path, pointer: str) -> str:
 
 
 def nothing_to_load(root: Path, tag: object) -> str:
+    if root.is_file():
+        return f"{root} is a file, and a checkpoint is a folder"
     tags = [name for name in names_in(root) if (root / name / MANIFEST).is_file()]
     wanted = f"no checkpoint tagged {str(tag)!r}" if tag is not None else f"no checkpoint and no {LATEST!r} file"
     return f"There is {wanted} in {root}" + (f"; it has the tags {tags}" if tags else "")

@@ -85,9 +85,13 @@ class Inventory:
         quantized = {key: value for key, value in self.extra.items() if isinstance(value, torch.nn.Parameter)}
         return frozen | {key for key, param in quantized.items() if not param.requires_grad}
 
+    def lent(self) -> list[str]:
+        """The parameters that are inside `GatheredParameters`."""
+        return [each.name for each in self.parameters if each.slot and each.slot.loan and each.slot.loan.pins]
+
     def check_writable(self) -> None:
         """The end of a gather would store the gathered values over what was loaded."""
-        if lent := [each.name for each in self.parameters if each.slot and each.slot.loan and each.slot.loan.pins]:
+        if lent := self.lent():
             raise CheckpointError(f"Load outside GatheredParameters, which now holds {listed(lent, 4)}")
 
     def misshapen(self, sources: Mapping[str, StoredTensor]) -> list[str]:

@@ -40,7 +40,7 @@ def load_checkpoint(
     background.join_all()
     if engine.updater:
         engine.updater.check_alive()
-    engine.sharding.settle()
+    engine.sharding.settle("load_checkpoint()")
     if engine.updater:
         engine.updater.refresh()  # Parameters may have thawed since the last step.
     team, root = Team(engine), Path(load_dir)

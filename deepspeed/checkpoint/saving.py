@@ -38,7 +38,7 @@ def save_checkpoint(
     background.wait(engine)
     if engine.updater:
         engine.updater.check_alive()
-    engine.sharding.settle()
+    engine.sharding.settle("save_checkpoint()")
     if engine.updater:
         engine.updater.adopt_edits()
     team, settings = Team(engine), engine._config.checkpoint

@@ -53,6 +53,8 @@ class Snapshot:
         kept = [each for each in everything if each.name not in excluded]
         if unloaded := [each.name for each in kept if each.slot and each.slot.unloaded]:
             raise CheckpointError(f"Made under zero.Init(skip_init=True) and never loaded: {listed(unloaded)}")
+        if self._first and self._inventory.lent():
+            warn_once("Saving inside GatheredParameters: edits made in the block count only once it has ended")
         replicated = list(filter(_is_replicated, everything + unlisted))
         self._spans = share.divide([each for each in replicated if each.slot in self._masters])
         self._spans |= share.divide([each for each in replicated if each.slot not in self._masters])

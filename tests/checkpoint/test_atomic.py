@@ -1,6 +1,7 @@
 """A crash or a failure at any file operation of a save leaves the old checkpoint or the new one."""
 
 import errno
+import gc
 import itertools
 import os
 import resource
@@ -9,15 +10,17 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from checkpoint import kit
 from ranks import free_port, run_ranks
 
 import deepspeed
-from deepspeed.checkpoint import CheckpointError
+from deepspeed.checkpoint import CheckpointError, background
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime", "fsync"}
 ASYNC = {"checkpoint": {"async_save": True}}
@@ -289,6 +292,35 @@ def test_training_goes_on_beside_an_asynchronous_save(tmp_path, stage):
     assert_tidy(tmp_path)
 
 
+def test_the_host_copy_is_made_ahead_and_freed_with_the_engine(tmp_path):
+    def body():
+        allocate, sizes, blocks = background._host_memory, [], weakref.WeakSet()
+
+        def note(size, device):
+            sizes.append(size)
+            blocks.add(block := allocate(size, device))
+            return block
+
+        background._host_memory = note
+        for stage in 0, 3:
+            engine = kit.make_engine(stage, "bf16", model=lambda: torch.nn.Linear(300, 200), **ASYNC)
+            engine.module.register_buffer("late", torch.arange(99.0, device=engine.device))
+            engine.backward(engine(torch.ones(1, 300, dtype=torch.bfloat16, device=engine.device)).sum())
+            engine.step()
+            expected = kit.everything(engine)
+            for _ in range(2):
+                engine.save_checkpoint(tmp_path)
+            engine.load_checkpoint(tmp_path)
+            kit.assert_same(kit.everything(engine), expected)
+            assert 350_000 < sizes[0] < 370_000 and sum(sizes[1:]) < 4000  # Half of the masters and two moments.
+            sizes.clear()
+            engine.destroy()
+            gc.collect()
+            assert not blocks
+
+    run_ranks(body)
+
+
 def test_an_asynchronous_failure_is_raised_by_the_next_save(tmp_path):
     def body():
         engine, operations = kit.make_engine(2, **ASYNC), FileOperations()
@@ -343,5 +375,21 @@ def test_a_checkpoint_can_be_moved_and_its_tag_renamed(tmp_path):
         shutil.move(tmp_path / "here/global_step1", tmp_path / "best")
         kit.train(engine, 2).load_checkpoint(tmp_path / "best")
         assert engine.global_steps == 1
+        path, _ = engine.load_checkpoint(tmp_path / "best", "best")
+        with kit.warnings() as warnings:
+            assert engine.load_checkpoint(path) == (None, None)
+        assert "is a file" in warnings[0]
 
     run_ranks(body, world=1)
+
+
+def test_saves_in_the_wrong_place(tmp_path):
+    def body():
+        engine = kit.make_engine(3, zero={"stage3_gather_16bit_weights_on_model_save": True})
+        with kit.warnings() as warnings, deepspeed.zero.GatheredParameters(engine.module.up.weight, modifier_rank=0):
+            engine.save_checkpoint(tmp_path)
+        assert dist.get_rank() or "inside GatheredParameters" in warnings[0]
+        with pytest.raises(RuntimeError, match=r"rank 0: at save_16bit_model.*\n.*rank 1: at save_checkpoint"):
+            (engine.save_checkpoint if dist.get_rank() else engine.save_16bit_model)(tmp_path)
+
+    run_ranks(body)
