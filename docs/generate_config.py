@@ -67,7 +67,6 @@ once per update. A rate or momentum may be a list with one value for each parame
 | --- | --- |
 | works | It does what the table says. |
 | hint | It tunes upstream's implementation. It is checked and accepted, and has no effect here. |
-| no report | It asks for a report that is not made yet, and draws one warning. |
 | refused | Switching it on is an error that names the key. Switched off, it loads. |
 """
 
@@ -106,8 +105,7 @@ def table(section: type[Section]) -> list[str]:
         if status is Status.IDLE:
             idle.append(spelt(name, field))
         else:
-            word = "no report" if status is Status.MUTE else status.value
-            rows.append(f"| {spelt(name, field)} | {default_of(field)} | {word} | {field.description} |")
+            rows.append(f"| {spelt(name, field)} | {default_of(field)} | {status.value} | {field.description} |")
     blocks = ["\n".join(["| Key | Default | Status | Meaning |", "| --- | --- | --- | --- |", *rows])] if rows else []
     if idle:
         blocks.append(f"Accepted, but only of use to a refused feature: {', '.join(idle)}.")

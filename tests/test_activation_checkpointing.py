@@ -1,6 +1,9 @@
 """Checkpointed calls against the same calls without a checkpoint."""
 
+import contextlib
 import functools
+import io
+import re
 import types
 import weakref
 
@@ -102,6 +105,32 @@ def test_an_offloaded_input_that_its_call_overwrites_is_an_error():
     result = checkpointing.checkpoint(lambda x: x.add_(1).sin(), draw(4).requires_grad_() * 2)
     with pytest.raises(RuntimeError, match="inplace"):
         result.sum().backward()
+
+
+@in_a_child
+def test_an_input_that_stays_on_the_device_and_is_overwritten_is_an_error():
+    checkpointing.configure(None, checkpoint_in_cpu=True)
+    mask = draw(4)
+    result = checkpointing.checkpoint(lambda x, mask: x * (mask + 1), draw(4).requires_grad_(), mask)
+    mask.zero_()
+    with pytest.raises(RuntimeError, match="inplace"):
+        result.sum().backward()
+
+
+@in_a_child
+def test_dropout_repeats_when_no_argument_is_on_the_device():
+    x = (draw(64) + 1).requires_grad_()
+    result = checkpointing.checkpoint(lambda: F.dropout(x, 0.5))
+    result.sum().backward()
+    assert torch.equal(x.grad != 0, result != 0)
+
+
+@in_a_child
+def test_profile_prints_both_passes():
+    checkpointing.configure(None, {"activation_checkpointing": {"profile": True}})
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        checkpointing.checkpoint(torch.nn.Tanh(), draw(4).requires_grad_()).sum().backward()
+    assert re.findall(r"Tanh time \(ms\) \| (\w+): \d", printed.getvalue()) == ["forward", "recomputation"]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])

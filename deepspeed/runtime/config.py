@@ -196,8 +196,6 @@ class ParsedConfig(Section):
         if problems:
             source = f" in {config}" if isinstance(config, (str, os.PathLike)) and os.path.exists(config) else ""
             raise DeepSpeedConfigError("\n  ".join([f"Bad DeepSpeed config{source}:", *problems]))
-        if silent := [name for name, _, _ in self.switched_on(Status.MUTE)]:
-            warn_once(f"These config keys report nothing yet: {', '.join(silent)}")
         self._raw = raw
 
 

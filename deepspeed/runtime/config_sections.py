@@ -17,7 +17,6 @@ from deepspeed.runtime.config_utils import (
     hint,
     idle,
     lower,
-    mute,
     refused,
     works,
 )
@@ -110,11 +109,11 @@ class CheckpointConfig(Section):
 
 class ActivationCheckpointingConfig(Section):
     cpu_checkpointing: bool = works(False, "Keep the inputs of checkpointed calls on the host.")
+    profile: bool = works(False, "Print the time of each checkpointed call, and of its recomputation.")
     partition_activations: bool = hint(False, "Each model-parallel rank keeps the whole input.")
     contiguous_memory_optimization: bool = hint(False)
     number_checkpoints: Count | None = hint(None)
     synchronize_checkpoint_boundary: bool = hint(False)
-    profile: bool = mute(False, "Timings of checkpointed calls.")
 
 
 class CompileConfig(Section):

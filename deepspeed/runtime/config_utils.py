@@ -1,6 +1,6 @@
 """What config sections are made of: the base model, the kinds of key and the value types.
 
-A key is declared with the function that says what it does here: `works`, `hint`, `idle`, `mute` or `refused`.
+A key is declared with the function that says what it does here: `works`, `hint`, `idle` or `refused`.
 Checks, suggestions and docs/config.md all follow from that, so a feature is let in by changing `refused` to `works`.
 """
 
@@ -24,7 +24,6 @@ class Status(enum.Enum):
     WORKS = "works"
     HINT = "hint"  # Cannot change results, and nothing reads it.
     IDLE = "idle"  # Belongs to a feature whose switch is refused.
-    MUTE = "mute"  # Asks for a report that is not made; draws a warning.
     REFUSED = "refused"
 
 
@@ -51,10 +50,6 @@ def hint(default: Any, text: str = "", *aliases: str) -> Any:
 
 def idle(default: Any, text: str = "", *aliases: str) -> Any:
     return _field(default, text, Key(Status.IDLE, aliases))
-
-
-def mute(default: Any, text: str) -> Any:
-    return _field(default, text, Key(Status.MUTE))
 
 
 def refused(default: Any, text: str, *, on: Callable[[Any], bool] | None = None) -> Any:

@@ -180,7 +180,6 @@ def test_foreign_top_level_keys_draw_one_warning(warnings):
 @pytest.mark.parametrize(
     "config, words",
     [
-        ({"activation_checkpointing": {"profile": True}}, "nothing yet: activation_checkpointing.profile"),
         ({"gradient_clipping": -1}, "not clipped"),
         ({"bf16": {"enabled": False}, "bfloat16": {"enabled": True}}, "bf16 is used"),
     ],

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ import torch.utils.checkpoint
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.activation_checkpointing.offload import inputs_on_host
 from deepspeed.runtime.activation_checkpointing.rng import MODEL_PARALLEL_STREAM, CudaRNGStatesTracker
-from deepspeed.utils.logging import warn_once
+from deepspeed.utils.logging import print_dist
+from deepspeed.utils.timer import SynchronizedWallClockTimer
 
 # Megatron's distance from the default seed to that of tensor-parallel rank 0; runs repeat only with the same one.
 _SEED_OFFSET = 2718
@@ -21,6 +22,7 @@ _SEED_OFFSET = 2718
 class _Settings:
     configured: bool = False
     in_cpu: bool = False
+    profile: bool = False
     mpu: Any = None
 
 
@@ -48,9 +50,8 @@ def configure(
 
         section = parse_config(deepspeed_config).activation_checkpointing
         checkpoint_in_cpu = section.cpu_checkpointing if checkpoint_in_cpu is None else checkpoint_in_cpu
-    if profile:
-        warn_once("These config keys report nothing yet: activation_checkpointing.profile")
-    _settings.configured, _settings.in_cpu = True, bool(checkpoint_in_cpu)
+        profile = section.profile if profile is None else profile
+    _settings.configured, _settings.in_cpu, _settings.profile = True, bool(checkpoint_in_cpu), bool(profile)
     if mpu_ is not None:
         _settings.mpu = mpu_
 
@@ -80,7 +81,9 @@ def non_reentrant_checkpoint(function: Callable[..., Any], /, *args: Any, **kwar
         return function(*args, **kwargs)
     with inputs_on_host() if _settings.in_cpu else contextlib.nullcontext():
         call = _RepeatableCall(function, len(args), tuple(kwargs))
-        return torch.utils.checkpoint.checkpoint(call, *args, *kwargs.values(), use_reentrant=False)
+        # torch restores the random state only of devices that it finds among the arguments.
+        device = torch.empty(0, device=get_accelerator().current_device_name())
+        return torch.utils.checkpoint.checkpoint(call, device, *args, *kwargs.values(), use_reentrant=False)
 
 
 class _RepeatableCall:
@@ -93,17 +96,33 @@ class _RepeatableCall:
         self._function, self._positional, self._keywords = function, positional, keywords
         self._streams: dict[str, torch.Tensor] | None = None
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, _device: torch.Tensor, *inputs: Any) -> Any:
         args, kwargs = inputs[: self._positional], dict(zip(self._keywords, inputs[self._positional :], strict=True))
         present = _tracker.get_states()
         if self._streams is None:
             self._streams = present
-            return self._function(*args, **kwargs)
+            with self._timed("forward"):
+                return self._function(*args, **kwargs)
         _tracker.set_states(self._streams)
         try:
-            return self._function(*args, **kwargs)
+            with self._timed("recomputation"):
+                return self._function(*args, **kwargs)
         finally:  # torch ends a recomputation early by raising.
             _tracker.set_states(present)
+
+    def _timed(self, phase: str) -> contextlib.AbstractContextManager:
+        return _printing_time(self._function, phase) if _settings.profile else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _printing_time(function: Callable[..., Any], phase: str) -> Iterator[None]:
+    timer = SynchronizedWallClockTimer.Timer(phase)
+    timer.start()
+    try:
+        yield
+    finally:
+        name = getattr(function, "__name__", type(function).__name__)
+        print_dist(f"checkpoint of {name} time (ms) | {phase}: {timer.elapsed():.2f}", [0])
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:

@@ -52,6 +52,18 @@ class _Away:
         self._copy.wait()  # A prefetch that nothing used must not land in memory that has been handed on.
 
 
+class _Staying:
+    """Autograd does not check the version of what a hook has saved."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._version = tensor, tensor._version
+
+    def take(self) -> torch.Tensor:
+        if self._tensor._version != self._version:
+            raise RuntimeError("an input of a checkpointed call was modified by an inplace operation before backward")
+        return self._tensor
+
+
 def _is_movable(tensor: torch.Tensor) -> bool:
     """Only activations are freed by the move; masks and weights live on. Other strides could pick other kernels."""
     if tensor.grad_fn is None or tensor.layout is not torch.strided or not streams_for(tensor.device).apart:
@@ -65,14 +77,14 @@ def inputs_on_host() -> Iterator[None]:
     leaving: list[_Away] = []
     earlier = _Away.last_call
 
-    def pack(tensor: torch.Tensor) -> torch.Tensor | _Away:
+    def pack(tensor: torch.Tensor) -> _Staying | _Away:
         if not _is_movable(tensor):
-            return tensor
+            return _Staying(tensor)
         leaving.append(_Away(tensor, earlier))
         return leaving[-1]
 
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda s: s.take() if isinstance(s, _Away) else s):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.take()):
             yield
     finally:
         _Away.last_call = weakref.WeakSet(leaving)
