@@ -26,6 +26,11 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """NCCL has no complex types, and torch converts them for an all-reduce but not for a reduce-scatter."""
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
 def deliver(total: torch.Tensor, out: torch.Tensor, add: bool) -> None:
     if add:
         out.add_(total.to(out.device))  # `offload_states` may have moved it.
@@ -76,7 +81,7 @@ class Transport:
         direct = not add and (out.dtype, out.device) == (buffer.dtype, buffer.device)
         total = out if direct else self.chunk(buffer)
         return self._issue(
-            lambda: [comm.reduce_scatter_tensor(total, buffer, group=self.group, async_op=True)],
+            lambda: [comm.reduce_scatter_tensor(_as_real(total), _as_real(buffer), group=self.group, async_op=True)],
             None if direct else lambda: deliver(total, out, add),
         )
 

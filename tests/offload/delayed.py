@@ -165,6 +165,8 @@ class Device:
 
     def collective(self, function, *args, async_op, **kwargs):
         """Its first tensor is the output."""
+        if "reduce_scatter" in function.__name__ and args[0].is_complex():
+            raise TypeError("NCCL has no complex types")
         with _disable_current_modes():
             function(*args, **kwargs)
         with self.changing():

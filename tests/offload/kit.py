@@ -13,6 +13,7 @@ from torch import nn
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
+from deepspeed.launcher.hardware import visible_devices
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.lion import DeepSpeedCPULion
@@ -22,7 +23,9 @@ from deepspeed.utils.logging import logger
 ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
 needs_cpu = pytest.mark.skipif(ON_GPU, reason="the stand-in for a GPU runs on CPU ranks")
 # On a GPU, one rank takes NCCL's path, and two that share a card take gloo's.
-PLACES = [("device", 1), ("device", 2)] if ON_GPU else [("device", 2), ("delayed", 2)]
+needs_four = pytest.mark.skipif(len(visible_devices(os.environ)) < 4, reason="needs 4 GPUs in CUDA_VISIBLE_DEVICES")
+_FOUR = pytest.param("device", 4, marks=needs_four)
+PLACES = [_FOUR, ("device", 1), ("device", 2)] if ON_GPU else [("device", 2), ("delayed", 2)]
 WIDTH, CLIP = 72, 0.5  # A matrix is longer than the shortest slab.
 ADAM = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}  # So large an eps keeps the size of a gradient visible.
 

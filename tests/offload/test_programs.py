@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from offload.kit import PLACES, on
+from offload.kit import ON_GPU, PLACES, on
 from ranks import run_ranks
 from zero.programs import check_all, generate
 
@@ -23,6 +23,6 @@ def offloaded(seed, world, folder):
 
 @pytest.mark.parametrize("place, world", PLACES)
 def test_generated_programs_match_plain_pytorch(place, world, tmp_path):
-    first = 1000 * PLACES.index((place, world))
+    first = 1000 * (place == "delayed" or (ON_GPU and world > 1))
     programs = [offloaded(seed, world, tmp_path) for seed in range(first, first + COUNT)]
     run_ranks(on, place, check_all, programs, world=world)

@@ -14,6 +14,7 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed.comm.streams import streams_for
+from deepspeed.comm.transport import Transport
 from deepspeed.utils.logging import logger
 
 BF16 = torch.bfloat16
@@ -60,6 +61,18 @@ def test_removing_any_one_wait_is_caught(tmp_path):
     caught = run_ranks(remove_each_wait, jobs, tmp_path)[0]
     assert {site.split(":")[0] for site in caught} >= {"streams.py", "transport.py", "reduction.py", "residency.py"}
     assert [site for site, noticed in caught.items() if not noticed] == []
+
+
+def sum_complex_numbers():
+    delayed.install()
+    out, buffer = torch.ones(2, dtype=torch.complex64), torch.full((4,), 1 + 1j * dist.get_rank())
+    Transport(dist.group.WORLD, out.device).reduce_scatter(buffer, out, add=True).wait()
+    return out.tolist()
+
+
+@needs_cpu
+def test_complex_gradients_reach_nccl_as_real_ones():
+    assert run_ranks(sum_complex_numbers) == [[3 + 1j] * 2] * 2
 
 
 def count_host_waits(folder):

@@ -10,6 +10,7 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed import utils
+from deepspeed.runtime.zero.flat import _LANES
 
 BF16, FP16 = torch.bfloat16, torch.float16
 pytestmark = pytest.mark.parametrize("place, world", PLACES)
@@ -87,6 +88,25 @@ def edit_between_steps(folder):
 
 def test_edits_reach_offloaded_state(place, world, tmp_path):
     run_ranks(on, place, edit_between_steps, tmp_path, world=world)
+
+
+def swap_two_rows():
+    weights = []
+    for offload in ({}, {"offload_optimizer": {"device": "cpu"}}):
+        torch.manual_seed(0)
+        model = torch.nn.Embedding(4096, 2)
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2, **offload}}
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
+        for _ in range(2):
+            model.weight.data[[0, _LANES]] = model.weight.data[[_LANES, 0]]
+            engine.backward(engine(torch.tensor([1], device=engine.device)).sum())
+            engine.step()
+        weights.append(model.weight.detach())
+    torch.testing.assert_close(*weights)
+
+
+def test_an_edit_that_only_moves_values_is_noticed(place, world):
+    run_ranks(on, place, swap_two_rows, world=world)
 
 
 def read_gradients(folder):

@@ -139,9 +139,12 @@ class Flat:
 
 
 def fingerprint(values: torch.Tensor) -> torch.Tensor:
-    """Sums of 64-bit words by lane, then the remaining bytes: one pass, and no copy to compare with."""
+    """Sums of 64-bit words by lane and by row of lanes, then the remaining bytes. It needs no copy to compare with.
+
+    Either sum alone would miss an exchange of two words that it adds together.
+    """
     raw = as_bytes(values.contiguous())
     raw = raw.clone() if raw.storage_offset() % 8 else raw
     body = len(raw) - len(raw) % (8 * _LANES)
-    sums = [as_bytes(raw[:body].view(torch.int64).view(-1, _LANES).sum(0))] if body else []
+    sums = [as_bytes(raw[:body].view(torch.int64).view(-1, _LANES).sum(axis)) for axis in (0, 1) if body]
     return torch.cat([*sums, raw[body:]])
