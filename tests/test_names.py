@@ -26,7 +26,7 @@ PUBLIC = {
     "": """DeepSpeedConfig DeepSpeedConfigError DeepSpeedDataLoader DeepSpeedEngine OnDevice __version__
         add_config_arguments get_accelerator init_distributed initialize log_dist logger version""",
     "accelerator": "get_accelerator is_current_accelerator_supported",
-    "accelerator.abstract_accelerator": "DeepSpeedAccelerator",
+    "accelerator.abstract_accelerator": "DeepSpeedAccelerator.device_count DeepSpeedAccelerator.memory_allocated",
     "accelerator.real_accelerator": "get_accelerator",
     "checkpoint.ds_to_universal": "main",
     "checkpoint.utils": "clone_tensors_for_torch_save get_model_ckpt_name_for_rank",
@@ -103,7 +103,7 @@ def test_absent_features_import_and_refuse_use(feature, path, names):
                 use(1, option=2)
 
 
-def test_getters_give_the_config():
+def test_getters_give_the_config(tmp_path):
     def rank():
         config = {
             "train_batch_size": 12,
@@ -133,9 +133,20 @@ def test_getters_give_the_config():
             "get_global_grad_norm": None,
             "is_gradient_accumulation_boundary": False,
             "curriculum_learning_enabled": False,
+            "get_data_types": (torch.half, torch.half),
+            "zero_nvme_offload_optimizer": False,
         }
         assert {name: answers[name] for name in expected} == expected
-        assert engine.config is config
+        assert engine.config is config and engine.communication_data_type is torch.half
+        engine.optimizer.set_lr(0.5)
+        assert engine.get_lr() == [engine.optimizer.get_lr()] == [0.5]
+        assert not engine.optimizer.check_overflow(partition_gradients=True)
+        assert engine._get_ckpt_name(tmp_path, 1) == f"{tmp_path}/1/mp_rank_00_model_states.pt"
+        engine.save_checkpoint(tmp_path, 1, {"epoch": 3})
+        assert torch.load(engine._get_ckpt_name(tmp_path, 1))["epoch"] == 3
+        assert [param.param_idx_in_group for param in engine.module.parameters()] == [0, 1]
+        engine.destroy()
+        assert not hasattr(engine.module.weight, "param_idx_in_group")
         groups = deepspeed.utils.groups
         assert (groups.get_data_parallel_rank(), groups.get_data_parallel_world_size()) == (dist.get_rank(), 2)
         assert groups.get_model_parallel_world_size() == groups._get_sequence_parallel_world_size() == 1
@@ -146,7 +157,7 @@ def test_getters_give_the_config():
 def test_the_accelerator():
     def rank():
         device = deepspeed.get_accelerator()
-        device.set_device(device.current_device())
+        device.set_device(device_index=device.current_device())
         assert device.is_available() and device.device_count() >= 1
         assert device.device_name(str(device.current_device())) == device.current_device_name()
         kinds = {"BFloat16": torch.bfloat16, "Byte": torch.uint8, "Double": torch.double, "Float": torch.float}
@@ -172,7 +183,7 @@ def test_the_accelerator():
         device.reset_peak_memory_stats()
         before = device.memory_allocated()
         block = torch.ones(64 << 20, dtype=torch.uint8, device=device.current_device_name())
-        device.synchronize()
+        device.synchronize(device_index=device.current_device())
         assert device.memory_reserved() >= device.memory_allocated() - (1 << 20) >= before + (60 << 20)
         del block
         device.empty_cache()

@@ -12,6 +12,15 @@ def _constructor(dtype: torch.dtype) -> property:
     return property(lambda self: lambda data: torch.tensor(data, dtype=dtype, device=self.current_device_name()))
 
 
+def _of_torch(name: str) -> Callable[..., Any]:
+    return lambda self: getattr(self._module, name)()
+
+
+def _of_torch_by_index(name: str) -> Callable[..., Any]:
+    """torch calls the argument `device`."""
+    return lambda self, device_index=None: getattr(self._module, name)(device_index)
+
+
 class DeepSpeedAccelerator(abc.ABC):
     """Members that torch's own device module has under the same name are taken from there."""
 
@@ -26,8 +35,37 @@ class DeepSpeedAccelerator(abc.ABC):
     IntTensor = _constructor(torch.int32)
     LongTensor = _constructor(torch.int64)
 
+    current_device = _of_torch("current_device")
+    device_count = _of_torch("device_count")
+    empty_cache = _of_torch("empty_cache")
+    is_available = _of_torch("is_available")
+    device = _of_torch_by_index("device")
+    max_memory_allocated = _of_torch_by_index("max_memory_allocated")
+    max_memory_reserved = _of_torch_by_index("max_memory_reserved")
+    memory_allocated = _of_torch_by_index("memory_allocated")
+    memory_reserved = _of_torch_by_index("memory_reserved")
+    reset_peak_memory_stats = _of_torch_by_index("reset_peak_memory_stats")
+    set_device = _of_torch_by_index("set_device")
+    synchronize = _of_torch_by_index("synchronize")
+
+    @property
+    def _module(self) -> Any:
+        return getattr(torch, self._name)
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(getattr(torch, self._name), name)
+        return getattr(self._module, name)
+
+    def manual_seed(self, seed: int) -> None:
+        self._module.manual_seed(seed)
+
+    def manual_seed_all(self, seed: int) -> None:
+        self._module.manual_seed_all(seed)
+
+    @abc.abstractmethod
+    def get_rng_state(self, device_index: int | None = None) -> torch.Tensor: ...
+
+    @abc.abstractmethod
+    def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None: ...
 
     @abc.abstractmethod
     def device_name(self, device_index: int | str | None = None) -> str: ...

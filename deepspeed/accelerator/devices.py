@@ -16,9 +16,6 @@ class CudaAccelerator(DeepSpeedAccelerator):
     def device_name(self, device_index: int | str | None = None) -> str:
         return "cuda" if device_index is None else f"cuda:{device_index}"
 
-    def device(self, device_index: int | None = None) -> contextlib.AbstractContextManager:
-        return torch.cuda.device(device_index)
-
     def get_rng_state(self, device_index: int | None = None) -> torch.Tensor:
         return torch.cuda.get_rng_state("cuda" if device_index is None else device_index)
 

@@ -64,8 +64,16 @@ class DeepSpeedOptimizer:
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._updater.optimizer.add_param_group(param_group)
 
-    def check_overflow(self) -> bool:
-        """Collective. Whether the gradients so far would make the update be skipped."""
+    def get_lr(self) -> float:
+        """The first group's."""
+        return self.param_groups[0]["lr"]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def check_overflow(self, partition_gradients: bool = True) -> bool:
+        """Collective. Whether the gradients so far would make the update be skipped, however they are partitioned."""
         updater = self._updater
         updater.model.parking.reload(only=OffloadStateTypeEnum.lp_grads)
         updater.settle("check_overflow()")

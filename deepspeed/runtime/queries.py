@@ -1,9 +1,13 @@
 """The engine's getters: settings and counters under the names that clients know."""
 
+import os
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+import torch
+
+from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
 from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 
 from .config import DeepSpeedConfig
@@ -23,6 +27,7 @@ class Queries:
     _reports: Reports
     sharding: ShardedModel
     updater: Updater | None
+    mpu: Any
 
     train_batch_size = _setting("train_batch_size")
     train_micro_batch_size_per_gpu = _setting("train_micro_batch_size_per_gpu")
@@ -64,6 +69,11 @@ class Queries:
     zero_hpz_partition_size = _setting("zero_config.zero_hpz_partition_size")
     zero_quantized_weights = _setting("zero_config.zero_quantized_weights")
     zero_quantized_gradients = _setting("zero_config.zero_quantized_gradients")
+    zero_elastic_checkpoint = _setting("zero_config.elastic_checkpoint")
+    zero_load_from_fp32_weights = _setting("zero_config.load_from_fp32_weights")
+    zero_ignore_unused_parameters = _setting("zero_config.ignore_unused_parameters")
+    managed_gradient_accumulation = _setting("managed_gradient_accumulation")
+    log_level = _setting("log_level")
     autotp_size = _setting("tensor_parallel.autotp_size")
     flops_profiler_enabled = _setting("flops_profiler.enabled")
 
@@ -81,6 +91,23 @@ class Queries:
 
     def zero_cpu_offload(self) -> bool:
         return self.sharding.optimizer_offload is not None
+
+    zero_use_cpu_optimizer = zero_cpu_offload
+
+    def zero_nvme_offload_optimizer(self) -> bool:
+        return bool((offload := self.sharding.optimizer_offload) and offload.swap)
+
+    def zero_partial_offload(self) -> float:
+        return offload.ratio if (offload := self.sharding.optimizer_offload) else 1.0
+
+    def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of the weights, and of gradients as they add up."""
+        weights = self._config.dtype or torch.float32
+        return weights, self._config.data_types.grad_accum_dtype or weights
+
+    @property
+    def communication_data_type(self) -> torch.dtype:
+        return self._config.communication_data_type or self.get_data_types()[1]
 
     def torch_autocast_dtype(self) -> Any:
         return autocast_dtype(self._config)
@@ -108,6 +135,23 @@ class Queries:
 
     def get_data_parallel_rank(self) -> int:
         return self.sharding.schedule.transport.rank
+
+    def get_model_parallel_rank(self) -> int:
+        return 0 if self.mpu is None else self.mpu.get_model_parallel_rank()
+
+    get_tensor_parallel_rank = get_model_parallel_rank
+
+    def _get_ckpt_name(
+        self, checkpoints_path: Any, tag: Any, mp_placeholder: str | None = None, pp_placeholder: str | None = None
+    ) -> str:
+        """The file with the `client_state` of a checkpoint saved here; for any other, upstream's model file."""
+        folder, part = os.path.join(checkpoints_path, str(tag)), f"{self.get_model_parallel_rank():02}"
+        name = f"mp_rank_{mp_placeholder or part}_model_states.pt"
+        own = get_model_ckpt_name_for_rank(folder, part)
+        if not (mp_placeholder or pp_placeholder or own.endswith(name)):
+            return own
+        prefix = f"zero_pp_rank_{pp_placeholder or self.get_data_parallel_rank()}_" if self.sharding.stage == 3 else ""
+        return os.path.join(folder, prefix + name)
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self._groups()]

@@ -42,8 +42,8 @@ def warn_once(message: str) -> None:
     log_dist(message, [0], logging.WARNING)
 
 
-def set_log_level_from_string(log_level_str: str) -> None:
+def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
     level = logging.getLevelName(log_level_str.upper())
     if not isinstance(level, int):
         raise ValueError(f"{log_level_str!r} is not a log level; use debug, info, warning, error or critical")
-    logger.setLevel(level)
+    (custom_logger or logger).setLevel(level)

@@ -56,6 +56,9 @@ class Updater:
         model.refresh()
         for group in groups:
             group["params"][:] = map(self._enrol, group["params"])
+            for index, master in enumerate(group["params"] if model.stage in (1, 2) else ()):
+                if master in self._originals:  # axolotl tells these stages by it.
+                    vars(self._originals[master])["param_idx_in_group"] = index
         # The optimizer's order may differ between ranks, and collectives follow this one.
         self._chunks = {flat: self._chunks[flat] for flat in model.flats if flat in self._chunks}
         self._enrolled = (shape, len(model.reducer.buckets))
@@ -248,8 +251,9 @@ class Updater:
         """Give the optimizer its parameters back. State that describes only a range of them is dropped."""
         for group in self.optimizer.param_groups:
             group["params"][:] = [self._originals.get(master, master) for master in group["params"]]
-        for master in self._originals:
+        for master, param in self._originals.items():
             self.optimizer.state.pop(master, None)
+            vars(param).pop("param_idx_in_group", None)
         self.masters, self._chunks, self._copies, self._originals, self._unedited = {}, {}, {}, {}, set()
 
 
