@@ -29,7 +29,8 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _cpu_twin(tensors: Sequence[Tensor]) -> float:
-    return sum(piece.double().square().sum().item() for tensor in tensors for piece in tensor.reshape(-1).split(_SLICE))
+    pieces = (piece for tensor in tensors for piece in tensor.reshape(-1).split(_SLICE))
+    return sum(piece.abs().double().square().sum().item() for piece in pieces)  # abs, for complex ones.
 
 
 def _device_twin(tensors: Sequence[Tensor]) -> Tensor:

@@ -90,6 +90,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
+        saving.prepare_to_save(self)
         log_dist(summary.describe(self), [0])
 
     def _make_optimizer(self, given: Any, params: Any) -> torch.optim.Optimizer | None:
@@ -280,8 +281,17 @@ class DeepSpeedEngine(Queries, nn.Module):
             dataloader_drop_last=self.dataloader_drop_last(),
         )
 
-    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+    ) -> None:
         """Compile the module in place. Gathers and reductions stay outside the graphs."""
+        for name, value in (("schedule", schedule), ("compiled_autograd_enabled", compiled_autograd_enabled)):
+            if value:
+                raise NotImplementedError(f"engine.compile() does not support `{name}`")
         if not self.is_compiled:
             self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
             self.is_compiled = True

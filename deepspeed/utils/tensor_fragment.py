@@ -152,7 +152,7 @@ def _no_state(slot: Slot, key: str) -> ValueError:
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    state = _state(slot_of(param), optim_state_key)
+    state = _state(_managed(param) if slot_of(param) else None, optim_state_key)
     return None if state is None else state.reshape(-1).clone()
 
 

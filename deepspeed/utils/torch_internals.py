@@ -2,14 +2,17 @@
 
 import contextlib
 import datetime
+import functools
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 plain_tensor_ops = torch._C.DisableTorchFunctionSubclass
@@ -58,6 +61,20 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def unrecorded(function: _F) -> _F:
+    """Hide a function from selective checkpointing, which needs the same operations in forward and recomputation."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
+        if not modes or all(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes):
+            return function(*args, **kwargs)
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
 def hook_entry(handle: Any) -> tuple[dict[int, Any], int]:
     """The ordered dict in which a module keeps a hook, and its key."""
     return handle.hooks_dict_ref(), handle.id
@@ -103,6 +120,15 @@ def active_saved_tensor_hooks() -> SavedTensorHooks | None:
     finally:
         torch._C._autograd._saved_tensors_hooks_enable()
     return None
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Those of `checkpoint` do not count, since they keep nothing."""
+    try:
+        hooks = active_saved_tensor_hooks()
+    except LookupError:
+        return True
+    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
 
 
 def default_store() -> dist.Store:

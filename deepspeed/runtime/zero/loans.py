@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 
 from deepspeed.comm.host import RanksOutOfStep
-from deepspeed.utils.torch_internals import in_backward, tensors_on
+from deepspeed.utils.torch_internals import has_saved_tensor_hooks, in_backward, tensors_on
 
 from .flat import Flat, Placement, fingerprint
 from .offload import Offload
@@ -88,6 +88,8 @@ class Loans:
             unit.unbind()  # Inside a pass: the unit's edits go to the shards before these are read.
         if missing := [slot for slot in new if slot.whole is None]:
             self._schedule.request(missing, f"a gather of {missing[0].name}, which every rank must reach")
+            if not self._schedule.depth and torch.is_grad_enabled() and has_saved_tensor_hooks():
+                self._schedule.residency.keep_for_hooks(missing)
         for slot in new:
             self._open[slot] = slot.loan = Loan(pins=1)
         for slot in slots:
@@ -299,6 +301,8 @@ class Loans:
         slot.loan = None
         if slot.whole is None:
             slot.release(released_class(slot.own_class))
+        if slot.bucket and slot.accumulator is not None and not in_backward():
+            slot.bucket.model.reducer.hook(slot)  # It may have been in another dtype, or on another device.
 
     def _rebind(self, slots: Sequence[Slot]) -> None:
         for unit in dict.fromkeys(slot.flat.unit for slot in slots if slot.flat.unit):

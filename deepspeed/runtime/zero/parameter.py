@@ -20,6 +20,7 @@ from deepspeed.utils.torch_internals import (
     make_subclass,
     plain_tensor_ops,
     set_data,
+    unrecorded,
     without_dynamo,
 )
 
@@ -125,6 +126,7 @@ class Watched(_Variant):
     @data.setter
     def data(self, values: torch.Tensor) -> None:
         self._touch()
+        self._ds_slot.swaps = True
         set_data(self, values)  # type: ignore[arg-type]
 
     def _touch(self) -> None:
@@ -146,6 +148,12 @@ def _describe(slot: Slot) -> str:
     return f"<{slot.name}: shape {tuple(slot.shape)}, {slot.dtype}, partitioned by ZeRO-3>"
 
 
+@unrecorded
+def _meta_like(slot: Slot) -> torch.Tensor:
+    return torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+
+
+@unrecorded
 def _empty_like(slot: Slot) -> torch.Tensor:
     return torch.empty(0, dtype=slot.dtype, device=slot.schedule.device)
 
@@ -193,7 +201,7 @@ def _call_on(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any
     gathers = getattr(first, "gathers", True)
     if name in _SIZES or (name in _STRIDES and not at_work):
         at_work = at_work or _caller() == "torch.nn.init"  # It would skip an empty tensor, or compute a wrong fan.
-        like = torch.empty(slot.shape, dtype=slot.dtype, device="meta") if at_work and gathers else _empty_like(slot)
+        like = _meta_like(slot) if at_work and gathers else _empty_like(slot)
         return func(like, *rest, **kwargs)
     if name == "detach" and _caller() == "torch.nn.parameter":
         return _new_parameter(first)
@@ -239,7 +247,7 @@ def _skip(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     """Under `skip_init` there are no values: writes do nothing, and anything derived is a meta tensor."""
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
         return args[0]
-    return func(torch.empty(slot.shape, dtype=slot.dtype, device="meta"), *args[1:], **kwargs)
+    return func(_meta_like(slot), *args[1:], **kwargs)
 
 
 def _assign(target: torch.Tensor, values: torch.Tensor) -> None:
@@ -270,6 +278,8 @@ def _replace(values: torch.Tensor, param: torch.Tensor) -> None:
 def _use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """Run an operation with every released parameter among its arguments gathered."""
     found = [(value, slot) for value in tree_leaves((args, kwargs)) if (slot := _standing_for(value))]
+    if not found and any(isinstance(value, Watched) for value in tree_leaves((args, kwargs))):
+        return func(*args, **kwargs)  # The compiler has traced this very call, which gathered it.
     if not found:
         raise RuntimeError(f"{func} got a parameter that ZeRO-3 has partitioned; use it inside GatheredParameters")
     for value, slot in found:

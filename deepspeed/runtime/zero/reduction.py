@@ -185,7 +185,7 @@ class Reducer:
                 f"batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
             )
         self.unread = False
-        self.schedule.residency.sweep(graphs_are_stale=True)
+        self.schedule.residency.sweep(updated=self.model.names)
         # Parameters that the optimizer does not have count neither in the norm nor in the overflow check.
         trained = self.model.updater.masters if self.model.updater else {}
         found = ((slot, bucket.gradient(slot)) for bucket in self.buckets for slot in bucket.slots if slot in trained)
@@ -228,3 +228,4 @@ class Lease:
 
     def __del__(self) -> None:
         self._reducer.unhook()
+        self._reducer.model.trains = False  # Or a later backward at stage 3 would follow the plan that reduces.

@@ -8,14 +8,14 @@ Dropping a unit only lets go of its buffers. A view that someone else holds stay
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from deepspeed.comm.transport import Pending
-from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops
+from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops, unrecorded
 
 from .flat import Flat
 from .parameter import released_class, watched_class
@@ -73,6 +73,8 @@ class Unit:
                         values = None if slot.veiled else view(slot.shape, slot.strides, slot.offset)
                         slot.bind(values, watched_class(slot.own_class))
                         self._bound.append((slot, slot.param._version))
+                        # Garbage that held it may have been collected, which would hide a new reference.
+                        slot.usual_references = min(slot.usual_references, slot.references())
 
     def unbind(self) -> None:
         """Edits that the model made to its own weights go back to the shards."""
@@ -125,6 +127,7 @@ class Residency:
             unit.wait()
             self._current = unit
 
+    @unrecorded
     def push(self, units: Sequence[Unit]) -> None:
         """Bind the units' parameters until the matching `pop`, at least."""
         self.running.append(units)
@@ -167,13 +170,20 @@ class Residency:
             if slot not in self.in_graph:
                 slot.usual_references = min(slot.references(), slot.usual_references) if inside else slot.references()
 
-    def sweep(self, graphs_are_stale: bool = False) -> None:
+    def keep_for_hooks(self, slots: Sequence[Slot]) -> None:
+        """Outside a pass no count shows whether a saved-tensor hook holds a parameter, so assume it until the step."""
+        for slot in slots:
+            slot.usual_references, self.in_graph[slot] = 0, None
+
+    def sweep(self, updated: Container[Slot] = ()) -> None:
+        """updated: those whose graphs are out of date. Another engine's may have a backward to come."""
         with plain_tensor_ops():
             for slot in list(self.in_graph):
-                referenced = not graphs_are_stale and slot.references() > slot.usual_references
+                referenced = slot not in updated and slot.references() > slot.usual_references
                 if not referenced if slot.bound else slot.let_go(referenced):
                     del self.in_graph[slot]
 
+    @unrecorded
     def _unbind(self, unit: Unit) -> None:
         if any(unit in units for units in self.running):
             self._lingering.add(unit)

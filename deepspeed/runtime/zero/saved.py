@@ -48,6 +48,12 @@ class _SavedParameter(torch.Tensor):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._param, name)
 
+    def numpy(self, *, force: bool = False) -> Any:  # torch refuses these two to a subclass.
+        return self._plain.numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self._plain.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
@@ -61,17 +67,19 @@ def _token(tensor: torch.Tensor, param: Any) -> _Token | None:
     if tensor is param and (not slot.bound or param.is_contiguous()):
         return _Token(slot, slot.shape, slot.strides, 0)
     # A view may date from an earlier binding, or read the bytes as another dtype.
-    if slot.bound and tensor.dtype == slot.dtype and tensor.untyped_storage() is param.untyped_storage():
+    if slot.swaps or not slot.bound or tensor.dtype != slot.dtype or tensor.is_conj():
+        return None
+    if tensor.untyped_storage() is param.untyped_storage():
         return _Token(slot, tensor.shape, tensor.stride(), tensor.storage_offset() - param.storage_offset())
     return None
 
 
 def _cast_token(tensor: torch.Tensor, copy: torch.Tensor) -> _Token | None:
     param = internals.cast_from(copy)
-    if not isinstance(param, _OURS) or tensor.dtype != copy.dtype:
+    if not isinstance(param, _OURS) or tensor.dtype != copy.dtype or tensor.is_conj():
         return None
     slot = param._ds_slot
-    if copy._version or copy.stride() != slot.strides or copy.device != slot.schedule.device:
+    if slot.swaps or copy._version or copy.stride() != slot.strides or copy.device != slot.schedule.device:
         return None
     return _Token(slot, tensor.shape, tensor.stride(), tensor.storage_offset(), copy.dtype)
 

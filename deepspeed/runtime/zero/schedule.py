@@ -27,7 +27,7 @@ from deepspeed.comm import get_world_group
 from deepspeed.comm.host import RanksOutOfStep, by_rank
 from deepspeed.comm.selection import open_transport
 from deepspeed.comm.transport import Transport
-from deepspeed.utils.torch_internals import after_backward, in_backward
+from deepspeed.utils.torch_internals import after_backward, in_backward, unrecorded
 
 from .loans import Edit, Loans
 from .plan import Plan, Task
@@ -238,6 +238,7 @@ class Schedule:
         self.summed[bucket.model.key] += 1
         bucket.reduce()
 
+    @unrecorded
     def _vote_until_done(self, wish: Ballot, ends: bool = False) -> None:
         self._place = wish.place
         while True:

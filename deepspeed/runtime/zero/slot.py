@@ -60,6 +60,7 @@ class Slot:
         self.bound, self.veiled = True, False
         self.partitioned = False  # Stage 3, where clients expect the ds_* attributes.
         self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
+        self.swaps = False  # A forward has assigned `.data`, so what it saved may not be in the shards later.
         self.version = 0  # Of a resident parameter, when its edits were last noted.
         self.usual_references = sys.maxsize  # To the parameter, outside passes; unbounded if none can be autograd's.
         self.loan: Loan | None = None
