@@ -262,7 +262,7 @@ class DeepSpeedConfig(ParsedConfig):
 
     _world_size: int = 1
 
-    def __init__(self, config: Any, mpu: Any = None, world_size: int | None = None, *, mesh_device: Any = None) -> None:
+    def __init__(self, config: Any, mpu: Any = None, mesh_device: Any = None, *, world_size: int | None = None) -> None:
         self._load(config)
         self._world_size = world_size or _data_parallel_size(mpu, mesh_device)
         self._resolve_batch_sizes()

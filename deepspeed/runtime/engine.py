@@ -80,7 +80,7 @@ class DeepSpeedEngine(Queries, nn.Module):
             self.data_parallel_group.size(),
             groups._get_model_parallel_world_size(),
         )
-        self._config = DeepSpeedConfig(config, mpu, self.dp_world_size)
+        self._config = DeepSpeedConfig(config, mpu, world_size=self.dp_world_size)
         self.config, self._reports = self._config.raw, Reports(self._config)
         self.device = select_device(getattr(args, "device_rank", None))
         self.global_steps = self.global_samples = self.skipped_steps = 0
