@@ -21,6 +21,7 @@ without_dynamo = torch._disable_dynamo
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_subclass: Any = torch.Tensor._make_subclass
 _Cast = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
 _use_count = vars(torch._C.TensorBase)["_use_count"]

@@ -93,7 +93,7 @@ class Gate:
             model.may_be_unloaded = False
         training = torch.is_grad_enabled()
         self._schedule.enter(model, Pass(f"forward of {self._name}", False, training))
-        return training and not model.stays_gathered and start_tokens(model.sharded_dtype), sys.exc_info()[1]
+        return training and not model.stays_gathered and start_tokens(model), sys.exc_info()[1]
 
     def leave(self) -> None:
         if not self._calls:  # An earlier hook raised before `enter` ran.

@@ -218,6 +218,8 @@ def _call_on(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any
         raise sharded_error(slot, "copied or saved")
     if slot.unloaded and slot.schedule.loans.building:
         return _skip(slot, name, func, args, kwargs)
+    if name == "data":  # In a pass. `Watched.data` notes that an edit may follow.
+        return _use(lambda param: param.data, args, {})
     return _use(func, args, kwargs)
 
 

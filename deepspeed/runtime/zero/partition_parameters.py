@@ -280,9 +280,14 @@ def gather_rows(param: torch.Tensor, rows: torch.Tensor | Sequence[int]) -> torc
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Nothing needs registering: a parameter gathers wherever it is used."""
+    """Keep the parameter whole in the module's forward. Only scripted functions and C++ extensions need this."""
     if not isinstance(parameter, nn.Parameter):
         raise TypeError(f"expected a torch.nn.Parameter, not {type(parameter).__name__}")
+    known, slot = vars(module).setdefault("_ds_external", []), slot_of(parameter)
+    if all(parameter is not other for other in known):
+        known.append(parameter)
+        if slot and (unit := slot.flat.unit) and unit.model.hooks and not slot.schedule.depth:
+            unit.model.attach()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from deepspeed.comm.transport import Pending
-from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops, unrecorded
+from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops, share_storage, tensors_on, unrecorded
 
 from .flat import Flat
 from .parameter import released_class, watched_class
@@ -49,6 +49,7 @@ class Unit:
         self.buffers: dict[Flat, torch.Tensor] = {}
         self.touched = False  # `.data` was handed out, and edits through that leave no trace.
         self._pending: list[Pending] = []
+        self._bound_to: dict[Flat, torch.Tensor] = {}  # It may be dropped and gathered again while it is bound.
         self._bound: list[tuple[Slot, int]] = []  # With each parameter's version at the time.
         model.schedule.residency.units.add(self)
         for flat in flats:
@@ -64,7 +65,16 @@ class Unit:
         while self._pending:
             self._pending.pop().wait()
 
+    def may_yet_be_edited(self) -> bool:
+        """Whether the model still holds a `.data`, as in `p.data.mul_(m).add_(other.data)`, which gathers midway."""
+        for flat, buffer in self._bound_to.items() if self.touched else ():
+            ours = sum(share_storage(slot.values(), buffer) for slot in flat.slots if slot.bound)
+            if tensors_on(buffer.untyped_storage()) > ours + 1:
+                return True
+        return False
+
     def bind(self) -> None:
+        self._bound_to = self.buffers
         with torch.inference_mode(False), plain_tensor_ops():
             for flat, buffer in self.buffers.items():
                 view = buffer.as_strided
@@ -83,11 +93,14 @@ class Unit:
             edited = self.touched or slot.param._version != version
             if edited:
                 slot.keep(slot.values())
+            if edited and self.buffers is not self._bound_to and slot.flat in self.buffers:  # Prefetched too early.
+                self.wait()
+                self.buffers[slot.flat].narrow(0, slot.offset, slot.numel).copy_(slot.values().reshape(-1))
             if slot.loan is None and self.buffers and not (saving or edited):  # Generation binds it again at once.
                 slot.veil(released_class(slot.own_class))
             elif slot.loan is None:
                 slot.release(released_class(slot.own_class), saving and slot.references() > slot.usual_references)
-        self.touched = False
+        self.touched, self._bound_to = False, {}
         if not self.model.stays_gathered:
             torch.clear_autocast_cache()  # It would keep a 16-bit copy of every weight until the forward ends.
 
@@ -112,7 +125,7 @@ class Residency:
         self._bound: set[Unit] = set()
         self._lingering: set[Unit] = set()
         self._in_use: Unit | None = None  # At the last plan step.
-        self._current: Unit | None = None  # On this rank.
+        self.current: Unit | None = None  # On this rank.
         self._last_plan: Callable[[], Plan | None] = lambda: None  # Weak, or it would keep its model alive.
         self._looping = False
 
@@ -120,12 +133,12 @@ class Residency:
 
     def fetch(self, unit: Unit) -> None:
         """Make `unit.buffers` ready to read."""
-        if unit is not self._current:
+        if unit is not self.current:
             self._schedule.reach(unit, unit in self._held, unit.name)
             while unit not in self._held:  # The vote that another task needed may have dropped it.
                 self._schedule.request([unit], f"a gather of {unit.name}")
             unit.wait()
-            self._current = unit
+            self.current = unit
 
     @unrecorded
     def push(self, units: Sequence[Unit]) -> None:
@@ -144,7 +157,7 @@ class Residency:
                 self._unbind(unit)
 
     def unbind_all(self) -> None:
-        self._current = None
+        self.current = None
         for unit in list(self._bound):
             self._unbind(unit)
 
@@ -185,7 +198,7 @@ class Residency:
 
     @unrecorded
     def _unbind(self, unit: Unit) -> None:
-        if any(unit in units for units in self.running):
+        if any(unit in units for units in self.running) or (self._schedule.depth and unit.may_yet_be_edited()):
             self._lingering.add(unit)
         else:
             self._lingering.discard(unit)
@@ -286,7 +299,7 @@ class Residency:
         del self._held[unit]
         self._live -= unit.numel
         unit.drop()
-        if unit is self._current:
-            self._current = None
+        if unit is self.current:
+            self.current = None
         if unit in self._bound:
             self._unbind(unit)

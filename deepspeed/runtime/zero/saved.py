@@ -7,7 +7,7 @@ past these hooks costs memory, never correctness.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -15,7 +15,11 @@ from torch.utils._pytree import tree_map_only
 from deepspeed.utils import torch_internals as internals
 
 from .parameter import Released, Watched
+from .residency import Unit
 from .slot import Slot, ZeroParamStatus
+
+if TYPE_CHECKING:
+    from .stage3 import Stage3Model
 
 _OURS = (Watched, Released)
 
@@ -84,16 +88,38 @@ def _cast_token(tensor: torch.Tensor, copy: torch.Tensor) -> _Token | None:
     return _Token(slot, tensor.shape, tensor.stride(), tensor.storage_offset(), copy.dtype)
 
 
-def _pack(outer: Callable[[torch.Tensor], Any] | None, dtype: torch.dtype | None, tensor: torch.Tensor) -> Any:
+def _alias_token(tensor: torch.Tensor, unit: Unit | None) -> _Token | None:
+    """For a view that was detached, as compiled code detaches those that it saves."""
+    if unit is None or unit.touched or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_conj():
+        return None
+    for flat, buffer in unit.buffers.items():
+        if tensor.dtype == flat.dtype and internals.share_storage(tensor, buffer):
+            first = int(tensor.storage_offset())
+            last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+            for slot in flat.slots:
+                if slot.offset <= first <= last < slot.offset + slot.numel and slot.flat is flat and not slot.swaps:
+                    return _Token(slot, tensor.shape, tensor.stride(), first - slot.offset)
+    return None
+
+
+def _pack(outer: Callable[[torch.Tensor], Any] | None, model: "Stage3Model", tensor: torch.Tensor) -> Any:
+    if torch.compiler.is_compiling():  # An eager operation between two graphs. Traced, storages never compare equal.
+        return _pack_eagerly(outer, model, tensor)
     base = tensor._base
     base = tensor if base is None else base
     if isinstance(base, _OURS):
         if token := _token(tensor, base):
             return token
-    elif base.dtype is not dtype and (token := _cast_token(tensor, base)):
+    elif not base.requires_grad:
+        if type(tensor) is torch.Tensor and (token := _alias_token(tensor, model.schedule.residency.current)):
+            return token
+    elif base.dtype is not model.sharded_dtype and (token := _cast_token(tensor, base)):
         return token
     # Detached, or an output would hold its own graph alive. Hooks switch off torch's version check, hence the copy.
     return (outer(tensor),) if outer else (tensor.detach(), tensor._version)
+
+
+_pack_eagerly = internals.without_dynamo(_pack)
 
 
 def _unpack(outer: Callable[[Any], torch.Tensor] | None, packed: Any) -> torch.Tensor:
@@ -126,11 +152,8 @@ def _read(slot: Slot, shape: tuple[int, ...], strides: tuple[int, ...], offset: 
         return values.as_strided(shape, strides, values.storage_offset() + offset)
 
 
-def start_tokens(dtype: torch.dtype | None) -> bool:
-    """Whether the hooks were set, and so have to be taken off with `stop_tokens`.
-
-    dtype: that of all sharded weights, if they share one. A tensor of that dtype is no cast of theirs.
-    """
+def start_tokens(model: "Stage3Model") -> bool:
+    """Whether the hooks were set, and so have to be taken off with `stop_tokens`."""
     if internals.in_backward():  # A recomputation, whose weights are needed again at once.
         return False
     try:
@@ -139,7 +162,7 @@ def start_tokens(dtype: torch.dtype | None) -> bool:
         return False
     if getattr(pack, "__module__", None) == "torch.utils.checkpoint":  # It saves nothing, and counts what it sees.
         return False
-    internals.push_saved_tensor_hooks(functools.partial(_pack, pack, dtype), functools.partial(_unpack, unpack))
+    internals.push_saved_tensor_hooks(functools.partial(_pack, pack, model), functools.partial(_unpack, unpack))
     return True
 
 

@@ -76,7 +76,8 @@ class Stage3Model(ShardedModel):
             if module not in done:
                 done[module] = [], []
                 below = [visit(child, f"{name}.{key}") for key, child in module.named_children()]
-                slots = map(slot_of, module.parameters(recurse=z3_leaf_module(module)))
+                external = vars(module).get("_ds_external", ())
+                slots = map(slot_of, [*module.parameters(recurse=z3_leaf_module(module)), *external])
                 own = list(dict.fromkeys(s.flat.unit for s in slots if s and s.flat.unit))
                 units = list(dict.fromkeys([*own, *(unit for units, _ in below for unit in units)]))
                 if units:
