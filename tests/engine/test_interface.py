@@ -92,6 +92,21 @@ def test_a_compiled_model_trains():
     in_each_mode(check, ["2", "3 tight"])
 
 
+def test_a_compiled_loop_may_use_its_layers_weights():
+    def forward(self, x):
+        for layer in self.layers:
+            x = x @ layer.weight.t()
+        return x
+
+    def check(mode):
+        recipe = Recipe(lambda: Net(forward, layers=nn.ModuleList(linear() for _ in range(8))), steps=2)
+        engine = recipe.engine(mode)
+        engine.compile(backend="eager")
+        recipe.compare(recipe.train(engine))
+
+    in_each_mode(check, ["3 tight"], world=1)
+
+
 def test_clients_find_exclude_frozen_parameters_in_the_signatures():
     for name in ("save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict"):
         assert "exclude_frozen_parameters" in inspect.signature(getattr(deepspeed.DeepSpeedEngine, name)).parameters

@@ -92,12 +92,16 @@ def test_the_live_reuse_and_prefetch_limits_bound_what_is_gathered():
     in_each_mode(check, rows)
 
 
-@pytest.mark.parametrize("way", ["frozen", "reentrant", "non-reentrant", "autocast", "transposed by the parent"])
+@pytest.mark.parametrize(
+    "way", ["frozen", "reentrant", "non-reentrant", "autocast", "transposed by the parent", "detached"]
+)
 def test_the_graph_holds_no_gathered_weights(way):
     def forward(self, x):
         for layer in self.layers:
             if "reentrant" in way:
                 x = checkpoint(layer, x, use_reentrant=way == "reentrant")
+            elif way == "detached":
+                x = layer(x) @ layer.weight.detach()
             else:
                 x = x @ layer.weight.t() if way == "transposed by the parent" else layer(x)
         return x
