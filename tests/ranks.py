@@ -1,11 +1,13 @@
 """Runs a function on real ranks, forked from this process so that they start in milliseconds."""
 
+import contextlib
 import datetime
 import functools
 import gc
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import sys
 import time
@@ -21,9 +23,11 @@ class RankFailed(AssertionError):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range from which the kernel gives ports to other connections, which could take it before we do."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10_000, 29_000)))
+            return probe.getsockname()[1]
 
 
 @functools.cache

@@ -52,10 +52,11 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     vars(tensor).clear()
 
 
-def move_to_own_memory(storage: torch.UntypedStorage) -> None:
-    """Let every tensor on a storage keep its values, whatever happens to the memory. Older torches cannot."""
-    if hasattr(storage, "_swap_data_ptr_"):
-        storage._swap_data_ptr_(storage.clone())
+def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
+    """Let every tensor on a storage keep its values, whatever happens to the memory. False if this torch cannot."""
+    if swap := getattr(storage, "_swap_data_ptr_", None):
+        swap(storage.clone())
+    return swap is not None
 
 
 def in_backward() -> bool:

@@ -33,6 +33,7 @@ class Net(nn.Module):
         self.register_buffer("scratch", torch.zeros(2), persistent=False)
 
     def forward(self, tokens):
+        tokens = tokens.to(self.order.device)
         x = self.frozen(self.embed(tokens))
         x = (x + self.shift.to(x.dtype))[:, self.order]
         logits = self.head(self.down(self.up(x).tanh()))

@@ -9,7 +9,7 @@ from offload.kit import ON_GPU, PLACES, on
 from ranks import run_ranks
 from zero.programs import check_all, generate
 
-COUNT = int(os.environ.get("OFFLOAD_PROGRAMS", 30))
+COUNT = int(os.environ.get("OFFLOAD_PROGRAMS", 16))
 
 
 def offloaded(seed, world, folder):

@@ -205,7 +205,8 @@ class Loans:
             found = ", ".join(f"{e.shape} {e.dtype} on rank {rank}" for rank, e in edits.items())
             raise RanksOutOfStep(f"{slot.name} is {found}; all ranks of a group must build the same model")
         alike = edit.digest is not None and len(edits) == voters and len(set(edits.values())) == 1
-        if not alike and edit.digest is not None and not self.building:
+        # Until an engine has packed it, the first rank's values win, as they do for a plain model in `initialize`.
+        if not alike and edit.digest is not None and not self.building and not (slot.flat.lone and source == 0):
             who = "differently on different ranks" if len(edits) == voters else f"only on rank(s) {sorted(edits)}"
             raise RuntimeError(
                 f"{slot.name} is partitioned by ZeRO-3 and was edited {who}, so the edit cannot be kept. Make it "

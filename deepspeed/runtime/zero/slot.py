@@ -161,7 +161,11 @@ class Slot:
         """The program still has the `.data` that it replaced, perhaps to put it back. That keeps the old values."""
         assert self.whole is not None and self.flat.whole is not None
         if (storage := self.whole.untyped_storage()) is not self.flat.whole.untyped_storage():
-            move_to_own_memory(storage)
+            if not move_to_own_memory(storage):
+                raise RuntimeError(
+                    f"{self.name}.data was replaced while the program still holds the old one, which would now be "
+                    "overwritten. Keep `param.data.clone()` instead, or upgrade torch."
+                )
             self.whole = own_storage(self.flat.whole.narrow(0, self.offset, self.numel))
 
     def mark_written(self) -> None:
