@@ -106,11 +106,15 @@ class Loans:
             self._schedule.meet(place)
         else:
             self._schedule.meet(place, (f"modifier_rank={source}", *self._summary(slots)))
-            for slot in slots:
+            for index, slot in enumerate(slots):
                 assert slot.loan is not None
-                slot.loan.pins -= 1
                 values = slot.values()
-                self._store(slot, values.shape, values.dtype, source, stays_open=slot.loan.pins > 0)
+                try:
+                    self._store(slot, values.shape, values.dtype, source, stays_open=slot.loan.pins > 1)
+                except BaseException:
+                    self.cancel(slots[index:])
+                    raise
+                slot.loan.pins -= 1
                 if slot.loan.pins:
                     slot.loan.lent, slot.loan.newborn = fingerprint(slot.values()), False
                 else:

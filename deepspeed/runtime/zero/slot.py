@@ -215,7 +215,7 @@ def slots_of(params: Iterable[object]) -> list[Slot]:
 
 
 def _added_names(param: torch.Tensor) -> list[str]:
-    ours = ("_ds_slot", "__reduce_ex__", "partition_numel", "all_gather", "partition")
+    ours = ("_ds_slot", "__reduce_ex__", "partition_numel", "all_gather", "partition", "param_idx_in_group")
     return [name for name in vars(param) if name in ours or name.startswith("ds_")]
 
 
