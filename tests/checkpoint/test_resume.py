@@ -138,7 +138,10 @@ class Blockwise(torch.optim.Optimizer):
             if param.numel() > 8:
                 if "codes" in state:
                     momentum += state["table"][state["codes"].long()] * state["scales"][0]
-                state["scales"], state["table"] = [momentum.abs().max()[None]], torch.linspace(-1, 1, 255, device=param.device)
+                state["scales"], state["table"] = (
+                    [momentum.abs().max()[None]],
+                    torch.linspace(-1, 1, 255, device=param.device),
+                )
                 state["codes"] = (momentum / state["scales"][0] * 127 + 127).round().to(torch.uint8)
             param -= self.param_groups[0]["lr"] * momentum / (state["peak"] + 1)
 
