@@ -15,16 +15,7 @@ _PIPELINE = "LayerSpec PipelineModule TiedLayerSpec"
 
 # Feature, then module, then names.
 ABSENT = {
-    "tensor parallelism": {
-        "module_inject.layers": "GatherReplacedLayerParams",
-        "runtime.tensor_parallel": "tp_model_init",
-    },
-    "sequence parallelism": {
-        "sequence.fpdt_layer": "FPDT_Attention FPDT_FFN FPDT_InputConstruct FPDT_LogitsLoss",
-        "sequence.layer": "DistributedAttention",
-        "runtime.sequence_parallel.ulysses_sp": """TiledFusedLogitsLoss TiledMLP UlyssesSPAttentionHF
-            UlyssesSPDataLoaderAdapter sequence_tiled_compute""",
-    },
+    "FPDT": {"sequence.fpdt_layer": "FPDT_Attention FPDT_FFN FPDT_InputConstruct FPDT_LogitsLoss"},
     "pipeline parallelism": {
         "pipe": _PIPELINE,
         "runtime.pipe": f"{_PIPELINE} ProcessTopology",

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterable
 
 import torch
-import torch.distributed as dist
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.checkpoint.errors import CheckpointError, Peers, agree
@@ -26,8 +25,8 @@ os.register_at_fork(after_in_child=_unreported.clear)
 
 
 class Writer:
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self._peers = HostGroup(group)  # The thread's own, as training goes on using the shared one.
+    def __init__(self) -> None:
+        self._peers = HostGroup()  # The thread's own, as training goes on using the shared one.
         self._blocks: list[torch.Tensor] = []  # The host copy. Kept, since fresh pages are slow.
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -115,10 +114,10 @@ def _host_memory(size: int, source: torch.device) -> torch.Tensor:
         raise CheckpointError(f"There is no host memory for {size:,} bytes: turn checkpoint.async_save off") from error
 
 
-def writer_of(engine: object, group: dist.ProcessGroup | None) -> Writer:
+def writer_of(engine: object) -> Writer:
     """Collective on first use."""
     if engine not in _writers:
-        _writers[engine] = Writer(group)
+        _writers[engine] = Writer()
     return _writers[engine]
 
 

@@ -12,6 +12,7 @@ from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.weights import write_state_dict
+from deepspeed.comm.splits import splits
 from deepspeed.runtime.zero.layout import runs
 from deepspeed.runtime.zero.loans import check_loaded
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
@@ -39,7 +40,7 @@ def save_16bit_model(
         if team.rank == 0:
             logger.warning("save_16bit_model wrote nothing: stage3_gather_16bit_weights_on_model_save is false")
         return False
-    if len(team.parts) > 1 and team.rank == 0:
+    if len(team.parts) > 1 and engine.autotp_size() < 2 and team.rank == 0:
         logger.warning("save_16bit_model writes only the tensors of the first model-parallel rank")
     content, path = _consolidate(engine, team.rank == 0, exclude_frozen_parameters), Path(save_dir, save_filename)
 
@@ -70,8 +71,10 @@ def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool
     entries = {key: value for key, value in inventory.extra.items() if key not in excluded}
     for batch in runs(((each, each.numel) for each in wanted), _GATHER_ELEMENTS):
         with GatheredParameters([each.param for each in batch if not each.is_whole]):
-            for each in batch if receives else ():
-                entries |= dict.fromkeys(each.keys, _host_copy(each.param))
+            for each in batch:
+                split = splits.get(each.param)
+                whole = split.join(each.param.detach()) if split else each.param
+                entries |= dict.fromkeys(each.keys, _host_copy(whole)) if receives else {}
     if not receives:
         return None
     entries |= {key: _host_copy(buffer) for key, buffer in inventory.buffers.items()}

@@ -12,8 +12,10 @@ import torch
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.values import is_dense
+from deepspeed.comm.splits import slice_of
 from deepspeed.runtime.zero.parameter import Placeholder
 from deepspeed.runtime.zero.slot import Slot, slot_of
+from deepspeed.utils.slices import Slice
 
 
 @dataclass(eq=False)
@@ -39,6 +41,10 @@ class LiveParameter:
     def span(self) -> tuple[int, int]:
         """The elements that this rank owns."""
         return (self.slot.start, self.slot.stop) if self.slot else (0, self.param.numel())
+
+    @property
+    def slice(self) -> Slice | None:
+        return slice_of(self.param, self.shape)
 
     @property
     def owned(self) -> torch.Tensor:
@@ -79,6 +85,9 @@ class Inventory:
         return [
             LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot in names and slot not in known
         ]
+
+    def slices(self) -> dict[str, Slice]:
+        return {key: part for each in self.parameters if (part := each.slice) for key in each.keys}
 
     def frozen_keys(self) -> set[str]:
         frozen = {key for each in self.parameters if not each.param.requires_grad for key in each.keys}

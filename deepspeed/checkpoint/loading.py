@@ -57,7 +57,8 @@ def load_checkpoint(
         load = _Load(engine)
         groups = group_names(engine.updater, load.parameters) if with_optimizer else None
         replica = team.replicas.index(team.rank)
-        reader = Reader(replica, len(team.replicas), team.part, len(team.parts), load_client_state, groups)
+        slices = load.inventory.slices() if engine.autotp_size() > 1 else None
+        reader = Reader(replica, len(team.replicas), team.part, len(team.parts), load_client_state, groups, slices)
         load.open(open_checkpoint(root / found, reader, manifest_data), reader)
         load.check_module(load_module_strict, custom_load_fn)
         if with_optimizer:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationErr
 
 from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.stored import checksum
+from deepspeed.utils.slices import Slice
 
 FORMAT = "deepspeed-ranges"
 VERSION = 1
@@ -60,6 +61,7 @@ class Parameter(BaseModel):
     kind: Kind
     dtype: str  # In the module. The tensor is the master, where there is one.
     tensor: Tensor
+    slice: Slice | None = None  # Where it lies in the whole parameter, if tensor parallelism has split that.
 
 
 class RangeState(NamedTuple):
@@ -103,7 +105,7 @@ class Rank(BaseModel):
 
 
 class Part(BaseModel):
-    """What one data-parallel group holds. There are several only under a client's own model parallelism."""
+    """What one data-parallel group holds. There are several only under model parallelism."""
 
     keys: list[str]  # Of the module's state dict, in order.
     parameters: dict[str, Parameter]
@@ -126,6 +128,7 @@ class Manifest(BaseModel):
     stage_file: FileName
     files: dict[FileName, File]
     parts: list[Part]
+    joinable: bool = False  # The parts differ only in their slices.
 
 
 def serialize(manifest: Manifest) -> bytes:

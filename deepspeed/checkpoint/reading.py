@@ -9,6 +9,7 @@ from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.folder import UPSTREAM_FILE, names_in
 from deepspeed.checkpoint.manifest import MANIFEST, Manifest
+from deepspeed.checkpoint.resplit import resplit
 from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameter, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored, verify_bytes
 from deepspeed.checkpoint.values import decode, named_dtype, unpickled
@@ -24,11 +25,17 @@ def open_checkpoint(folder: Path, reader: Reader, manifest_data: bytes | None = 
     if manifest_data is None:
         from deepspeed.checkpoint.upstream.reading import open_upstream
 
-        state = open_upstream(folder, reader)
+        parts = [open_upstream(folder, reader)]
     else:
         if any(map(UPSTREAM_FILE.fullmatch, names_in(folder))):
             warn_once(f"{folder} also holds files in upstream's format. They are ignored while {MANIFEST} is there")
-        state = Ranges(folder, schema.parse(manifest_data, folder / MANIFEST)).open(reader)
+        parts = Ranges(folder, schema.parse(manifest_data, folder / MANIFEST)).parts_for(reader)
+    state = parts[0]
+    if len(parts) > 1 or (state.parts == 1 and reader.slices is not None):
+        state = resplit(parts, reader.slices or {})
+        if reader.slices is not None:
+            return state
+        state.parts = len(parts) if reader.parts is None else 1
     if reader.parts not in (None, state.parts):
         raise CheckpointError(
             f"{folder} was saved at model-parallel size {state.parts} and cannot be read at size {reader.parts}: "
@@ -44,9 +51,18 @@ class Ranges:
         self.folder, self.manifest = folder, manifest
         self.paths = {name: folder / name for name in manifest.files}
 
-    def open(self, reader: Reader) -> SavedState:
+    def parts_for(self, reader: Reader) -> list[SavedState]:
+        """The reader's own part. Or all, if they can be joined and were split otherwise than it needs."""
+        count = len(self.manifest.parts)
+        own = self.open(reader, reader.part % count)
+        kept = {key: part for key, part in (reader.slices or {}).items() if key in own.parameters}
+        if not self.manifest.joinable or (reader.slices is not None and reader.parts == count and kept == own.slices):
+            return [own]
+        return [self.open(reader, index) for index in range(count)]
+
+    def open(self, reader: Reader, index: int) -> SavedState:
         manifest = self.manifest
-        part = manifest.parts[reader.part % len(manifest.parts)]
+        part = manifest.parts[index]
         rank = part.ranks[reader.saved_rank(len(part.ranks))]
         if manifest.node_local and not self._path(rank.client).exists():
             rank = next((other for other in part.ranks if self._path(other.client).exists()), rank)
@@ -69,6 +85,7 @@ class Ranges:
             aliases=part.aliases,
             unlisted=self._parameters(part.unlisted),
             excluded=part.excluded,
+            slices={name: record.slice for name, record in part.parameters.items() if record.slice},
             buffers=self._tensors(replica.buffers),
             extra={key: functools.partial(restore, value) for key, value in replica.extra.items()},
             optimizer=lambda: self._optimizer(part.optimizer, restore) if part.optimizer else None,

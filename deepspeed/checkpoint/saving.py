@@ -48,7 +48,7 @@ def save_checkpoint(
         save.begin(settings.use_node_local_storage)
         save.collect(engine, client_state, exclude_frozen_parameters)
         if settings.async_save:
-            background.writer_of(engine, team.group).start(save.snapshot.tensors, save.complete, team.peers)
+            background.writer_of(engine).start(save.snapshot.tensors, save.complete, team.peers)
             return True
     except BaseException:
         save.abandon()
@@ -65,7 +65,7 @@ def prepare_to_save(engine: "DeepSpeedEngine") -> None:
     sharers = 1 if engine._config.zero_config.stage else len(team.replicas)
     copies = 1 + len(needed_state(type(engine.updater.optimizer).__name__))
     device = next((master.device for master in masters if not master.is_cpu), torch.device("cpu"))
-    background.writer_of(engine, team.group).reserve([master.nbytes // sharers for master in masters] * copies, device)
+    background.writer_of(engine).reserve([master.nbytes // sharers for master in masters] * copies, device)
 
 
 def wait_for_save(engine: "DeepSpeedEngine") -> None:
@@ -155,6 +155,7 @@ class _Save:
             self.header = {
                 "writer": __version__,
                 "stage": stage,
+                "joinable": engine.autotp_size() > 1,
                 "counters": _counters(engine),
                 "config": encode(engine.config),
             }

@@ -120,6 +120,7 @@ class Snapshot:
             kind="trained" if parameter.param.requires_grad else "frozen",
             dtype=dtype_name(parameter.dtype),
             tensor=self._add_range(f"{role}/{parameter.name}", parameter, values),
+            slice=parameter.slice,
         )
 
     def _optimizer(self, updater: Any, parameters: list[LiveParameter]) -> schema.Optimizer:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deepspeed.checkpoint.stored import StoredTensor
+from deepspeed.utils.slices import Slice
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
@@ -61,6 +62,7 @@ class SavedState:
     verify_files: Callable[[int, int], None]
     unlisted: dict[str, SavedParameter] = field(default_factory=dict)
     excluded: list[str] = field(default_factory=list)
+    slices: dict[str, Slice] = field(default_factory=dict)  # Of the parameters that tensor parallelism had split.
 
     def parameter(self, key: str) -> SavedParameter | None:
         return self.parameters.get(self.aliases.get(key, key))
@@ -80,6 +82,7 @@ class Reader:
     parts: int | None = 1  # None accepts any number.
     allow_pickle: bool = False
     groups: list[list[str]] | None = None  # The names in the optimizer's groups: upstream's stage 0 saves none.
+    slices: dict[str, Slice] | None = None  # Under tensor parallelism, what it has of each split parameter.
 
     def saved_rank(self, saved_world: int) -> int:
         """Whose buffers and client state to take: this rank's own if it had any, else the first rank's."""

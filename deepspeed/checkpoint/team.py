@@ -11,19 +11,16 @@ if TYPE_CHECKING:
 
 
 class Team:
-    """Making one is collective. Ranks are numbered within the team."""
+    """Making one is collective."""
 
     def __init__(self, engine: "DeepSpeedEngine") -> None:
-        # Without model parallelism, other data-parallel groups train models of their own.
-        self.group = engine.data_parallel_group if engine.mpu is None else None
-        self.peers = host_group(self.group)
+        self.peers = host_group()
         self.rank = self.peers.rank
         self.parts = [list(range(self.peers.size))]
         if engine.mpu is not None:
-            members = dist.get_process_group_ranks(engine.data_parallel_group or dist.group.WORLD)
-            position = getattr(engine.mpu, "get_model_parallel_rank", lambda: 0)()
+            members = tuple(dist.get_process_group_ranks(engine.grid.replicas))
             groups: dict[tuple[int, ...], int] = {}
-            for ranks, place in self.peers.exchange((tuple(members), position)):
+            for ranks, place in self.peers.exchange((members, engine.get_model_parallel_rank())):
                 groups.setdefault(ranks, place)
             self.parts = [list(ranks) for ranks in sorted(groups, key=lambda ranks: (groups[ranks], ranks))]
         self.part = next(index for index, ranks in enumerate(self.parts) if self.rank in ranks)

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ValidationError, model_validator
 
 from deepspeed.runtime import config_absent as absent
 from deepspeed.runtime import config_sections as sections
-from deepspeed.runtime.config_absent import Block, above_one, is_enabled
+from deepspeed.runtime.config_absent import Block, is_enabled
 from deepspeed.runtime.config_file import read_config
 from deepspeed.runtime.config_spelling import meant
 from deepspeed.runtime.config_utils import (
@@ -32,6 +32,7 @@ from deepspeed.runtime.config_utils import (
     refused,
     works,
 )
+from deepspeed.runtime.tensor_parallel.config import TensorParallelConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.utils.logging import set_log_level_from_string, warn_once
 
@@ -75,6 +76,9 @@ class ParsedConfig(Section):
     torch_autocast: sections.TorchAutocastConfig = works(sections.TorchAutocastConfig, "")
     data_types: sections.DataTypesConfig = works(sections.DataTypesConfig, "")
     zero_optimization: DeepSpeedZeroConfig = works(DeepSpeedZeroConfig, "Sizes count elements. `true` means stage 1.")
+    tensor_parallel: TensorParallelConfig = works(TensorParallelConfig, "See [parallelism](parallelism.md).")
+    sequence_parallel_size: Count = works(1, "Ranks that share each sequence. Their gradients are summed.")
+    data_parallel_size: Count | None = works(None, "Checked against the number of ranks and the other sizes.")
     checkpoint: sections.CheckpointConfig = works(sections.CheckpointConfig, "")
     activation_checkpointing: sections.ActivationCheckpointingConfig = works(
         sections.ActivationCheckpointingConfig, "Read by `deepspeed.checkpointing.configure(deepspeed_config=...)`."
@@ -85,6 +89,7 @@ class ParsedConfig(Section):
     zero_force_ds_cpu_optimizer: bool = hint(True, "Offload works with the client's own optimizer too.")
     prescale_gradients: bool = hint(False)
     gradient_predivide_factor: Amount = hint(1.0)
+    seq_parallel_communication_data_type: Dtype = hint(torch.float32, "`communication_data_type` decides.")
     sparse_gradients: bool = hint(False)
     disable_allgather: bool = hint(False)
     allgather_size: Size = hint(500_000_000)
@@ -104,11 +109,7 @@ class ParsedConfig(Section):
         "mean", "Summing gradients over ranks; scale the loss instead."
     )
     deterministic_mode: bool = refused(False, "Deterministic kernels; call `torch.use_deterministic_algorithms`.")
-    sequence_parallel_size: Count = refused(1, "Sequence parallelism, at a size above 1.", on=above_one)
-    data_parallel_size: Count | None = idle(None)
-    seq_parallel_communication_data_type: Dtype = idle(torch.float32)
     use_data_before_expert_parallelism: bool = idle(False)
-    tensor_parallel: absent.TensorParallelConfig = idle(absent.TensorParallelConfig)
     pipeline: absent.PipelineConfig = idle(absent.PipelineConfig)
     hybrid_engine: absent.HybridEngineConfig = idle(absent.HybridEngineConfig)
     tensorboard: absent.TensorBoardConfig = idle(absent.TensorBoardConfig)
@@ -264,7 +265,8 @@ class DeepSpeedConfig(ParsedConfig):
 
     def __init__(self, config: Any, mpu: Any = None, mesh_device: Any = None, *, world_size: int | None = None) -> None:
         self._load(config)
-        self._world_size = world_size or _data_parallel_size(mpu, mesh_device)
+        row = max(self.tensor_parallel.autotp_size, self.sequence_parallel_size, 1)
+        self._world_size = world_size or _data_parallel_size(mpu, mesh_device, row)
         self._resolve_batch_sizes()
         if self.log_level:
             set_log_level_from_string(self.log_level)
@@ -291,20 +293,22 @@ class DeepSpeedConfig(ParsedConfig):
             "gradient_accumulation_steps": steps,
             "the data-parallel world size": world,
         }
+        stated = micro * steps if micro and steps else 0
         relation = "is not equal to" if micro and steps else "is not a multiple of"
         steps = steps or (total // (micro * world) if total and micro else 1)
         micro = micro or total // (steps * world)
-        if total and total != micro * steps * world:
+        # Accelerate and transformers count every rank of a tensor-parallel group, though all see one batch.
+        if total and total not in (micro * steps * world, stated * world * self.tensor_parallel.autotp_size):
             product = " * ".join(f"{name} ({value})" for name, value in factors.items() if value)
             raise DeepSpeedConfigError(f"train_batch_size ({total}) {relation} {product}")
         self.train_batch_size = micro * steps * world
         self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps = micro, steps
 
 
-def _data_parallel_size(mpu: Any, mesh: Any) -> int:
+def _data_parallel_size(mpu: Any, mesh: Any, row: int) -> int:
     if hasattr(mpu, "get_data_parallel_world_size"):
         return mpu.get_data_parallel_world_size()
     if mpu is None and mesh is not None:
         return mesh["data_parallel"].size()
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    return world if mpu is None else world // mpu.get_sequence_parallel_world_size()
+    return max(world // row, 1) if mpu is None else world // mpu.get_sequence_parallel_world_size()

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from deepspeed.runtime.config_spelling import closest
-from deepspeed.runtime.config_utils import Amount, Count, Dtype, Integer, Names, Section, idle, is_auto, lower, refused
+from deepspeed.runtime.config_utils import Amount, Count, Integer, Names, Section, idle, is_auto, lower, refused
 
 
 def _spelt_right(block: Any) -> Any:
@@ -100,28 +100,6 @@ class HybridEngineConfig(Section):
     pin_parameters: bool = idle(True)
     tp_gather_partition_size: Count = idle(8)
     enable_graph_capture: bool = idle(False, "", "enable_cuda_graph")
-
-
-class TPConfig(Section):
-    tp_size: Count = refused(1, "Tensor parallelism, at a size above 1.", on=above_one)
-    tp_grain_size: Count = idle(1)
-    mpu: Any = idle(None)
-    tp_group: Any = idle(None)
-
-
-class TensorParallelConfig(Section):
-    autotp_size: Count = refused(0, "Tensor parallelism, at a size above 1.", on=above_one)
-    tp: TPConfig = idle(TPConfig, "", "tensor_parallel")
-    dtype: Dtype = idle(None)
-    tp_overlap_comm: bool = idle(False)
-    vocab_parallel_lm_head: bool | None = idle(None)
-    vocab_parallel_ce_backend: str = idle("torch")
-    vocab_parallel_embedding: bool = idle(False)
-    injection_policy_tuple: Any = idle(None)
-    partition_config: dict[str, Any] | None = idle(None)
-    preset_model: str | None = idle(None)
-    keep_module_on_host: bool = idle(False)
-    replace_with_kernel_inject: bool = idle(False, "", "kernel_inject")
 
 
 class PipelineConfig(Section):

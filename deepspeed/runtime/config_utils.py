@@ -52,8 +52,8 @@ def idle(default: Any, text: str = "", *aliases: str) -> Any:
     return _field(default, text, Key(Status.IDLE, aliases))
 
 
-def refused(default: Any, text: str, *, on: Callable[[Any], bool] | None = None) -> Any:
-    return _field(default, text, Key(Status.REFUSED, on=on))
+def refused(default: Any, text: str, *aliases: str, on: Callable[[Any], bool] | None = None) -> Any:
+    return _field(default, text, Key(Status.REFUSED, aliases, on))
 
 
 def key_of(field: FieldInfo) -> Key:

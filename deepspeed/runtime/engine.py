@@ -13,18 +13,21 @@ from torch.utils.data import DistributedSampler
 
 from deepspeed.checkpoint import consolidate, loading, saving
 from deepspeed.comm import get_local_rank, init_distributed
+from deepspeed.comm.grid import Grid
 from deepspeed.comm.startup import select_device
 from deepspeed.utils import groups
 from deepspeed.utils.logging import log_dist, warn_once
 
 from . import summary
 from .base_optimizer import DeepSpeedOptimizer
-from .config import DeepSpeedConfig
+from .config import DeepSpeedConfig, parse_config
 from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import build_scheduler
 from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .reports import Reports
+from .tensor_parallel import autotp
+from .topology import choose_grid
 from .zero.intercepts import Intercepts, updater_of
 from .zero.model import ShardedModel
 from .zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
@@ -67,31 +70,42 @@ class DeepSpeedEngine(Queries, nn.Module):
         dist_init_required: bool | None = None,
         collate_fn: Callable[..., Any] | None = None,
         config: Any = None,
+        *,
+        mesh_param: Any = None,
     ) -> None:
         super().__init__()
         if isinstance(model, DeepSpeedEngine):
             raise TypeError("this model is already an engine; pass its `.module` to wrap it again")
         init_distributed(dist_init_required=dist_init_required)
-        self.module, self.mpu, self.collate_fn = model, mpu, collate_fn
-        groups.mpu = mpu
-        self.data_parallel_group = groups.data_parallel_group(mpu)
+        self.module, self.collate_fn = model, collate_fn
         self.global_rank, self.world_size, self.local_rank = dist.get_rank(), dist.get_world_size(), get_local_rank()
-        self.dp_world_size, self.mp_world_size = (
-            self.data_parallel_group.size(),
-            groups._get_model_parallel_world_size(),
-        )
-        self._config = DeepSpeedConfig(config, mpu, world_size=self.dp_world_size)
+        self.device, parsed = select_device(getattr(args, "device_rank", None)), parse_config(config)
+        tensor_parallel = autotp.wanted_for(model, parsed.tensor_parallel)
+        mpu = groups.behind(mpu or tensor_parallel.tp.mpu)
+        self._join(choose_grid(parsed, tensor_parallel, mpu, mesh_param), mpu)
+        self._config = DeepSpeedConfig(parsed, world_size=self.dp_world_size)
+        self._config.tensor_parallel = tensor_parallel
+        self._config.sequence_parallel_size = self.sequence_parallel_size
         self.config, self._reports = self._config.raw, Reports(self._config)
-        self.device = select_device(getattr(args, "device_rank", None))
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self._step_applied = self.is_compiled = False
 
         self.basic_optimizer = self._make_optimizer(optimizer, model_parameters)
+        if self.autotp_size() > 1:
+            autotp.split_model(model, tensor_parallel, self.grid, self.device, self.basic_optimizer)
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
         saving.prepare_to_save(self)
         log_dist(summary.describe(self), [0])
+
+    def _join(self, grid: Grid, mpu: Any) -> None:
+        self.grid = groups.grid = grid
+        self.mpu = groups.mpu = mpu or (grid if grid.model or grid.sequence else None)
+        self.data_parallel_group, self.dp_world_size = grid.data, grid.data.size()
+        self.seq_data_parallel_group, self.seq_dp_world_size = grid.replicas, grid.replicas.size()
+        self.seq_parallel_group, self.sequence_parallel_size = grid.sequence, grid.get_sequence_parallel_world_size()
+        self.mp_world_size = groups.get_model_parallel_world_size()
 
     def _make_optimizer(self, given: Any, params: Any) -> torch.optim.Optimizer | None:
         zero = self._config.zero_config
@@ -109,7 +123,7 @@ class DeepSpeedEngine(Queries, nn.Module):
                 return None
             on_host = self.device.type == "cpu" or bool(zero.stage and zero.offload_optimizer)
             optimizer = given(params) if given else build_optimizer(self._config, params, on_host)
-        if zero.stage:
+        if zero.stage or self.autotp_size() > 1:
             check_shardable(optimizer, self._config.zero_allow_untested_optimizer)
         return optimizer
 
@@ -119,10 +133,10 @@ class DeepSpeedEngine(Queries, nn.Module):
             if getattr(zero, key) and zero.stage < lowest:
                 warn_once(f"zero_optimization.{key} has no effect below stage {lowest}")
         _place_buffers(self.module, self.device, self._config.dtype)
-        schedule, optimizer = schedule_for(self.data_parallel_group, self.device), self.basic_optimizer
+        schedule, optimizer = schedule_for(self.grid.replicas, self.device), self.basic_optimizer
         kind = Stage3Model if zero.stage == 3 else ShardedModel
         self.sharding = kind(self.module, self._config, schedule, trains=optimizer is not None)
-        self.updater = None if optimizer is None else Updater(optimizer, self.sharding, self.mpu)
+        self.updater = None if optimizer is None else Updater(optimizer, self.sharding, self.grid.model and self.mpu)
         self.optimizer = self.updater and client_view(self.updater)
         self._lease = Lease(self.sharding.reducer)
         if self.optimizer is not optimizer:
@@ -190,7 +204,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         return self._scaled(loss)
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
-        scale = self.sharding.window.scaler.cur_scale
+        scale = self.sharding.window.loss_factor
         return loss if scale == 1 else loss.float() * scale
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:

@@ -33,11 +33,10 @@ def initialize(
     lr_scheduler: an instance, or a function of the torch optimizer. The engine steps it after each update.
     config: a dict or a path. `config_params` is its older name, and `args.deepspeed_config` will do too.
     mpu: the client's model-parallel grid; ZeRO then works within its data-parallel group.
+    mesh_param: the data- and the sequence-parallel size, in place of the config's.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"deepspeed.initialize needs a torch.nn.Module as `model`, not {type(model).__name__}")
-    if mesh_param is not None:
-        raise NotImplementedError("`mesh_param` asks for sequence parallelism, which is not supported")
     from_args = args.get("deepspeed_config") if isinstance(args, Mapping) else getattr(args, "deepspeed_config", None)
     given = [source for source in (config, config_params, from_args) if source is not None]
     if not given:
@@ -45,7 +44,6 @@ def initialize(
     if any(other != given[0] for other in given[1:]):
         raise DeepSpeedConfigError("give only one of `config`, `config_params` and `args.deepspeed_config`")
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    engine = DeepSpeedEngine(
-        args, model, optimizer, model_parameters, training_data, lr_scheduler, mpu, None, collate_fn, given[0]
-    )
+    parts = (args, model, optimizer, model_parameters, training_data, lr_scheduler, mpu)
+    engine = DeepSpeedEngine(*parts, collate_fn=collate_fn, config=given[0], mesh_param=mesh_param)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

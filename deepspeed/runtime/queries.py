@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
+from deepspeed.comm.grid import Grid
 from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 
 from .config import DeepSpeedConfig
@@ -28,6 +29,7 @@ class Queries:
     sharding: ShardedModel
     updater: Updater | None
     mpu: Any
+    grid: Grid
 
     train_batch_size = _setting("train_batch_size")
     train_micro_batch_size_per_gpu = _setting("train_micro_batch_size_per_gpu")
@@ -59,7 +61,6 @@ class Queries:
     zero_max_reuse_distance = _setting("zero_config.max_reuse_distance")
     zero_param_persistence_threshold = _setting("zero_config.param_persistence_threshold")
     zero_model_persistence_threshold = _setting("zero_config.model_persistence_threshold")
-    zero_gather_16bit_weights_on_model_save = _setting("zero_config.gather_16bit_weights_on_model_save")
     zero_sub_group_size = _setting("zero_config.sub_group_size")
     zero_overlap_comm = _setting("zero_config.overlap_comm")
     zero_contiguous_gradients = _setting("zero_config.contiguous_gradients")
@@ -82,6 +83,11 @@ class Queries:
         return False
 
     curriculum_learning_enabled = random_ltd_enabled = data_efficiency_enabled
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Clients ask it under tensor parallelism too, where no key says so."""
+        zero = self._config.zero_config
+        return zero.gather_16bit_weights_on_model_save or (zero.stage < 3 and self.autotp_size() > 1)
 
     def zero_optimization_partition_gradients(self) -> bool:
         return self.sharding.stage >= 2
@@ -134,10 +140,13 @@ class Queries:
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()
 
     def get_data_parallel_rank(self) -> int:
-        return self.sharding.schedule.transport.rank
+        return self.grid.data.rank()
+
+    def get_sequence_parallel_group(self) -> Any:
+        return self.grid.get_sequence_parallel_group()
 
     def get_model_parallel_rank(self) -> int:
-        return 0 if self.mpu is None else self.mpu.get_model_parallel_rank()
+        return getattr(self.mpu, "get_model_parallel_rank", self.grid.get_model_parallel_rank)()
 
     get_tensor_parallel_rank = get_model_parallel_rank
 

@@ -1,51 +1,31 @@
-"""The process grid: the client's `mpu` if the latest engine was given one, else all ranks as data-parallel."""
+"""The process grid of the latest engine, as functions. Before the first, all ranks are data-parallel.
 
-from typing import Any, NoReturn
+Every getter of `comm.grid.Grid` is here, with and without a leading underscore, so this module is an `mpu` too.
+"""
 
-import torch.distributed as dist
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
-from deepspeed._absent import refuse
-from deepspeed.comm import get_world_group
+from deepspeed.comm.grid import Grid
 
-mpu: Any = None
-
-
-def data_parallel_group(grid: Any) -> dist.ProcessGroup:
-    return get_world_group() if grid is None else grid.get_data_parallel_group()
-
-
-def _get_data_parallel_group() -> dist.ProcessGroup:
-    return data_parallel_group(mpu)
+mpu: Any = None  # Clients may set it themselves. Its own getters come first.
+grid: Grid | None = None
 
 
-def _get_data_parallel_world_size() -> int:
-    return _get_data_parallel_group().size()
+def behind(given: Any) -> Any:
+    """What a module that relays to this one stands for. Any other `mpu` stands for itself."""
+    relays = isinstance(given, ModuleType) and vars(given).get("__getattr__") is __getattr__
+    return (grid if mpu is given or mpu is None else behind(mpu)) if relays else given
 
 
-def _get_data_parallel_rank() -> int:
-    return _get_data_parallel_group().rank()
+def __getattr__(name: str) -> Callable[[], Any]:
+    getter = name.removeprefix("_")
+    if not getter.startswith("get_") or not hasattr(Grid, getter):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+    def ask() -> Any:
+        own = getattr(behind(mpu), getter, None)
+        return own() if own else getattr(grid or Grid.of(None), getter)()
 
-def _get_model_parallel_world_size() -> int:
-    return 1 if mpu is None else mpu.get_model_parallel_world_size()
-
-
-def _get_model_parallel_rank() -> int:
-    return 0 if mpu is None else mpu.get_model_parallel_rank()
-
-
-def _get_sequence_parallel_world_size() -> int:
-    return 1
-
-
-def _get_sequence_parallel_rank() -> int:
-    return 0
-
-
-def _get_sequence_parallel_group() -> NoReturn:
-    refuse("_get_sequence_parallel_group", "sequence parallelism")
-
-
-get_data_parallel_group = _get_data_parallel_group
-get_data_parallel_rank, get_data_parallel_world_size = _get_data_parallel_rank, _get_data_parallel_world_size
-get_model_parallel_rank, get_model_parallel_world_size = _get_model_parallel_rank, _get_model_parallel_world_size
+    return ask

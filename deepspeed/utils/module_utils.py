@@ -1,4 +1,4 @@
-"""Reads and replaces a part of a model by its dotted name."""
+"""Reads and replaces a part of a model by its dotted name, or shows an object with some attributes changed."""
 
 import operator
 from typing import Any
@@ -11,3 +11,13 @@ def recursive_getattr(model: Any, module_name: str) -> Any:
 def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
     parent, _, name = module_name.rpartition(".")
     setattr(recursive_getattr(model, parent) if parent else model, name, module)
+
+
+class Overlay:
+    """Another object, with some attributes changed."""
+
+    def __init__(self, behind: Any, **changes: Any) -> None:
+        vars(self).update(changes, _behind=behind)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_behind"), name)

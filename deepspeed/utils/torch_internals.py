@@ -5,7 +5,7 @@ import datetime
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +43,23 @@ def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
     """The trainable leaf of which this tensor is a cast, if it is one."""
     node = tensor.grad_fn
     return getattr(node.next_functions[0][0], "variable", None) if type(node) is _Cast else None  # type: ignore[union-attr]
+
+
+def leaves_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> list[tuple[torch.Tensor, Any]]:
+    """The leaves that a gradient of the tensor would reach without passing `stops`, each with its accumulator."""
+    leaves, seen, waiting = [], set(), [tensor.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen and node not in stops:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            leaves += [(node.variable, node)] if type(node).__name__ == "AccumulateGrad" else []
+    return leaves
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    with plain_tensor_ops():
+        return bool(tensor._backward_hooks)
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:

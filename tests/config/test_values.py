@@ -248,9 +248,7 @@ def test_contradictions(config, words):
     [
         ("zero_optimization.zero_quantized_gradients", False, True),
         ("zero_optimization.mics_shard_size", -1, 4),
-        ("tensor_parallel.autotp_size", 1, 2),
-        ("tensor_parallel.tp.tp_size", 1, 2),
-        ("sequence_parallel_size", 1, 2),
+        ("tensor_parallel.replace_with_kernel_inject", False, True),
         ("pipeline.stages", "auto", 2),
         ("compile.deepcompile", False, True),
         ("hybrid_engine.enabled", False, True),

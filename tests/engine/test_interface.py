@@ -149,7 +149,7 @@ def test_initialize_names_what_is_wrong():
             (TypeError, "already an engine", {"model": engine, "config": config}),
             (DeepSpeedConfigError, "no config", {"model": mlp()}),
             (DeepSpeedConfigError, "only one", {"model": mlp(), "config": config, "config_params": config_for("2")}),
-            (NotImplementedError, "mesh_param", {"model": mlp(), "config": config, "mesh_param": (1, 1)}),
+            (ValueError, "mesh_param", {"model": mlp(), "config": config, "mesh_param": 2}),
             (ValueError, "0.weight has no values", {"model": mlp().to("meta"), "config": config}),
             (ValueError, "weight has no values", {"model": nn.LazyLinear(3), "config": config}),
             (ValueError, "0.bias .* more than once", {"model": twice, "optimizer": optimizer, "config": config}),

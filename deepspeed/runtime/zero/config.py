@@ -62,6 +62,9 @@ class DeepSpeedZeroConfig(Section):
         "stage3_gather_16bit_weights_on_model_save",
         "stage3_gather_fp16_weights_on_model_save",
     )
+    zero_hpz_partition_size: Count = works(
+        1, "At stage 3, keep a second copy sharded among this many consecutive ranks, from which backward gathers."
+    )
     leaf_module: DeepSpeedZeroLeafModuleConfig = works(
         DeepSpeedZeroLeafModuleConfig, "Modules that stage 3 gathers whole, with everything below them."
     )
@@ -83,7 +86,6 @@ class DeepSpeedZeroConfig(Section):
     compute_grad_norm: bool = hint(True, "The norm is always available.")
     ignore_unused_parameters: bool = hint(True, "A parameter without a gradient is never an error.")
     elastic_checkpoint: bool = hint(False, "Every checkpoint loads at any world size.")
-    zero_hpz_partition_size: Count = hint(1, "No second copy of the parameters is kept within a node.")
     load_from_fp32_weights: bool = hint(True)
     reduce_scatter: bool = hint(True)
     use_multi_rank_bucket_allreduce: bool = hint(True)

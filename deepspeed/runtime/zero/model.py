@@ -19,7 +19,7 @@ from .parking import Parking
 from .plan import Plan
 from .reduction import Reducer
 from .schedule import Pass, Schedule
-from .slot import Slot, replicas, slot_of
+from .slot import Slot, replicas, shape_of, slot_of
 from .window import Window
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _LAYOUT_KEYS = (
     *("stage", "reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size", "max_live_parameters"),
-    *("max_reuse_distance", "param_persistence_threshold", "model_persistence_threshold"),
+    *("max_reuse_distance", "param_persistence_threshold", "model_persistence_threshold", "zero_hpz_partition_size"),
 )
 
 
@@ -237,8 +237,7 @@ class ShardedModel:
         lines = [f"{key} = {getattr(zero, key)}" for key in _LAYOUT_KEYS]
         lines.append(f"dtypes {config.dtype}, {config.communication_data_type}, {config.data_types.grad_accum_dtype}")
         for param, name in params.items():
-            slot = slot_of(param)
-            shape = tuple(slot.shape if slot and not slot.bound else param.shape)
+            shape = tuple(shape_of(param))
             lines.append(f"{name}: {shape}, {self._dtype(param)}, {'trainable' if param.requires_grad else 'frozen'}")
         return lines
 
@@ -341,8 +340,7 @@ class ShardedModel:
 
 
 def numel(param: torch.Tensor) -> int:
-    slot = slot_of(param)
-    return slot.numel if slot and not slot.bound else param.numel()
+    return shape_of(param).numel()
 
 
 def _is_packed(param: torch.Tensor) -> bool:

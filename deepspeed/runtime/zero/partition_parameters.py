@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from deepspeed.accelerator import get_accelerator  # noqa: F401  (transformers reads it from here)
+from deepspeed.comm.grid import Grid
 from deepspeed.comm.startup import init_distributed, select_device
 from deepspeed.runtime.config import parse_config
 from deepspeed.utils.torch_internals import in_backward
@@ -18,7 +19,7 @@ from .module_hooks import accept_whole_weights
 from .offload import Offload
 from .parameter import released_class
 from .schedule import Schedule, schedule_for
-from .slot import Slot, ZeroParamStatus, replicas, slot_of, slots_of
+from .slot import Slot, ZeroParamStatus, replicas, shape_of, slot_of, slots_of
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "gather_rows", "register_external_parameter"]
 
@@ -79,7 +80,7 @@ class Init(contextlib.ContextDecorator):
         if section:
             self._offload = Offload.of(parsed, "offload_param")
         init_distributed()
-        group = data_parallel_group or sequence_data_parallel_group or (mpu and mpu.get_data_parallel_group())
+        group = data_parallel_group or sequence_data_parallel_group or Grid.of(mpu).replicas
         self._schedule = schedule_for(group, select_device())
         self._born: list[Slot] = []
         self._owner: int | None = None
@@ -259,7 +260,7 @@ def gather_rows(param: torch.Tensor, rows: torch.Tensor | Sequence[int]) -> torc
     """`param[rows]`, detached, moving only those rows. Every rank must call it with the same rows."""
     slot = slot_of(param)
     index = torch.as_tensor(rows, dtype=None if torch.is_tensor(rows) or len(rows) else torch.long, device="cpu")
-    shape = slot.shape if slot and not slot.bound else param.shape
+    shape = shape_of(param)
     if index.is_floating_point() or index.dtype == torch.bool or not shape:
         raise TypeError("gather_rows needs integer row numbers, and a parameter with at least one dimension")
     if (outside := index[(index < -shape[0]) | (index >= shape[0])]).numel():

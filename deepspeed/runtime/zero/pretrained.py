@@ -13,6 +13,7 @@ import torch
 from deepspeed.checkpoint.errors import CheckpointError, agree, damaged, listed
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
+from deepspeed.checkpoint.resplit import sliced
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.tensorfile import open_tensors
 from deepspeed.checkpoint.torchfile import TorchFile
@@ -61,7 +62,8 @@ class _Load:
         inventory = self.inventory = Inventory(module)
         inventory.check_writable()
         entries = _renamed(_open(path), inventory, prefix)
-        self.tensors = {key: value for key, value in entries.items() if isinstance(value, StoredTensor)}
+        slices = inventory.slices()
+        self.tensors = {k: sliced(v, slices.get(k)) for k, v in entries.items() if isinstance(v, StoredTensor)}
         tied = {
             key for each in inventory.parameters if any(key in self.tensors for key in each.keys) for key in each.keys
         }

@@ -76,7 +76,7 @@ class Reducer:
         window = self.window
         if not driver and not window.loss_was_scaled and window.scaler.cur_scale != 1:
             warn_once("small fp16 gradients underflow in a plain loss.backward(); call engine.backward(loss)")
-        factor = window.scaler.cur_scale / driver.window.scaler.cur_scale if driver else window.plain_backward_factor()
+        factor = window.loss_factor / driver.window.loss_factor if driver else window.plain_backward_factor()
         return None if factor == 1 else (grads[0] * factor,)
 
     def _arrived(self, bucket: Bucket, slot: Slot, *_: Any) -> None:

@@ -8,7 +8,7 @@ Dropping a unit only lets go of its buffers. A view that someone else holds stay
 
 import itertools
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -55,10 +55,15 @@ class Unit:
         for flat in flats:
             flat.unit = self
 
-    def start_gather(self) -> None:
+    def start_gather(self, node_shards: Mapping[Flat, torch.Tensor]) -> None:
         with torch.inference_mode(False):
             for flat in self.flats:
-                self.buffers[flat], pending = flat.gather()
+                if flat in node_shards and (node := self.model.node):
+                    buffer = self.buffers[flat] = node.empty(flat.layout.length, flat.dtype)
+                    node.chunk(buffer).copy_(node_shards[flat])
+                    pending = node.all_gather(buffer)
+                else:
+                    self.buffers[flat], pending = flat.gather()
                 self._pending.append(pending)
 
     def wait(self) -> None:
@@ -127,7 +132,9 @@ class Residency:
         self._in_use: Unit | None = None  # At the last plan step.
         self.current: Unit | None = None  # On this rank.
         self._last_plan: Callable[[], Plan | None] = lambda: None  # Weak, or it would keep its model alive.
-        self._looping = False
+        self._looping = self._backward = self._backward_follows = False
+        # Under hpZ, each rank's share, within its node, of what a forward has dropped. Any write discards them all.
+        self._node_shards: dict[Flat, torch.Tensor] = {}
 
     # This rank alone.
 
@@ -213,6 +220,7 @@ class Residency:
         # The same forward twice running, with no backward to come: generation or evaluation.
         self._looping = plan is self._last_plan() and not plan.is_backward and not plan.backward_follows
         self._last_plan = weakref.ref(plan)
+        self._backward, self._backward_follows = plan.is_backward, plan.backward_follows
 
     def step(self, plan: Plan, index: int) -> None:
         """Gather the unit of one plan step, drop those that are not worth keeping, and prefetch."""
@@ -268,6 +276,7 @@ class Residency:
             self.sweep()
 
     def drop_all(self) -> None:
+        self._backward_follows, self._node_shards = False, {}
         for unit in list(self._held):
             self._drop(unit)
         self.sweep()
@@ -293,11 +302,15 @@ class Residency:
         if unit not in self._held:
             self._held[unit] = None
             self._live += unit.numel
-            unit.start_gather()
+            unit.start_gather(self._node_shards if self._backward else {})
 
     def _drop(self, unit: Unit) -> None:
         del self._held[unit]
         self._live -= unit.numel
+        if self._backward_follows and (node := unit.model.node):
+            unit.wait()
+            new = (flat for flat in unit.buffers if flat not in self._node_shards)
+            self._node_shards |= {flat: node.chunk(unit.buffers[flat]).clone() for flat in new}
         unit.drop()
         if unit is self.current:
             self.current = None

@@ -209,6 +209,12 @@ def slot_of(param: object) -> Slot | None:
     return slot if slot is not None and slot.param is param else None  # Clients copy __dict__ between parameters.
 
 
+def shape_of(param: torch.Tensor) -> torch.Size:
+    """Its true shape, also while it is released."""
+    slot = slot_of(param)
+    return slot.shape if slot and not slot.bound else param.shape
+
+
 def slots_of(params: Iterable[object]) -> list[Slot]:
     """Each slot once, in an order that all ranks share, even if the parameters came from a set."""
     return sorted({slot for slot in map(slot_of, params) if slot}, key=lambda slot: slot.key)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from deepspeed.comm.grid import neighbours
+from deepspeed.comm.transport import Transport
 from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.utils.leaf_modules import mark_from_config, z3_leaf_module
@@ -16,7 +18,7 @@ from .offload import Offload
 from .packing import group_by_module
 from .parameter_offload import DeepSpeedZeRoOffload
 from .residency import Limits, Unit
-from .schedule import Schedule
+from .schedule import Schedule, schedule_for
 from .slot import slot_of
 from .update import Updater
 
@@ -34,6 +36,10 @@ class Stage3Model(ShardedModel):
         self.may_be_unloaded = True
         self.hooks: list[Any] = []
         self._gates: list[Gate] = []
+        self.node: Transport | None = None  # Among the ranks that share a second copy of the parameters.
+        if trains and 1 < zero.zero_hpz_partition_size < schedule.transport.size:
+            group = neighbours(zero.zero_hpz_partition_size, "zero_hpz_partition_size", schedule.transport.group)
+            self.node = schedule_for(group, schedule.device).transport
         mark_from_config(module, zero.leaf_module)
 
     def _unit_size(self) -> int:

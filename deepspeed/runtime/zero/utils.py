@@ -18,8 +18,8 @@ def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> N
     name, lineage = type(optimizer).__name__, [cls.__name__ for cls in type(optimizer).__mro__]
     if any(word in ancestor.lower() for ancestor in lineage for word in _NEED_WHOLE_TENSORS):
         raise ZeRORuntimeException(
-            f"{name} computes on whole matrices, and ZeRO stages 1 to 3 give it flat pieces of them, so its result "
-            "would be wrong. Use stage 0, or an element-wise optimizer such as AdamW."
+            f"{name} computes on whole matrices, and ZeRO stages 1 to 3 and tensor parallelism give it pieces of them, "
+            "so its result would be wrong. Use stage 0 alone, or an element-wise optimizer such as AdamW."
         )
     if not (allow_untested or isinstance(optimizer, OnePassOptimizer) or _ELEMENTWISE.intersection(lineage)):
         raise ZeRORuntimeException(

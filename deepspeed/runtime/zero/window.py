@@ -22,6 +22,11 @@ class Window:
     def size(self) -> int:
         return self._config.gradient_accumulation_steps
 
+    @property
+    def loss_factor(self) -> float:
+        """Reductions average over all replicas, but the ranks that share a sequence each have a part of one sum."""
+        return self.scaler.cur_scale * max(self._config.sequence_parallel_size, 1)
+
     def at_boundary(self) -> bool:
         return (self.micro_steps + 1) % self.size == 0 if self.boundary is None else self.boundary
 
@@ -33,7 +38,7 @@ class Window:
         return not self.holding and (every_backward or self.at_boundary())
 
     def plain_backward_factor(self) -> float:
-        return (1.0 if self.loss_was_scaled else self.scaler.cur_scale) / self.size
+        return (1.0 if self.loss_was_scaled else self.loss_factor) / self.size
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:

@@ -1,0 +1,87 @@
+"""Reads a checkpoint at another tensor-parallel size: joins the saved slices of each tensor, and cuts it anew."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from deepspeed.checkpoint.errors import CheckpointError
+from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState, SavedState
+from deepspeed.checkpoint.stored import StoredTensor
+from deepspeed.utils.slices import Slice
+
+
+@dataclasses.dataclass
+class _Derived(StoredTensor):
+    """Computed from whole other tensors, so any range of it depends on all of them."""
+
+    sources: Sequence[StoredTensor] = ()
+
+    def verify(self, start: int = 0, stop: int | None = None) -> None:
+        for source in self.sources if start != stop else ():
+            source.verify()
+
+    def read_into(self, target: torch.Tensor, start: int = 0) -> None:
+        if target.numel():
+            super().read_into(target, start)
+
+
+def _values(tensor: StoredTensor) -> torch.Tensor:
+    tensor.read_into(values := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    return values
+
+
+def _joined(tensors: Sequence[StoredTensor], slices: Sequence[Slice]) -> StoredTensor:
+    def load() -> torch.Tensor:
+        whole = torch.empty(slices[0].shape, dtype=tensors[0].dtype, device="cpu")
+        for tensor, (_, dim, spans) in zip(tensors, slices, strict=True):
+            pieces = _values(tensor).split([high - low for low, high in spans], dim)
+            for piece, (low, high) in zip(pieces, spans, strict=True):
+                whole.narrow(dim, low, high - low).copy_(piece)
+        return whole
+
+    return _Derived(slices[0].shape, tensors[0].dtype, load=load, sources=tensors)
+
+
+def sliced(whole: StoredTensor, wanted: Slice | None) -> StoredTensor:
+    """One of another shape is left as it is, for the caller to complain about."""
+    if wanted is None or whole.shape != wanted.shape:
+        return whole
+    return _Derived(wanted.local_shape, whole.dtype, load=lambda: wanted.take(_values(whole)), sources=[whole])
+
+
+def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice]) -> SavedState:
+    """`parts` are all of a checkpoint's. What is not split is the same in each, and is taken from the first."""
+    first = parts[0]
+    wanted = {first.aliases.get(key, key): each for key, each in wanted.items()}
+
+    def convert(name: str, tensor_of: Callable[[int], StoredTensor]) -> StoredTensor:
+        if name not in first.slices:
+            return sliced(tensor_of(0), wanted.get(name))
+        tensors = [tensor_of(index) for index in range(len(parts))]
+        return sliced(_joined(tensors, [part.slices[name] for part in parts]), wanted.get(name))
+
+    def state(name: str, entries: list[SavedParameterState]) -> SavedParameterState:
+        if entries[0].ranges and (name in first.slices or name in wanted):
+            raise CheckpointError(
+                f"The optimizer's state of {name} is not one value for each element, so it cannot be split anew. Load "
+                "it at the tensor-parallel size that saved it, or pass load_optimizer_states=False"
+            )
+        tensors = {key: convert(name, lambda i, key=key: entries[i].elementwise[key]) for key in entries[0].elementwise}  # type: ignore[misc]
+        return dataclasses.replace(entries[0], elementwise=tensors)
+
+    def optimizer() -> SavedOptimizer | None:
+        if not (saved := [each for part in parts if (each := part.optimizer())]):
+            return None
+        states = {name: state(name, [each.state[name] for each in saved]) for name in saved[0].state}
+        return dataclasses.replace(saved[0], state=states)
+
+    def weight(name: str, index: int) -> StoredTensor:
+        return parts[index].parameters[name].tensor
+
+    parameters = {
+        name: dataclasses.replace(saved, tensor=convert(name, functools.partial(weight, name)))
+        for name, saved in first.parameters.items()
+    }
+    return dataclasses.replace(first, parameters=parameters, optimizer=optimizer, slices={}, parts=1)

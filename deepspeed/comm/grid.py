@@ -1,0 +1,124 @@
+"""The process grid. Eight ranks at tensor- or sequence-parallel size 2:
+
+0 1      A row works on one batch: it is a `model` or a `sequence` group.
+2 3      A column is a `data` group.
+4 5      `replicas` hold the same parameters, and ZeRO shards among them: a column if rows split the
+6 7      model, and all ranks if they split the sequence.
+"""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from deepspeed.comm import get_world_group
+from deepspeed.utils.torch_internals import group_timeout
+
+from .host import host_group
+
+Group = dist.ProcessGroup
+_made: "weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group]]" = weakref.WeakKeyDictionary()
+
+
+def group_of(ranks: Iterable[int]) -> Group:
+    """Collective over all ranks, each of which names the members of its own group."""
+    world, mine = get_world_group(), tuple(sorted(ranks))
+    made = _made.setdefault(world, {tuple(range(world.size())): world})
+    for members in sorted(set(host_group().exchange(mine)) - made.keys()):
+        made[members] = dist.new_group(list(members), timeout=group_timeout(world))
+    return made[mine]
+
+
+def neighbours(size: int, key: str, among: Group | None = None) -> Group:
+    """Collective over all ranks. This rank's run of `size` consecutive ranks."""
+    among = among or get_world_group()
+    if size < 1 or among.size() % size:
+        raise ValueError(f"{key} is {size}, which does not divide the {among.size()} rank(s)")
+    first = among.rank() - among.rank() % size
+    return group_of(dist.get_process_group_ranks(among)[first : first + size])
+
+
+def _across(row: Group) -> Group:
+    """The ranks that have this rank's position in their own rows."""
+    return group_of(rank for rank, place in enumerate(host_group().exchange(row.rank())) if place == row.rank())
+
+
+@dataclass(frozen=True)
+class Grid:
+    """It has the getters of Megatron's `mpu`, and so can stand for one."""
+
+    data: Group
+    replicas: Group
+    sequence: Group | None = None
+    model: Group | None = None
+
+    @classmethod
+    def of(cls, mpu: Any) -> "Grid":
+        """What a client's `mpu` describes. With none, all ranks are data-parallel."""
+        if mpu is None or isinstance(mpu, Grid):
+            return mpu or cls(get_world_group(), get_world_group())
+        split = getattr(mpu, "get_sequence_parallel_world_size", lambda: 1)() > 1
+        sequence = mpu.get_sequence_parallel_group() if split else None
+        if sequence and not hasattr(mpu, "get_data_parallel_group"):
+            return cls.splitting_sequence(sequence)
+        data = mpu.get_data_parallel_group() or get_world_group()
+        replicas = mpu.get_sequence_data_parallel_group() if sequence else data
+        model = (
+            mpu.get_model_parallel_group() or get_world_group() if hasattr(mpu, "get_model_parallel_group") else None
+        )
+        return cls(data, replicas, sequence, model)
+
+    @classmethod
+    def splitting_model(cls, row: Group) -> "Grid":
+        column = _across(row)
+        return cls(column, column, model=row)
+
+    @classmethod
+    def splitting_sequence(cls, row: Group) -> "Grid":
+        return cls(_across(row), get_world_group(), sequence=row)
+
+    def get_data_parallel_group(self) -> Group:
+        return self.data
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.data.size()
+
+    def get_data_parallel_rank(self) -> int:
+        return self.data.rank()
+
+    def get_sequence_data_parallel_group(self) -> Group:
+        return self.replicas
+
+    def get_sequence_data_parallel_world_size(self) -> int:
+        return self.replicas.size()
+
+    def get_sequence_data_parallel_rank(self) -> int:
+        return self.replicas.rank()
+
+    def get_sequence_parallel_group(self) -> Group:
+        if self.sequence is None:
+            raise RuntimeError("there is no sequence-parallel group: give initialize() an `mpu` that has one")
+        return self.sequence
+
+    def get_sequence_parallel_world_size(self) -> int:
+        return self.sequence.size() if self.sequence else 1
+
+    def get_sequence_parallel_rank(self) -> int:
+        return self.sequence.rank() if self.sequence else 0
+
+    def get_model_parallel_group(self) -> Group:
+        if self.model is None:
+            raise RuntimeError("there is no model-parallel group: set tensor_parallel.autotp_size, or give an `mpu`")
+        return self.model
+
+    def get_model_parallel_world_size(self) -> int:
+        return self.model.size() if self.model else 1
+
+    def get_model_parallel_rank(self) -> int:
+        return self.model.rank() if self.model else 0
+
+    get_tensor_model_parallel_group = get_model_parallel_group
+    get_tensor_model_parallel_world_size = get_model_parallel_world_size
+    get_tensor_model_parallel_rank = get_model_parallel_rank

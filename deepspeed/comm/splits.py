@@ -1,0 +1,104 @@
+"""A tensor that is divided among the ranks of a group, and the differentiable steps between it and the whole.
+
+All ranks of the group compute the same loss, so whatever is whole has the same, complete gradient on each:
+
+    step       forward             backward
+    fan_out    nothing             sum over ranks
+    summed     sum over ranks      nothing
+    scatter    take own spans      join
+    gather     join                take own spans
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from deepspeed.utils.slices import Slice, Span, take, width
+
+Shares = Sequence[Sequence[Span]]  # Each rank's spans.
+_Move = Callable[[Tensor], Tensor]
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, forward: _Move, backward: _Move) -> Tensor:
+        ctx.moves = backward, forward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Step.apply(grad, *ctx.moves), None, None  # Each step is the other's derivative.
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
+
+
+def _adder(group: dist.ProcessGroup) -> _Move:
+    def add(tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    return add
+
+
+def fan_out(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Step.apply(tensor, _alias, _adder(group)) if tensor.requires_grad else tensor
+
+
+def summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Step.apply(tensor, _adder(group), _alias)
+
+
+class Split(NamedTuple):
+    """How one dimension is divided. The shares cover it and do not overlap."""
+
+    group: dist.ProcessGroup
+    dim: int
+    shares: Shares
+    order: int = 0  # Of a parameter among its model's, which all ranks agree on.
+
+    @property
+    def own(self) -> tuple[Span, ...]:
+        return tuple(self.shares[self.group.rank()])
+
+    def whole_shape(self, local: Sequence[int]) -> tuple[int, ...]:
+        shape = list(local)
+        shape[self.dim] = sum(map(width, self.shares))
+        return tuple(shape)
+
+    def take(self, whole: Tensor) -> Tensor:
+        return take(whole, self.dim, self.own)
+
+    def join(self, local: Tensor) -> Tensor:
+        """Collective."""
+        shape = list(local.shape)
+        shape[self.dim] = max(map(width, self.shares))
+        parts = list(local.new_empty(self.group.size(), *shape))
+        mine = parts[self.group.rank()]
+        mine.narrow(self.dim, 0, local.shape[self.dim]).copy_(local)
+        dist.all_gather(parts, mine, self.group)
+        pieces: dict[Span, Tensor] = {}
+        for part, spans in zip(parts, self.shares, strict=True):
+            sizes = [high - low for low, high in spans]
+            pieces |= dict(zip(spans, part.narrow(self.dim, 0, sum(sizes)).split(sizes, self.dim), strict=True))
+        return torch.cat([pieces[span] for span in sorted(pieces)], self.dim)
+
+    def scatter(self, whole: Tensor) -> Tensor:
+        return _Step.apply(whole, self.take, self.join)
+
+    def gather(self, local: Tensor) -> Tensor:
+        return _Step.apply(local, self.join, self.take)
+
+
+splits = WeakIdKeyDictionary()  # From each parameter that tensor parallelism has cut to its Split.
+
+
+def slice_of(param: Tensor, local_shape: Sequence[int]) -> Slice | None:
+    split = splits.get(param)
+    return split and Slice(split.whole_shape(local_shape), split.dim, split.own)

@@ -1,0 +1,164 @@
+"""Ulysses as an attention function of transformers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from deepspeed.comm import init_distributed
+from deepspeed.comm.grid import Grid, neighbours
+from deepspeed.utils import groups
+from deepspeed.utils.module_utils import Overlay
+from deepspeed.utils.slices import divide_heads
+from deepspeed.utils.torch_internals import without_dynamo
+
+from .documents import Documents, find_documents
+from .exchange import Exchange
+
+# What a collator may say about packing. It is worked out anew, from the positions.
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class UlyssesSPAttentionHF(nn.Module):
+    """Runs `attn`, an attention function of transformers, on the whole sequence and this rank's share of the heads.
+
+    All sizes are read from the tensors, so the arguments that state them are hints.
+    """
+
+    def __init__(
+        self,
+        attn: Callable[..., Any],
+        batch_size: int,
+        attn_head_count: int,
+        attn_head_size: int,
+        kv_head_count: int,
+        num_hidden_layers: int,
+        process_group: dist.ProcessGroup,
+        seq_length_is_variable: bool = False,
+        local_seq_length: int | None = None,
+        global_seq_length: int | None = None,
+        disable_in_eval: bool = False,
+    ) -> None:
+        super().__init__()
+        divide_heads(attn_head_count, kv_head_count, process_group.size())
+        self.attn, self.process_group, self.disable_in_eval = attn, process_group, disable_in_eval
+        self._flash = "flash" in getattr(attn, "__name__", "")
+        self._known: tuple[Tensor | None, Documents, set[int]] | None = None
+
+    def forward(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
+        """From (batch, heads, tokens, features) to (batch, tokens, heads, features), for this rank's tokens."""
+        if self.disable_in_eval and not module.training:
+            return self.attn(module, query, key, value, attention_mask, *args, **kwargs)
+        if key.shape[2] != query.shape[2] or kwargs.get("position_bias") is not None:
+            raise NotImplementedError(
+                "Ulysses does not support cached keys, cross-attention or a position bias. To generate, register it "
+                "with disable_in_eval=True and call model.eval()"
+            )
+        causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+        documents = self._documents(module, kwargs.pop("position_ids", None), attention_mask, causal, query)
+        exchange = Exchange(self.process_group, documents.lengths, query.shape[1], key.shape[1])
+        inputs = exchange.to_heads(*(each.permute(2, 0, 1, 3) for each in (query, key, value)))
+        options = {name: option for name, option in kwargs.items() if name not in _PACKING}
+        if options.get("s_aux") is not None:
+            options["s_aux"] = options["s_aux"][exchange.own_heads]
+        seen_as = Overlay(module, num_key_value_groups=inputs[0].shape[2] // inputs[1].shape[2])
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, **more: Any) -> Tensor:
+            """Both ways, (batch, tokens, heads, features)."""
+            mask = None if self._flash else _window(query, options.get("sliding_window"), causal)
+            three = (each.transpose(1, 2) for each in (query, key, value))
+            return self.attn(seen_as, *three, mask, *args, **options, **more)[0]
+
+        output = self._by_document(attend, documents, [each.transpose(0, 1) for each in inputs])
+        return exchange.to_tokens(output.transpose(0, 1)).transpose(0, 1).contiguous(), None
+
+    def _documents(
+        self, module: nn.Module, positions: Tensor | None, mask: Tensor | None, causal: bool, query: Tensor
+    ) -> Documents:
+        """The layers of one forward share the answer. A layer that comes again shows that another has begun."""
+        if self._known is None or self._known[0] is not positions or id(module) in self._known[2]:
+            self._known = positions, find_documents(self.process_group, positions, mask, causal, query), set()
+        self._known[2].add(id(module))
+        return self._known[1]
+
+    def _by_document(self, attend: Callable[..., Tensor], documents: Documents, inputs: list[Tensor]) -> Tensor:
+        """No mask is made for packing or padding: it would grow with the square of the length."""
+        if documents.tokens is None:
+            return attend(*inputs)
+        rows, length = inputs[0].shape[:2]
+        packed = [each.flatten(0, 1).index_select(0, documents.tokens)[None] for each in inputs]
+        if self._flash:
+            edges, longest = torch.tensor(documents.edges, dtype=torch.int32).to(packed[0].device), max(documents.sizes)
+            output = attend(*packed, **dict(zip(_PACKING, (edges, edges, longest, longest), strict=True)))[0]
+        else:
+            output = torch.cat(list(map(attend, *(each.split(documents.sizes, 1) for each in packed))), 1)[0]
+        whole = output.new_zeros(rows * length, *output.shape[1:]).index_copy(0, documents.tokens, output)
+        return whole.unflatten(0, (rows, length))
+
+    @classmethod
+    def register_with_transformers(
+        cls,
+        model_name_or_path: Any,
+        core_attn_implementation: str,
+        sequence_parallel_size: int,
+        micro_batch_size: int,
+        seq_length: int | None = None,
+        seq_length_is_variable: bool = True,
+        disable_in_eval: bool = False,
+        max_length: int | None = None,
+    ) -> Grid | None:
+        """Collective. Put Ulysses around that attention, for all models of this one's type in the process.
+
+        Returns the `mpu` for `initialize`, or None at size 1. The lengths and the batch size are hints.
+        """
+        if sequence_parallel_size == 1:
+            return None
+        from transformers import AutoConfig
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        whole = getattr(model_name_or_path, "config", None) or AutoConfig.from_pretrained(model_name_or_path)
+        config, name = whole.get_text_config(), core_attn_implementation
+        if name not in ALL_ATTENTION_FUNCTIONS or not (name == "sdpa" or "flash" in name):
+            raise ValueError(f"Ulysses works with sdpa and flash attention, not {name!r}")
+        if hasattr(model_name_or_path, "config") and config._attn_implementation != name:
+            raise ValueError(f"the model uses the attention {config._attn_implementation!r}, not {name!r}")
+        for key in ("is_encoder_decoder", "attention_chunk_size", "alibi"):
+            if getattr(config, key, None):
+                raise NotImplementedError(f"Ulysses does not support a model with `{key}`")
+        init_distributed()
+        grid = Grid.splitting_sequence(neighbours(sequence_parallel_size, "sequence_parallel_size"))
+        heads, before = config.num_attention_heads, ALL_ATTENTION_FUNCTIONS[name]
+        core, kv_heads = getattr(before, "ulysses_core", before), getattr(config, "num_key_value_heads", None) or heads
+        group, layers = grid.get_sequence_parallel_group(), config.num_hidden_layers
+        ulysses = cls(core, micro_batch_size, heads, 0, kv_heads, layers, group, disable_in_eval=disable_in_eval)
+
+        @functools.wraps(core)
+        def route(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            """A vision tower beside the language model sees whole images."""
+            kind = getattr(getattr(module, "config", config), "model_type", None)
+            return (ulysses if kind == config.model_type else before)(module, *args, **kwargs)
+
+        vars(route)["ulysses_core"] = core
+        ALL_ATTENTION_FUNCTIONS[name] = without_dynamo(route)
+        groups.mpu = groups.grid = grid
+        return grid
+
+
+def _window(query: Tensor, window: int | None, causal: bool) -> Tensor | None:
+    if window is None or query.shape[1] <= window:
+        return None
+    places = torch.arange(query.shape[1], device=query.device)
+    back = places[:, None] - places
+    return ((back.abs() < window) & (back >= 0) if causal else back.abs() < window)[None, None]

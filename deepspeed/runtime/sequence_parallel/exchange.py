@@ -1,0 +1,60 @@
+"""Ulysses' two exchanges. A rank has all heads of its own tokens, and attention needs all tokens of some heads.
+
+Tensors are (tokens, batch, heads, features). Ranks may have different numbers of tokens and of heads.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from deepspeed.utils.slices import Span, divide_heads
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.back = received, sent, group
+        result = flat.new_empty(sum(received))
+        dist.all_to_all_single(result, flat.contiguous(), received, sent, group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _AllToAll.apply(grad, *ctx.back), None, None, None
+
+
+def _by_rank(tensor: Tensor, runs: Sequence[Span]) -> list[Tensor]:
+    """Each rank's heads. One split serves all, since the backward of each slice would be as large as the tensor."""
+    distinct = list(dict.fromkeys(runs))
+    pieces = dict(zip(distinct, tensor.split([high - low for low, high in distinct], 2), strict=True))
+    return [pieces[run].flatten(2) for run in runs]
+
+
+class Exchange:
+    def __init__(self, group: dist.ProcessGroup, lengths: Sequence[int], heads: int, kv_heads: int) -> None:
+        self._group, self._lengths, self._rank = group, lengths, group.rank()
+        self._heads, self._kv_heads = divide_heads(heads, kv_heads, group.size())
+        self.own_heads = slice(*self._heads[self._rank])
+
+    def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """All three go in one collective."""
+        inputs, batch = (query, key, value), query.shape[1]
+        dtype = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
+        parts = list(zip(*map(_by_rank, inputs, (self._heads, self._kv_heads, self._kv_heads)), strict=True))
+        messages = [torch.cat(three, 2).to(dtype).flatten() for three in parts]
+        widths = [part.shape[2] for part in parts[self._rank]]
+        received = [length * batch * sum(widths) for length in self._lengths]
+        whole = _AllToAll.apply(torch.cat(messages), [len(each) for each in messages], received, self._group)
+        pairs = zip(whole.view(-1, batch, sum(widths)).split(widths, 2), inputs, strict=True)
+        return [part.unflatten(2, (-1, given.shape[3])).to(given.dtype) for part, given in pairs]
+
+    def to_tokens(self, output: Tensor) -> Tensor:
+        _, batch, heads, features = output.shape
+        sent = [length * batch * heads * features for length in self._lengths]
+        length = self._lengths[self._rank]
+        received = [length * batch * (high - low) * features for low, high in self._heads]
+        parts = _AllToAll.apply(output.reshape(-1), sent, received, self._group).split(received)
+        return torch.cat([part.view(length, batch, -1, features) for part in parts], 2)

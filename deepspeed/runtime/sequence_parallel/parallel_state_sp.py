@@ -1,0 +1,12 @@
+"""A module that serves as the `mpu` of sequence parallelism, once `initialize_sequence_parallel` has run."""
+
+from deepspeed.comm.grid import Grid, neighbours
+from deepspeed.utils import groups
+
+__getattr__ = groups.__getattr__
+
+
+def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
+    """Collective."""
+    row = neighbours(sequence_parallel_size, "sequence_parallel_size")
+    groups.mpu = groups.grid = Grid.splitting_sequence(row)

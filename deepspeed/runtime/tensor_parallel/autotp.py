@@ -1,0 +1,181 @@
+"""Splits a model in place. Parameters stay the same objects, so an optimizer that was made earlier still fits."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from deepspeed.comm.grid import Grid
+from deepspeed.comm.host import RanksOutOfStep, host_group
+from deepspeed.comm.splits import Split, splits
+from deepspeed.comm.transport import as_bytes
+from deepspeed.runtime.config import DeepSpeedConfigError, parse_config
+from deepspeed.runtime.zero.loans import shard_alone
+from deepspeed.runtime.zero.model import whole_values
+from deepspeed.runtime.zero.parameter import released_class
+from deepspeed.runtime.zero.partition_parameters import settle
+from deepspeed.runtime.zero.schedule import Schedule, schedule_for
+from deepspeed.runtime.zero.slot import Slot, shape_of, slot_of
+from deepspeed.utils.module_utils import Overlay
+from deepspeed.utils.slices import width
+from deepspeed.utils.torch_internals import hook_entry, set_data
+
+from .config import TensorParallelConfig
+from .hooks import Hooks
+from .layout import HEAD_COUNTS, Layer, Layout, Region
+from .rules import rules_for
+
+_KV_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
+_WIDTHS = ("split_size", "all_head_size", "inner_dim", "embed_dim", "hidden_size")
+_requests: "weakref.WeakKeyDictionary[nn.Module, TensorParallelConfig]" = weakref.WeakKeyDictionary()
+
+
+def tp_model_init(
+    model: nn.Module,
+    tp_size: int,
+    dtype: torch.dtype | None = None,
+    config: Any = None,
+    *,
+    tp_group: dist.ProcessGroup | None = None,
+    mpu: Any = None,
+) -> nn.Module:
+    """Have `initialize` split this model among `tp_size` ranks. `dtype` is a hint: the config decides the precision."""
+    if type(tp_size) is not int or tp_size < 1:
+        raise ValueError(f"tp_size must be a whole number above 0, not {tp_size!r}")
+    section = TensorParallelConfig() if config is None else parse_config(config).tensor_parallel
+    _check_sizes(section.autotp_size, tp_size)
+    section.autotp_size = tp_size
+    section.tp.tp_group, section.tp.mpu = tp_group or section.tp.tp_group, mpu or section.tp.mpu
+    _requests[model] = section
+    return model
+
+
+def _check_sizes(configured: int, asked: int) -> None:
+    if configured > 1 and configured != asked:
+        raise DeepSpeedConfigError(f"tensor_parallel.autotp_size is {configured}, but the model is split {asked} ways")
+
+
+def wanted_for(model: nn.Module, section: TensorParallelConfig) -> TensorParallelConfig:
+    """The config's section, completed by what `tp_model_init` or an earlier engine has settled."""
+    request = next((_requests[module] for module in model.modules() if module in _requests), None)
+    if earlier := next((splits[param].group for param in model.parameters() if param in splits), None):
+        request = TensorParallelConfig.model_validate({"autotp_size": earlier.size(), "tp": {"tp_group": earlier}})
+    if request is None:
+        return section
+    _check_sizes(section.autotp_size, request.autotp_size)
+    given = {key: getattr(section, key) for key in section.model_fields_set - {"autotp_size"}}
+    return request.model_copy(update=given)
+
+
+def split_model(
+    model: nn.Module, config: TensorParallelConfig, grid: Grid, device: torch.device, optimizer: Any = None
+) -> None:
+    """Collective. Every rank ends with slices of its group's first rank's values."""
+    group, params = grid.get_model_parallel_group(), list(model.parameters())
+    if any(param in splits for param in params):
+        return
+    described = [(name, tuple(shape_of(param))) for name, param in model.named_parameters()]
+    if any(other != described for other in host_group(group).exchange(described)):
+        raise RanksOutOfStep("the ranks of a tensor-parallel group must build the same model, but they differ")
+    layout = Layout(model, rules_for(model, config), group.size())
+    settle(params)
+    schedule, states = schedule_for(grid.replicas, device), getattr(optimizer, "state", {})
+    with torch.no_grad():
+        for order, param in enumerate(params):
+            split = Split(group, *layout.cuts[param], order) if param in layout.cuts else None
+            _cut(param, split, group, schedule, states.get(param, {}))
+        for buffer in model.buffers():
+            if not buffer.is_meta and buffer.layout is torch.strided:
+                buffer.copy_(_from_first_rank(buffer, group, device))
+    _attach(model, layout, Hooks(group, device))
+
+
+def _from_first_rank(values: Tensor, group: dist.ProcessGroup, device: torch.device) -> Tensor:
+    moved = values.to(device).contiguous()
+    if moved.numel():
+        dist.broadcast(as_bytes(moved), dist.get_global_rank(group, 0), group)
+    return moved.to(values.device)
+
+
+def _cut(param: Tensor, split: Split | None, group: dist.ProcessGroup, schedule: Schedule, state: dict) -> None:
+    """What `zero.Init` had sharded among all ranks is sharded anew among the replicas, one parameter at a time."""
+    old = slot_of(param)
+    if old and old.bucket:
+        old.bucket.model.retire()
+    if old and old.unloaded:
+        values = torch.empty(old.shape, dtype=old.dtype, device=schedule.device)
+    elif not (values := whole_values([param])[0]).is_meta:
+        values = _from_first_rank(values, group, schedule.device)
+    if old:
+        old.bind(values)
+        old.forget()
+    if split:
+        grad, param.grad, splits[param] = param.grad, None, split
+        state |= {key: split.take(v) for key, v in state.items() if torch.is_tensor(v) and v.shape == values.shape}
+        vars(param)["tensor_model_parallel"] = True  # Megatron's mark, by which the gradient norm counts it.
+        set_data(param, values := split.take(values))
+        param.grad = None if grad is None else split.take(grad)
+    else:
+        set_data(param, values)
+    if old and old.partitioned:
+        slot = Slot(param, schedule, old.name)
+        shard_alone(slot, old.flat.offload)
+        slot.keep(values)
+        slot.release(released_class(slot.own_class))
+        slot.unloaded = old.unloaded
+
+
+def _attach(model: nn.Module, layout: Layout, hooks: Hooks) -> None:
+    rank = hooks.group.rank()
+    hooks.add_root(model)
+    for region in layout.regions:
+        hooks.add_region(region)
+        _tell_heads(region, rank)
+    for layer in layout.loners:
+        hooks.add_layer(layer)
+    for block in layout.blocks:
+        hooks.add_block(block)
+    for layer in (*layout.loners, *(layer for region in layout.regions for layer in region.layers)):
+        _tell_features(layer, rank)
+    for param in layout.summed:
+        hooks.sum_gradient(param)
+    for module in model.modules():
+        if any(param in splits for param in module.parameters(recurse=False)):
+            entries, key = hook_entry(module.register_load_state_dict_pre_hook(_take_slices))
+            entries.move_to_end(key, last=False)  # type: ignore[attr-defined]  # Ahead of ZeRO's, which shards them.
+
+
+def _take_slices(module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
+    """`load_state_dict` accepts whole weights as well as this rank's slices."""
+    for name, param in module.named_parameters(recurse=False):
+        split, values = splits.get(param), state.get(prefix + name)
+        if split and torch.is_tensor(values) and values.shape == split.whole_shape(shape_of(param)):
+            state[prefix + name] = split.take(values)
+
+
+def _tell_features(layer: Layer, rank: int) -> None:
+    base, own = layer.base, layer.shares[rank]
+    if layer.overlaps:
+        return
+    names = ("out_features", "nf", "embedding_dim") if layer.rule.kind == "column" else ("in_features", "nx")
+    vars(base).update({name: width(own) for name in names if name in vars(base)})
+    if layer.embeds and layer.rule.kind == "row" and base.padding_idx is not None:
+        [(low, high)] = own
+        base.padding_idx = base.padding_idx - low if low <= base.padding_idx < high else None
+
+
+def _tell_heads(region: Region, rank: int) -> None:
+    """Attention modules reshape by the numbers that they keep, so those become this rank's."""
+    if not region.heads:
+        return
+    heads, kv_heads = ((runs[-1][1], width([runs[rank]])) for runs in (region.heads, region.kv_heads))  # Old and new.
+    changes = dict.fromkeys(HEAD_COUNTS, heads) | dict.fromkeys(_KV_COUNTS, kv_heads)
+    changes |= dict.fromkeys(_WIDTHS, (region.row.shares[-1][-1][1], width(region.row.shares[rank])))
+    changes["num_key_value_groups"] = heads[0] // kv_heads[0], heads[1] // kv_heads[1]
+    for holder in region.holders:
+        known = vars(holder)
+        known.update({name: new for name, (old, new) in changes.items() if known.get(name) == old})
+        if "config" in known and any(len(layer.shares[rank]) > 1 for layer in region.columns):
+            known["config"] = Overlay(known["config"], num_attention_heads=heads[1], num_key_value_heads=kv_heads[1])

@@ -1,0 +1,265 @@
+"""The module hooks that make split layers compute what whole ones did. The modules keep their classes and names."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
+from deepspeed.comm.splits import Split, fan_out, splits, summed
+from deepspeed.runtime.zero.flat import fingerprint
+from deepspeed.utils.logging import warn_once
+from deepspeed.utils.slices import take
+from deepspeed.utils.torch_internals import leaves_behind, plain_tensor_ops, unrecorded, without_dynamo
+
+from .gathering import check_none_gathered
+from .layout import Layer, Region
+from .rules import CannotSplit
+
+
+class _Hook:
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __call__(self, _: nn.Module, *args: Any) -> Any:
+        return (_call_eagerly if torch.compiler.is_compiling() else _call)(self._method, args)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a model that tensor parallelism has split cannot be copied or pickled; copy it before that")
+
+
+def _call(method: Callable[..., Any], args: tuple) -> Any:
+    return method(*args)
+
+
+_call_eagerly = without_dynamo(_call)
+
+
+def _around(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """`after` gets None as the output of a call that raised."""
+    module.register_forward_pre_hook(_Hook(before), with_kwargs=True)
+    module.register_forward_hook(_Hook(lambda _, output: after(output)), always_call=True)
+
+
+def _on_input(change: Callable[[Tensor], Tensor], args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    key = next(iter(kwargs))
+    return args, {**kwargs, key: change(kwargs[key])}
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def _digest(data: Tensor) -> str:
+    return hashlib.blake2b(data.cpu().numpy().tobytes(), digest_size=7).hexdigest()
+
+
+class Hooks:
+    """What the hooks of one model share."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.summed: set[Tensor] = set()
+        self.unused: dict[ColumnHooks, None] = {}  # Output layers that have not run in this forward.
+        self._heads: list[ColumnHooks] = []
+
+    def sum_gradient(self, param: Tensor) -> None:
+        if param not in self.summed and param.is_floating_point():
+            self.summed.add(param)
+            group = self.group
+            with plain_tensor_ops():
+                trainable = param.requires_grad
+                param.requires_grad_().register_hook(lambda grad: grad if grad is None else summed(grad, group))
+                param.requires_grad_(trainable)
+
+    def add_layer(self, layer: Layer, region: "RegionHooks | None" = None) -> None:
+        kind = ColumnHooks if layer.rule.kind == "column" else VocabularyHooks if layer.embeds else RowHooks
+        hooks = kind(self, layer, region)
+        _around(layer.module, hooks.before, hooks.after)
+        if isinstance(hooks, ColumnHooks) and layer.name.endswith("lm_head"):
+            self._heads.append(hooks)
+
+    def add_region(self, region: Region) -> None:
+        hooks = RegionHooks(self, region)
+        _around(region.owner, hooks.before, hooks.after)
+        for layer in region.layers:
+            self.add_layer(layer, hooks)
+
+    def add_block(self, module: nn.Module) -> None:
+        def before(args: tuple, kwargs: dict) -> Any:
+            return tree_map_only(Tensor, lambda tensor: fan_out(tensor, self.group), (args, kwargs))
+
+        _around(module, before, lambda output: None if output is None else summed(output, self.group))
+
+    def add_root(self, model: nn.Module) -> None:
+        _around(model, self._begin, self._end)
+
+    @unrecorded
+    def _begin(self, args: tuple, kwargs: dict) -> None:
+        """The ranks must see one batch, and draw the same dropout wherever activations are whole."""
+        check_none_gathered()
+        self.unused = dict.fromkeys(self._heads)
+        host, generator = host_group(self.group), _generator(self.device)
+        given = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
+        batch = [
+            f"{name} has the shape {tuple(leaf.shape)} and the checksum {_digest(fingerprint(leaf.detach()))}"
+            for name in sorted(given)
+            for leaf in tree_leaves(given[name])
+            if type(leaf) is Tensor and leaf.numel() and not leaf.is_sparse and not name.startswith("past_")
+        ]
+        state = generator.get_state()
+        summary = hashlib.blake2b(repr((batch, _digest(state))).encode(), digest_size=7).hexdigest()
+        if host.unanimous(int(summary, 16)):
+            return
+        batches, states = zip(*host.exchange((batch, state)), strict=True)
+        if any(other != batches[0] for other in batches):
+            common = set.intersection(*map(set, batches))
+            firsts = (next((line for line in each if line not in common), "nothing more") for each in batches)
+            raise RanksOutOfStep(
+                "The ranks of a tensor-parallel group must be given the same batch, but they differ. Choose batches "
+                f"by engine.get_data_parallel_rank().{by_rank(zip(host.ranks, firsts, strict=True))}"
+            )
+        generator.set_state(states[0])
+
+    def _end(self, _: Any) -> None:
+        for head in self.unused:
+            warn_once(
+                f"{head.name} is split, and a forward did not call it. Code that reads its weight instead, as a fused "
+                "or chunked loss does, sees only a slice: set tensor_parallel.vocab_parallel_lm_head to false"
+            )
+
+
+class RegionHooks:
+    """Inside the region each rank has a random stream of its own, so that its heads get their own dropout."""
+
+    def __init__(self, shared: Hooks, region: Region) -> None:
+        self._shared, self._name, self._owner = shared, region.name, region.owner
+        self._layers = {param for layer in region.layers for param in layer.module.parameters()}
+        self._others = [param for param in region.owner.parameters() if param not in self._layers]
+        self._checked: list[bool] | None = None  # Which of those were trainable at the last check.
+        self._running = False
+        self._inputs: list[tuple[Tensor, int, Tensor]] = []
+        self._streams: tuple[Tensor, Tensor] | None = None  # The common stream, and the start of this rank's.
+
+    def before(self, *_: Any) -> None:
+        self._running = True
+
+    def after(self, _: Any) -> None:
+        self._close()
+        self._running = False
+
+    def enter(self, whole: Tensor) -> Tensor:
+        """Column layers with one input share the sum of its gradient."""
+        for known, version, inside in self._inputs:
+            if known is whole and inside.requires_grad and version == whole._version:
+                return inside
+        inside = fan_out(whole, self._shared.group)
+        if self._running:
+            self._inputs.append((whole, whole._version if whole.requires_grad else 0, inside))
+            if self._streams is None and self._owner.training:
+                self._fork()
+        return inside
+
+    def leave(self, local: Tensor) -> None:
+        if local.requires_grad and self._running:
+            with plain_tensor_ops():
+                trainable = [param.requires_grad for param in self._others]
+            if trainable != self._checked:
+                self._find_whole_parameters(local)
+                self._checked = trainable
+        self._close()
+
+    def _find_whole_parameters(self, local: Tensor) -> None:
+        """Those that act on split activations, such as a norm over each head, need their gradients summed."""
+        entries = {inside.grad_fn for _, _, inside in self._inputs}
+        leaves = [leaf for leaf, _ in leaves_behind(local, entries) if leaf not in self._layers]
+        if not set(leaves) <= set(self._others):
+            raise CannotSplit(self._name, "a trainable value from outside reaches its split activations directly")
+        for leaf in leaves:
+            if leaf not in splits:
+                self._shared.sum_gradient(leaf)
+
+    @unrecorded
+    def _fork(self) -> None:
+        generator = _generator(self._shared.device)
+        common = generator.get_state()
+        generator.manual_seed(int(_digest(common), 16) + self._shared.group.rank())
+        self._streams = common, generator.get_state()
+
+    @unrecorded
+    def _close(self) -> None:
+        self._inputs, streams, self._streams = [], self._streams, None
+        if streams:
+            generator = _generator(self._shared.device)
+            drew = not torch.equal(generator.get_state(), streams[1])
+            generator.set_state(streams[0])
+            if drew:  # Or the next region would start from the same seed.
+                torch.rand(1, device=self._shared.device)
+
+
+class _LayerHooks:
+    def __init__(self, shared: Hooks, layer: Layer, region: RegionHooks | None) -> None:
+        self.name, self._shared, self._region, self._base = layer.name, shared, region, layer.base
+        self._split, self._overlaps = Split(shared.group, -1, layer.shares), layer.overlaps
+
+
+class ColumnHooks(_LayerHooks):
+    def before(self, args: tuple, kwargs: dict) -> Any:
+        self._shared.unused.pop(self, None)
+        enter = self._region.enter if self._region else lambda whole: fan_out(whole, self._shared.group)
+        return _on_input(enter, args, kwargs)
+
+    def after(self, output: Tensor | None) -> Tensor | None:
+        if output is None or (self._region and not self._overlaps):
+            return None
+        return take(output, -1, self._split.own) if self._region else self._split.gather(output)
+
+
+class RowHooks(_LayerHooks):
+    """The bias is whole. It is hidden from the layer, and added once, to the sum."""
+
+    def before(self, args: tuple, kwargs: dict) -> Any:
+        if (bias := self._base._parameters.get("bias")) is not None:
+            vars(self._base)["bias"] = torch.zeros(1, dtype=bias.dtype, device=self._shared.device)
+        return _on_input(self._leave if self._region else self._split.scatter, args, kwargs)
+
+    def _leave(self, local: Tensor) -> Tensor:
+        assert self._region is not None
+        self._region.leave(local)
+        return local
+
+    def after(self, output: Tensor | None) -> Tensor | None:
+        if (bias := self._base._parameters.get("bias")) is not None:
+            with contextlib.suppress(KeyError):
+                del vars(self._base)["bias"]
+        if output is None:
+            return None
+        total = summed(output, self._shared.group)
+        return total if bias is None else total + bias.to(total.dtype)
+
+
+class VocabularyHooks(_LayerHooks):
+    """Each rank looks up the tokens that it has, and gives zeros for the rest."""
+
+    _elsewhere: Tensor
+
+    def before(self, args: tuple, kwargs: dict) -> Any:
+        return _on_input(self._own_rows, args, kwargs)
+
+    def _own_rows(self, ids: Tensor) -> Tensor:
+        [(low, high)], count = self._split.own, self._split.shares[-1][-1][1]
+        self._elsewhere = (ids < low) | (ids >= high)
+        # A token that no rank has stays out of range, so that all ranks raise.
+        return (ids - low).masked_fill(self._elsewhere, 0).masked_fill((ids < 0) | (ids >= count), -1)
+
+    def after(self, output: Tensor | None) -> Tensor | None:
+        if output is None:
+            return None
+        return summed(output.masked_fill(self._elsewhere.unsqueeze(-1), 0), self._shared.group)

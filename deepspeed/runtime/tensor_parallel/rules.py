@@ -1,0 +1,164 @@
+"""What is asked for each layer: by the user's patterns, else by the model's own plan, else by well-known names."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from deepspeed.runtime.zero.slot import shape_of
+
+from .config import LayerSpec, TensorParallelConfig
+
+
+class Rule(NamedTuple):
+    """A column layer has its outputs split and a row layer its inputs. A `summed` one is whole, between the two."""
+
+    kind: Literal["column", "row", "summed", "skip"]
+    alone: bool = False  # Its input and output are whole, so it needs no partner.
+    parts: tuple[int, ...] | None = None  # The proportions of a fused weight. None if nobody has said.
+
+
+COLUMN, ROW, SKIP = Rule("column", parts=(1,)), Rule("row"), Rule("skip")
+GATHERED, SCATTERED = COLUMN._replace(alone=True), ROW._replace(alone=True)
+_STYLES = {
+    "colwise": COLUMN,
+    "rowwise": ROW,
+    "packed_colwise": Rule("column", parts=(1, 1)),
+    "replicated_with_grad_allreduce": Rule("summed"),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_colwise"), GATHERED),
+    **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_rowwise"), SCATTERED),
+    "moe_tp_experts": SKIP,  # It follows from the rules of the module's own parameters.
+}
+_KNOWN_NAMES = {
+    r"(q|k|v|gate|up)_proj|mlp\.c_fc|attn\.q_attn": COLUMN,
+    r"(o|down)_proj|(attn|mlp)\.c_proj": ROW,
+    r"attn\.c_attn": Rule("column", parts=(1, 1, 1)),
+    r"gate_up_proj": Rule("column", parts=(1, 1)),
+    r"qkv_proj": GATHERED,
+}
+
+
+class CannotSplit(ValueError):
+    def __init__(self, layer: str, reason: str) -> None:
+        super().__init__(f"Tensor parallelism cannot split {layer or 'the model'}: {reason}. See docs/parallelism.md")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is transposed."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    """The layer inside PEFT's wrapper."""
+    return base_of(module.base_layer) if "base_layer" in module._modules else module  # type: ignore[arg-type]
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(base_of(module), (nn.Linear, nn.Embedding)) or is_conv1d(base_of(module))
+
+
+def _targets(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Modules and parameters that a rule can name. A layer stands for all that is in it."""
+    yield name, module
+    if not is_layer(module):
+        prefix = f"{name}." if name else ""
+        yield from module.named_parameters(name, recurse=False)
+        for key, child in module.named_children():
+            yield from _targets(child, prefix + key)
+
+
+def _own_plan(model: nn.Module) -> dict[str, str]:
+    """Styles by regular expression. The transformers models may lie deep inside a client's wrapper."""
+    plan: dict[str, str] = {}
+    for name, module in model.named_modules():
+        entries = vars(module).get("_tp_plan") or getattr(type(module), "_tp_plan", None) or vars(module).get("tp_plan")
+        for key, style in (entries or {}).items():
+            pattern = re.escape(f"{name}.{key}" if name else key).replace(r"\*", r"[^.]+")
+            plan.setdefault(pattern, style)
+    return plan
+
+
+def _parts(spec: LayerSpec, name: str) -> tuple[int, ...] | None:
+    """`shape` is (parts, -1), or has the parts' sizes in a list. Other entries only restate the weight's shape."""
+    if spec.shape is None:
+        return None
+    sizes = next((entry for entry in spec.shape if isinstance(entry, list)), None)
+    if sizes is None and len(spec.shape) == 2 and spec.shape.count(-1) == 1 and spec.partition_dim is None:
+        sizes = [1] * max(entry for entry in spec.shape if isinstance(entry, int))
+    if sizes is None:
+        dim = spec.partition_dim if spec.partition_dim is not None else 0
+        if not 0 <= dim < len(spec.shape):
+            raise CannotSplit(name, f"partition_dim {dim} is outside the shape {spec.shape}")
+        count = spec.shape[dim] if len(spec.shape) == 2 else spec.shape[dim - 1] if dim else 1
+        sizes = [1] * (1 if count == -1 else count)  # type: ignore[operator]
+    if not sizes or min(sizes) < 1:
+        raise CannotSplit(name, f"the shape {spec.shape} gives no parts")
+    return tuple(sizes)
+
+
+def _from_specs(specs: list[LayerSpec], name: str, target: Any) -> Rule | None:
+    for spec in specs:
+        if any(re.match(pattern, each) for pattern in spec.patterns for each in (name, f"{name}.weight")):
+            if spec.grad_allreduce:
+                return Rule("summed")
+            if spec.partition_type == "skip":
+                return SKIP
+            if is_layer(target) if isinstance(target, nn.Module) else len(shape_of(target)) == 3:
+                return Rule(spec.partition_type, spec.gather_output, _parts(spec, name))
+    return None
+
+
+def _from_plan(plan: dict[str, str], name: str) -> Rule | None:
+    style = next((style for pattern, style in plan.items() if re.fullmatch(pattern, name)), None)
+    if style is not None and style not in _STYLES:
+        raise CannotSplit(name, f"its tp_plan asks for {style!r}, which is not supported; give it a layer spec")
+    return _STYLES.get(style or "")
+
+
+def _from_names(name: str, target: Any) -> Rule | None:
+    if isinstance(target, nn.Module) and not is_layer(target):
+        return None
+    return next((rule for pattern, rule in _KNOWN_NAMES.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), None)
+
+
+def _ends(model: nn.Module, getter: str) -> list[nn.Module]:
+    """The embeddings or the output layers of the transformers models in it."""
+    found = []
+    for module in model.modules():
+        if hasattr(type(module), getter):
+            try:
+                found.append(getattr(module, getter)())
+            except NotImplementedError:
+                continue
+    return found
+
+
+def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]:
+    """By the name of a module or of a bare parameter, in the model's order."""
+    given = config.partition_config
+    kinds = {getattr(vars(module).get("config"), "model_type", None) for module in model.modules()}
+    specs = [spec for spec in given.layer_specs if not spec.model_types or kinds.intersection(spec.model_types)]
+    plan = {} if config.preset_model else _own_plan(model)
+    heads, inputs = _ends(model, "get_output_embeddings"), _ends(model, "get_input_embeddings")
+    by_name = not any(style in ("rowwise", "rowwise_split_input", "rowwise_rep") for style in plan.values())
+    rules: dict[str, Rule] = {}
+    for name, target in _targets(model):
+        rule = _from_specs(specs, name, target)
+        if rule is None and given.use_default_specs:
+            rule = _from_plan(plan, name) or (_from_names(name, target) if by_name else None)
+            if any(target is each for each in inputs):  # A tied one follows the output layer.
+                rule = SCATTERED if config.vocab_parallel_embedding else None
+        if any(target is each for each in heads) and config.vocab_parallel_lm_head is not None:
+            rule = GATHERED if config.vocab_parallel_lm_head else SKIP
+        linear = isinstance(target, nn.Module) and is_layer(target) and not isinstance(base_of(target), nn.Embedding)
+        if rule is None and linear and given.strict_mode:
+            raise CannotSplit(name, "no layer spec matches it, and strict_mode is on")
+        if rule and rule != SKIP:
+            rules[name] = rule
+    if not any(rule.kind != "summed" for rule in rules.values()):
+        raise CannotSplit(
+            type(model).__name__,
+            "neither a tp_plan nor a layer spec matches any of its layers; list them in partition_config.layer_specs",
+        )
+    return rules

@@ -1,0 +1,37 @@
+"""Which process grid an engine works on: the client's `mpu`, or the one that the config describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from deepspeed.comm.grid import Grid, neighbours
+
+from .config import DeepSpeedConfigError, ParsedConfig
+from .tensor_parallel.config import TensorParallelConfig
+
+
+def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, mesh: Sequence[int] | None) -> Grid:
+    """Collective. `mesh` gives the data- and the sequence-parallel size, in place of the config."""
+    if mesh is not None and not (isinstance(mesh, Sequence) and len(mesh) == 2):
+        raise ValueError(f"mesh_param must be (data-parallel size, sequence-parallel size), not {mesh!r}")
+    data, sequence = mesh or (config.data_parallel_size, config.sequence_parallel_size)
+    grid, model = Grid.of(mpu), tensor.autotp_size
+    if model > 1 and (sequence > 1 or grid.sequence):
+        raise NotImplementedError("tensor_parallel.autotp_size cannot be combined with sequence parallelism")
+    if mpu is None:
+        if model > 1:
+            grid = Grid.splitting_model(tensor.tp.tp_group or neighbours(model, "tensor_parallel.autotp_size"))
+        elif sequence > 1:
+            grid = Grid.splitting_sequence(neighbours(sequence, "sequence_parallel_size"))
+    for key, asked, found in (
+        ("tensor_parallel.autotp_size", model if model > 1 else None, grid.get_model_parallel_world_size()),
+        ("sequence_parallel_size", sequence if sequence > 1 else None, grid.get_sequence_parallel_world_size()),
+        ("data_parallel_size", data, grid.get_data_parallel_world_size()),
+    ):
+        if asked and asked != found:
+            source = "the given groups" if mpu or tensor.tp.tp_group else "the other sizes"
+            raise DeepSpeedConfigError(
+                f"{key} is {asked}, but {dist.get_world_size()} ranks and {source} make it {found}"
+            )
+    return grid

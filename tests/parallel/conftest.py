@@ -1,0 +1,9 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import transformers
+from parallel.kit import CONFIGS
+
+# Loaded once here, and not again in each rank.
+_ = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] for config in CONFIGS.values()]

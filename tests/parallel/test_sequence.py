@@ -1,0 +1,216 @@
+"""Ulysses against one process that sees each document whole, and alone."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from oracle import STAGES, Recipe, Turn, assert_same, device, in_each_mode, logged, loss_of, noise
+from parallel.kit import CONFIGS, check, language_model, language_recipe, tokens
+from ranks import run_ranks
+from torch import nn
+
+import deepspeed
+from deepspeed.runtime.sequence_parallel import parallel_state_sp
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
+from deepspeed.sequence.layer import DistributedAttention
+from deepspeed.utils import groups
+
+# The documents of each of two rows of 11 tokens. A negative length is padding.
+LAYOUTS = {
+    "plain": [[11], [11]],
+    "packed": [[3, 1, 7], [6, 5]],
+    "padded last": [[4, -7], [11]],
+    "padded first": [[-6, 5], [-1, 4, 5, -1]],
+}
+
+
+def documents(layout):
+    for row, sizes in enumerate(layout):
+        edges = itertools.pairwise([0, *itertools.accumulate(map(abs, sizes))])
+        yield from ((row, slice(*edge)) for edge, size in zip(edges, sizes, strict=True) if size > 0)
+
+
+def batch_of(layout, turn):
+    ids = tokens(turn)
+    positions, mask, labels = torch.zeros_like(ids), torch.zeros_like(ids), torch.full_like(ids, -100)
+    for row, span in documents(layout):
+        positions[row, span], mask[row, span] = torch.arange(span.stop - span.start), 1
+        labels[row, span.start + 1 : span.stop] = ids[row, span.start + 1 : span.stop]
+    batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
+    return batch if mask.all() else batch | {"attention_mask": mask}
+
+
+def sequence_recipe(name, layout, **changes):
+    def micro(net, backward, turn):
+        if isinstance(net, deepspeed.DeepSpeedEngine):
+            group = groups._get_sequence_parallel_group()
+            [share, *_] = UlyssesSPDataLoaderAdapter(
+                [batch_of(layout, turn)], group.rank(), group, group.size(), device()
+            )
+            labels = share.pop("shift_labels")
+            total = F.cross_entropy(net(**share).logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        else:
+            alone = [tokens(turn)[row, span] for row, span in documents(layout)]
+            total = sum(
+                F.cross_entropy(net(ids[None]).logits[0, :-1].float(), ids[1:], reduction="sum") for ids in alone
+            )
+        backward(total / 20)
+
+    return language_recipe(name, micro=micro, **changes)
+
+
+def register(model, size, **options):
+    return UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", size, 2, **options)
+
+
+def check_sequence(recipe, mode, size):
+    plain, model = recipe.plain(dist.get_world_size() // size), recipe.model()
+    plain.module.set_attn_implementation("eager")
+    engine = recipe.engine(mode, model, mpu=register(model, size))
+    assert (engine.dp_world_size, engine.train_batch_size()) == (plain.world, 4 * recipe.gas * plain.world)
+    return check(recipe, mode, recipe.train(engine), plain.train())
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
+def test_combines_with_every_stage(name):
+    recipe = sequence_recipe(name, LAYOUTS["packed"], gas=2)
+    in_each_mode(lambda mode: check_sequence(recipe, mode, 2), STAGES, world=4)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_any_size_family_and_layout(size):
+    cases = list(itertools.product(["llama", "qwen3", "gpt2", "mistral"], LAYOUTS))
+    in_each_mode(lambda case: check_sequence(sequence_recipe(case[0], LAYOUTS[case[1]]), "1", size), cases, world=size)
+
+
+def test_recomputation_and_16_bits():
+    def checkpointed(reentrant):
+        model = language_model("llama")
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    changes = [{"build": lambda: checkpointed(True)}, {"build": lambda: checkpointed(False)}, {"dtype": torch.float16}]
+    in_each_mode(
+        lambda more: check_sequence(sequence_recipe("llama", LAYOUTS["packed"], **more), "3 tight", 2), changes
+    )
+
+
+def flash_stand_in(module, query, key, value, mask, cu_seq_lens_q=None, max_length_q=None, **_):
+    """Has the interface of flash attention in transformers, which needs a GPU."""
+    assert mask is None and (cu_seq_lens_q is None or (len(query), cu_seq_lens_q.diff().max()) == (1, max_length_q))
+    edges = [0, query.shape[2]] if cu_seq_lens_q is None else cu_seq_lens_q.tolist()
+    parts = [[each[:, :, low:high] for each in (query, key, value)] for low, high in itertools.pairwise(edges)]
+    outputs = [F.scaled_dot_product_attention(*three, is_causal=True, enable_gqa=True) for three in parts]
+    return torch.cat(outputs, 2).transpose(1, 2), None
+
+
+def test_flash_attention_gets_the_edges_of_whole_documents():
+    def one(name):
+        batch, own = batch_of(LAYOUTS[name], Turn(0, 0, 0)), [slice(0, 4), slice(4, 11)][dist.get_rank()]
+        three = [noise(2, heads, 11, 4, seed=seed) for seed, heads in enumerate((6, 2, 2))]
+        attention = UlyssesSPAttentionHF(flash_stand_in, 2, 6, 4, 2, 1, dist.group.WORLD)
+        mask = batch["attention_mask"][:, own] if "attention_mask" in batch else None
+        local = {"position_ids": batch["position_ids"][:, own], "cu_seq_lens_q": torch.tensor([0, 1])}
+        found = attention(nn.Module(), *(each[:, :, own] for each in three), mask, **local)[0]
+        expected = torch.full((2, 11, 6, 4), torch.nan, device=device())
+        for row, span in documents(LAYOUTS[name]):
+            expected[row, span] = flash_stand_in(None, *(each[row : row + 1, :, span] for each in three), None)[0][0]
+        real = ~expected[:, own].isnan()
+        assert_same(found[real], expected[:, own][real], atol=1e-5)
+
+    in_each_mode(one, LAYOUTS)
+
+
+@pytest.mark.parametrize("batch_dim", [0, 1])
+def test_distributed_attention(batch_dim):
+    def attend(query, key, value, scale):
+        three = (each.movedim(batch_dim, 0).transpose(1, 2) for each in (query, key, value))
+        output = F.scaled_dot_product_attention(*three, is_causal=True, enable_gqa=True, scale=scale)
+        output = output.transpose(1, 2).movedim(0, batch_dim)
+        return output.flatten(2) if batch_dim else output
+
+    def main():
+        def own(tensor):
+            return tensor.tensor_split(3, 1 - batch_dim)[dist.get_rank()]
+
+        angles = noise(7, 1, 1, 1)
+        whole = [noise(7, 2, n, 4, seed=s).movedim(1, batch_dim).requires_grad_() for s, n in enumerate((8, 2, 2))]
+        local = [own(each).detach().requires_grad_() for each in whole]
+        tables = tuple(table.expand(7, 1, 1, 2) for table in (angles.cos(), angles.sin()))
+        found = DistributedAttention(attend, dist.group.WORLD)(*local, batch_dim, tables, scale=0.3)
+
+        def turned(tensor):
+            pair = torch.view_as_complex(tensor[..., :2].contiguous()) * (1j * angles[..., 0]).exp().movedim(
+                1, batch_dim
+            )
+            return torch.cat([torch.view_as_real(pair), tensor[..., 2:]], -1)
+
+        expected = attend(turned(whole[0]), turned(whole[1]), whole[2], 0.3)
+        for output in (found, expected):
+            output.square().sum().backward()
+        assert_same([found, *(t.grad for t in local)], [own(expected), *(own(t.grad) for t in whole)], atol=1e-4)
+
+    run_ranks(main, world=3)
+
+
+@pytest.mark.parametrize("way", ["config", "mesh_param", "module"])
+def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(way):
+    def micro(net, backward, turn):
+        if isinstance(net, deepspeed.DeepSpeedEngine):  # A plain backward gets the same factor.
+            loss = loss_of(net(turn.x.chunk(2)[groups._get_sequence_parallel_rank()])) / 2
+            loss.backward() if turn.step else backward(loss)
+        else:
+            backward(loss_of(net(turn.x)))
+
+    def one(mode):
+        recipe = Recipe(micro=micro, gas=2, config={"sequence_parallel_size": 2} if way == "config" else {})
+        if way == "module":
+            parallel_state_sp.initialize_sequence_parallel(2)
+        arguments = {"mesh_param": {"mesh_param": (2, 2)}, "module": {"mpu": parallel_state_sp}}.get(way, {})
+        check(recipe, mode, recipe.train(recipe.engine(mode, **arguments)))
+        with pytest.raises(ValueError, match="data_parallel_size is 3"):
+            recipe.engine(mode, mesh_param=(3, 2))
+
+    in_each_mode(one, ["0", "3 tight"], world=4)
+
+
+def test_the_loader_shares_every_ranks_batches():
+    def main():
+        rank = dist.get_rank()
+        rows = [torch.arange(5 + rank + step)[None] + 10 * rank for step in range(2 - rank)]
+        batches = [{"input_ids": ids, "labels": ids, "source": rank} for ids in rows]
+        loader = UlyssesSPDataLoaderAdapter(batches, rank, dist.group.WORLD, 2, "cpu")
+        for bad, words in ([torch.ones(1, 4)], "be a dict"), ([{"input_ids": torch.ones(1, 1)}], "1 token"):
+            with pytest.raises((TypeError, ValueError), match=words):
+                next(UlyssesSPDataLoaderAdapter(bad, rank, dist.group.WORLD, 2, "cpu"))
+        return list(loader)
+
+    shares = list(zip(*run_ranks(main), strict=True))
+    assert [first["source"] for first, _ in shares] == [0, 1, 0] and "labels" not in shares[0][0]
+    for (first, second), ids in zip(shares, (range(5), range(10, 16), range(6)), strict=True):
+        whole = {key: torch.cat([first[key], second[key]], 1)[0].tolist() for key in first.keys() - {"source"}}
+        assert whole == {"input_ids": [*ids], "position_ids": [*range(len(ids))], "shift_labels": [*ids[1:], -100]}
+
+
+def test_evaluation_can_go_without_it_and_misuse_is_named():
+    def main():
+        model, other, ids = language_model("llama").to(device()), language_model("qwen2"), tokens(Turn(0, 0, 0))
+        expected = model.eval()(ids).logits
+        assert register(model, 1) is None
+        with pytest.raises(ValueError, match="not 'eager'"):
+            UlyssesSPAttentionHF.register_with_transformers(model, "eager", 2, 1)
+        with pytest.raises(ValueError, match="1 attention head"):
+            register(language_model("llama", num_attention_heads=1, num_key_value_heads=1), 2)
+        register(model, 2, disable_in_eval=True)
+        if dist.get_rank():  # Neither waits for the other rank.
+            assert_same(model(ids).logits, expected)
+            assert other.config.model_type != CONFIGS["llama"].model_type and other(ids.cpu()).logits.isfinite().all()
+        with logged() as messages:
+            model.train()(ids)
+        assert dist.get_rank() or "position_ids start at 0" in messages[0]
+        with pytest.raises(NotImplementedError, match="cached keys"):
+            model.generate(ids, max_new_tokens=2, use_cache=True, min_new_tokens=2)
+
+    run_ranks(main)

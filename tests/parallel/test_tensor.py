@@ -1,0 +1,247 @@
+"""AutoTP against one process of plain PyTorch."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import STAGES, WIDTH, Net, Recipe, Turn, assert_same, config_for, in_each_mode, linear, logged, noise
+from parallel.kit import CONFIGS, VOCABULARY, check, language_model, language_recipe, next_token_loss, split, tokens
+from ranks import run_ranks
+from torch import nn
+
+import deepspeed
+from deepspeed.comm.host import RanksOutOfStep
+from deepspeed.module_inject.layers import GatherReplacedLayerParams
+from deepspeed.runtime.zero.slot import shape_of
+from deepspeed.utils import groups
+from deepspeed.utils.slices import divide_heads
+
+FIRST = Turn(0, 0, 0)
+
+
+def specs(*entries, **more):
+    listed = [{"patterns": [pattern], "partition_type": kind, **dict(*rest)} for pattern, kind, *rest in entries]
+    return {"partition_config": {"layer_specs": listed, **more}}
+
+
+def elements(model):
+    return sum(shape_of(param).numel() for param in model.parameters())
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 12))
+def test_each_query_head_has_one_rank_which_has_its_keys(kv_heads, group, ranks):
+    if kv_heads * group < ranks:
+        with pytest.raises(ValueError, match="cannot be divided"):
+            divide_heads(kv_heads * group, kv_heads, ranks)
+        return
+    queries, keys = divide_heads(kv_heads * group, kv_heads, ranks)
+    assert [head for run in queries for head in range(*run)] == list(range(kv_heads * group))
+    for own, own_keys in zip(queries, keys, strict=True):
+        needed = [head // group for head in range(*own)]
+        assert needed and needed == torch.arange(*own_keys).repeat_interleave(len(needed) // len(set(needed))).tolist()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
+def test_combines_with_every_stage(name):
+    recipe = split(language_recipe(name, gas=2), 2)
+    in_each_mode(lambda mode: check(recipe, mode), [*STAGES, "3"], world=4)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_splits_each_family_at_any_size(size):
+    def one(name):
+        recipe = split(language_recipe(name), size)
+        engine, whole = recipe.engine("1"), recipe.model()
+        assert (engine.dp_world_size, engine.mp_world_size, groups.get_model_parallel_rank()) == (
+            1,
+            size,
+            dist.get_rank(),
+        )
+        assert elements(engine.module) < 0.9 * elements(whole)
+        assert_same(next_token_loss(engine, FIRST), next_token_loss(whole, FIRST), rtol=1e-5)
+        check(recipe, "1", recipe.train(engine))
+
+    in_each_mode(one, list(CONFIGS), world=size)
+
+
+def checkpointed(reentrant):
+    model = language_model("qwen3")
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def with_lora():
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(language_model("llama"), config)
+
+
+FUSED = specs(
+    (".*qkv_proj", "column", {"shape": [[32, 16, 16], -1]}),
+    (".*gate_up", "column", {"shape": [2, -1]}),
+    (r".*(o|down)_proj\.weight$", "row"),
+)
+VARIANTS = {
+    "zero.Init": split(language_recipe("qwen2", under_init=True), 2),
+    "bf16": split(language_recipe("llama", dtype=torch.bfloat16), 2),
+    "fp16": split(language_recipe("gpt2", dtype=torch.float16), 2),
+    "offload": split(language_recipe("qwen3", zero={"offload_optimizer": {"device": "cpu"}}), 2),
+    "reentrant": split(language_recipe("qwen3", build=lambda: checkpointed(True)), 2),
+    "non-reentrant": split(language_recipe("qwen3", build=lambda: checkpointed(False)), 2),
+    "lora": split(language_recipe("llama", build=with_lora), 2),
+    "fused": split(language_recipe("phi3"), 2, **FUSED),
+    "preset": split(language_recipe("qwen3"), 2, preset_model="llama"),
+    "experts": split(language_recipe("mixtral"), 2, preset_model="mixtral"),
+    "whole head": split(language_recipe("qwen2"), 2, vocab_parallel_lm_head=False),
+    "split embedding": split(language_recipe("llama"), 2, vocab_parallel_embedding=True),
+    "constructor's state": split(language_recipe("llama", optimizer=lambda p: torch.optim.Adagrad(p, 0.1, 0, 0, 1)), 2),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants(variant):
+    in_each_mode(lambda mode: check(VARIANTS[variant], mode), ["2", "3 tight"], world=4)
+
+
+def test_patterns_split_any_module():
+    def build():
+        blocks = [linear(), nn.PReLU(), linear(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 7), nn.Tanh(), nn.Linear(7, 5)]
+        return nn.Sequential(*blocks, nn.Linear(5, 5), nn.Softmax(-1), nn.Linear(5, WIDTH))
+
+    layers = specs(("[04]$", "column"), ("[269]$", "row"), ("7$", "column", {"gather_output": True}))
+    in_each_mode(lambda mode: check(split(Recipe(build=build, clip=0.1), 2, **layers), mode), STAGES, world=4)
+
+
+def test_tp_model_init_alone_is_enough_and_the_first_ranks_weights_win():
+    def main():
+        recipe = language_recipe("llama")
+        model = recipe.model()
+        with torch.no_grad():
+            model.lm_head.weight += dist.get_rank()
+            model.model.norm.weight += dist.get_rank()
+        assert deepspeed.tp_model_init(model, 2, torch.float32) is model
+        engine = check(recipe, "2", recipe.train(recipe.engine("2", model)))
+        assert engine.autotp_size() == 2 and model.lm_head.weight.shape[0] == (VOCABULARY + 1 - dist.get_rank()) // 2
+        before = next_token_loss(engine, FIRST)
+        assert_same(next_token_loss(recipe.engine("3", model), FIRST), before, rtol=1e-6)  # It is not split twice.
+
+    run_ranks(main)
+
+
+def test_different_batches_are_an_error():
+    def main():
+        engine = split(language_recipe("llama"), 2).engine("0")
+        for ids in (tokens(Turn(0, 0, dist.get_rank())), tokens(FIRST, 4 + dist.get_rank())):
+            with pytest.raises(RanksOutOfStep, match="(?s)same batch.*rank 1: input_ids"):
+                engine(input_ids=ids)
+        with pytest.raises(IndexError):
+            split(language_recipe("qwen2"), 2).engine("0")(input_ids=torch.full((1, 2), VOCABULARY, device="cpu"))
+
+    run_ranks(main)
+
+
+def test_dropout_differs_between_heads_and_keeps_whole_activations_equal():
+    def main():
+        inside = []
+        drop = nn.Dropout(0.5)
+        drop.register_forward_hook(lambda _, args, output: inside.append(output.detach() == 0))
+        net = nn.Sequential(nn.Dropout(0.5), nn.Linear(WIDTH, 64), drop, nn.Linear(64, WIDTH), nn.Dropout(0.5))
+        engine = split(Recipe(), 2, **specs(("1", "column"), ("3", "row"))).engine("0", net)
+        torch.manual_seed(dist.get_rank())
+        return [engine(FIRST.x).detach() for _ in range(2)], inside
+
+    (outputs, masks), (other_outputs, other_masks) = run_ranks(main)
+    assert_same(outputs, other_outputs)
+    assert not torch.equal(masks[0], other_masks[0]) and not torch.equal(*masks)
+
+
+def test_generates_what_the_whole_model_does():
+    def one(name):
+        recipe, options = split(language_recipe(name), 2), {"max_new_tokens": 5, "use_cache": True, "pad_token_id": 0}
+        found = recipe.engine("3").eval().generate(tokens(FIRST), **options)
+        assert_same(found, recipe.model().eval().generate(tokens(FIRST), **options))
+
+    in_each_mode(one, ["qwen3", "gpt2"])
+
+
+def test_edits_and_whole_state_dicts_are_kept():
+    def one(mode):
+        recipe = split(language_recipe("gpt2"), 2)
+        engine, plain = recipe.engine(mode), recipe.plain(2)
+        doubled = {key: 2 * value for key, value in plain.module.state_dict().items()}
+        for model in (engine.module, plain.module):
+            model.load_state_dict(doubled)
+            weight = model.transformer.h[0].attn.c_attn.weight
+            with GatherReplacedLayerParams([weight], model), GatherReplacedLayerParams(weight, model):
+                weight.data.copy_(noise(20, 60))
+        check(recipe, mode, recipe.train(engine), plain.train())
+        weight = engine.module.transformer.h[1].mlp.c_proj.weight
+        with pytest.raises(RuntimeError, match="edited differently"), GatherReplacedLayerParams(weight, engine):
+            weight.data[0] = engine.get_model_parallel_rank()
+        with pytest.raises(RuntimeError, match="leave the block"), GatherReplacedLayerParams(weight, engine):
+            next_token_loss(engine, FIRST)
+
+    in_each_mode(one, ["1", "3 tight"], world=4)
+
+
+def planned(**plan):
+    model = language_model("llama")
+    model._tp_plan = plan
+    return model
+
+
+PAIR = specs(("up", "column"), ("down", "row"))
+IMPOSSIBLE = [
+    (lambda: language_model("llama", num_attention_heads=1, num_key_value_heads=1), {}, "layers.0.self_attn: 1 att"),
+    (lambda: nn.Sequential(linear()), {}, "Sequential: neither a tp_plan"),
+    (lambda: planned(lm_head="ring"), {}, "lm_head: its tp_plan asks for 'ring'"),
+    (lambda: language_model("gpt2"), specs((".*c_attn", "column")), "c_attn: it has 60 outputs"),
+    (lambda: language_model("gpt2"), specs((".*c_attn", "column", {"shape": [7, -1]})), "c_attn: its 60 features"),
+    (lambda: language_model("gpt2"), specs(strict_mode=True), "lm_head: no layer spec"),
+    (lambda: language_model("qwen2"), specs((".*embed_tokens", "column")), "lm_head: its weight is tied"),
+    (lambda: Net(None, up=nn.Linear(6, 8), norm=nn.LayerNorm(8), down=nn.Linear(8, 6)), PAIR, "norm.weight"),
+    (lambda: Net(None, up=nn.Linear(6, 1), down=nn.Linear(1, 6)), PAIR, "up: it has 1 feature"),
+    (lambda: peft.get_peft_model(planned(), peft.LoraConfig(use_dora=True)), {}, "q_proj: it has the parameter"),
+]
+
+
+def test_what_cannot_be_split_is_named_and_left_whole():
+    def main():
+        for build, section, words in IMPOSSIBLE:
+            model = build()
+            before = copy.deepcopy(model.state_dict())
+            with pytest.raises(ValueError, match=words):
+                split(Recipe(), 2, **section).engine("1", model)
+            assert_same(model.state_dict(), before)
+
+        block = Net(lambda self, x, scale: self.down(self.up(x) * scale), up=linear(), down=linear())
+        net = Net(lambda self, x: self.block(x, self.scale), block=block, scale=nn.Parameter(torch.ones(())))
+        with pytest.raises(ValueError, match="block: a trainable value from outside"):
+            split(Recipe(), 2, **specs((".*up", "column"), (".*down", "row"))).engine("1", net)(FIRST.x)
+
+    run_ranks(main)
+
+
+def test_bad_sizes_and_misuse():
+    def main():
+        recipe = language_recipe("llama")
+        with pytest.raises(ValueError, match="autotp_size is 3, which does not divide the 2"):
+            split(recipe, 3).engine("1")
+        with pytest.raises(NotImplementedError, match="sequence parallelism"):
+            split(recipe.but(config={"sequence_parallel_size": 2}), 2).engine("1")
+        with pytest.raises(ValueError, match="autotp_size is 4, but the model is split 2 ways"):
+            deepspeed.tp_model_init(recipe.model(), 2, None, config_for("1", tensor_parallel={"autotp_size": 4}))
+        with pytest.raises(RuntimeError, match="Adafactor computes on whole matrices"):
+            split(recipe.but(optimizer=torch.optim.Adafactor), 2).engine("0")
+        model = split(recipe, 2).engine("1").module
+        with pytest.raises(TypeError, match="cannot be copied"):
+            copy.deepcopy(model)
+        model.forward = model.model.forward
+        with logged() as messages:
+            model(tokens(FIRST))
+        assert dist.get_rank() or "vocab_parallel_lm_head" in messages[0]
+
+    run_ranks(main)
