@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import parallelism
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -33,6 +34,8 @@ def can_run(name: str, work: Workload) -> bool:
         return work.task == "adam" and name in ("floor", "ours-adam", "upstream-adam")
     if work.task == "generate":
         return name in ("floor", "fsdp2") or stage_of(name) == 3
+    if work.parallel or work.tiles:  # DDP runs the plain model, to check the losses.
+        return name == "ddp" or stage_of(name) == (3 if work.parallel == "hierarchical" else 2)
     return not work.offload or name in ("floor", "ddp") or bool(stage_of(name))
 
 
@@ -88,7 +91,8 @@ def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.d
     if name.startswith("upstream") and device.type == "cuda" and not work.offload:
         del config["optimizer"]  # Upstream's FusedAdam would have to be compiled first, and torch's does the same job.
         optimizer = _adamw(_trained(model), work)
-    return deepspeed.initialize(model=model, optimizer=optimizer, model_parameters=_trained(model), config=config)[0]
+    arguments = {"mpu": parallelism.prepare(work, model, config), "optimizer": optimizer, "config": config}
+    return deepspeed.initialize(model=model, model_parameters=_trained(model), **arguments)[0]
 
 
 def engine_step(engine: Any, ids: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ TARGETS = [
     ("large", "ours3", "16 bytes a parameter, shared", "peak_mib", 1.35),
     ("large", "ours3", "fsdp2", "peak_mib", 1.0),
     ("large", "ours2", "upstream2", "peak_mib", 0.85),
+    *((workload, "ours2", "upstream2", "ms", 1.0) for workload in ("tensor", "sequence", "tiled-8")),
+    ("hierarchical", "ours3", "upstream3", "ms", 1.0),
     ("adam", "ours-adam", "floor", "ms", 1.1),
     ("generate", "ours3", "floor", "ms", 1.25),
 ]

@@ -36,7 +36,10 @@ from server import Result, Server
 from workloads import WORKLOADS
 
 ROOT = OUR_PACKAGE.parent
-DEFAULT_WORKLOADS = {"cpu": "wide deep lora batch large generate adam", "cuda": "wide deep lora batch generate"}
+DEFAULT_WORKLOADS = {
+    "cpu": "wide deep lora batch large generate adam tensor sequence hierarchical tiled-8",
+    "cuda": "wide deep lora batch generate",
+}
 DEFAULT_CONTENDERS = {
     "cpu": "floor ddp fsdp2 ours0 ours2 ours3 ours3-torch upstream0 upstream2 upstream3 ours-adam upstream-adam",
     "cuda": "floor ddp fsdp2 ours0 ours2 ours3 upstream2 upstream3 ours-adam upstream-adam",

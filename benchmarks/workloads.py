@@ -21,6 +21,8 @@ class Workload:
     length: int = 64  # When generating, the number of new tokens.
     lora: int = 0  # The rank of the adapters, which are then all that trains.
     offload: bool = False
+    parallel: str = ""  # "tensor" or "sequence", where all ranks share one batch; or "hierarchical".
+    tiles: int = 0
     bf16: bool = False
     lr: float = 1e-4
     # ZeRO's limits, in elements. The defaults would keep such small models gathered, and so hide the cost of stage 3.
@@ -33,6 +35,7 @@ class Workload:
 def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Workload]:
     tiny = replace(deep, about="a check that everything runs", layers=2, lr=1e-3, bucket=60_000, live=200_000)
     whole = 4_000_000_000
+    shared, long = replace(wide, **changes["batch"]), replace(wide, about="one long sequence", **changes["long"])
     return {
         "wide": wide,
         "deep": deep,
@@ -42,9 +45,17 @@ def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Wor
         "offload": replace(wide, about="ZeRO's optimizer runs on the host", offload=True, **changes["offload"]),
         "generate": replace(wide, about="16 greedy tokens", task="generate", length=16, live=whole, reuse=whole),
         "adam": Workload("one AdamW step on one CPU thread", "adam", width=8192),
+        "tensor": replace(shared, about="the layers are split among all ranks", parallel="tensor"),
+        "sequence": replace(shared, about="the sequences are split among all ranks", parallel="sequence"),
+        "hierarchical": replace(wide, about="a second copy is kept on each pair of ranks", parallel="hierarchical"),
+        "long": long,
+        **{f"tiled-{tiles}": replace(long, about=f"`long` in {tiles} tiles", tiles=tiles) for tiles in (2, 8, 32)},
         "deep-x10": replace(deep, about="`deep` with ten times the layers", layers=10 * deep.layers),
         "tiny": tiny,
         "tiny-generate": replace(tiny, task="generate", length=4, live=whole, reuse=whole),
+        "tiny-tensor": replace(tiny, parallel="tensor"),
+        "tiny-sequence": replace(tiny, parallel="sequence"),
+        "tiny-tiled": replace(tiny, tiles=2),
         "tiny-bf16": replace(tiny, bf16=True, lora=4),
     }
 
@@ -57,6 +68,7 @@ WORKLOADS = {
         batch=dict(rows=4, length=128),
         large=dict(layers=16, width=1024, inner=2816, vocab=16384, length=32),
         offload={},
+        long=dict(layers=2, width=128, inner=512, vocab=16384, length=4096),
     ),
     "cuda": _workloads(
         Workload(
@@ -77,6 +89,7 @@ WORKLOADS = {
         batch=dict(rows=4, length=2048),
         large=dict(layers=48, length=256),
         offload=dict(layers=6),
+        long=dict(layers=4, vocab=128000, length=16384),
     ),
 }
 
@@ -89,7 +102,7 @@ class Cache:
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if self.keys is not None and self.values is not None:
-            keys, values = torch.cat([self.keys, keys], 2), torch.cat([self.values, values], 2)
+            keys, values = torch.cat([self.keys, keys], 1), torch.cat([self.values, values], 1)
         self.keys, self.values = keys, values
         return keys, values
 
@@ -108,10 +121,18 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Both ways, (rows, tokens, heads, features)."""
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=k.shape[1] != q.shape[1])
+    return mixed.transpose(1, 2)
+
+
 class Layer(nn.Module):
     def __init__(self, work: Workload) -> None:
         super().__init__()
         self.head, shared = work.head, work.kv_heads * work.head or work.width
+        self.attention = attend
         self.first_norm = nn.RMSNorm(work.width, eps=1e-5)
         self.query = _linear(work.width, work.width)
         self.key = _linear(work.width, shared)
@@ -124,16 +145,17 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         x = x + self.mix(self._attend(self.first_norm(x), cache))
-        normed = self.second_norm(x)
-        return x + self.contract(self.expand(normed) * F.silu(self.gate(normed)))
+        return x + self.mlp(self.second_norm(x))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.contract(self.expand(x) * F.silu(self.gate(x)))
 
     def _attend(self, x: Tensor, cache: Cache | None) -> Tensor:
-        rows, length, width = x.shape
-        q, k, v = (f(x).view(rows, length, -1, self.head).transpose(1, 2) for f in (self.query, self.key, self.value))
+        rows, length, _ = x.shape
+        q, k, v = (f(x).view(rows, length, -1, self.head) for f in (self.query, self.key, self.value))
         if cache:
             k, v = cache.extend(k, v)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=length > 1, enable_gqa=k.shape[1] != q.shape[1])
-        return mixed.transpose(1, 2).reshape(rows, length, width)
+        return self.attention(q, k, v).reshape(rows, length, -1)
 
 
 class Model(nn.Module):
@@ -155,8 +177,11 @@ class Model(nn.Module):
         x = self.tokens(ids)
         for index, layer in enumerate(self.layers):
             x = layer(x, caches[index] if caches else None)
-        logits = self.logits(self.last_norm(x)).float()
-        return logits if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        x = self.last_norm(x)
+        return self.logits(x).float() if targets is None else self.loss(x, targets)
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(x).float().flatten(0, 1), targets.flatten())
 
 
 def build(work: Workload, device: torch.device) -> Model:
@@ -169,5 +194,5 @@ def build(work: Workload, device: torch.device) -> Model:
 
 def batch(work: Workload, rank: int, step: int, device: torch.device) -> Tensor:
     """Two batches take turns, so that the loss falls quickly, and a wrong update shows in it."""
-    seed = torch.Generator().manual_seed(2 * rank + step % 2)
+    seed = torch.Generator().manual_seed((0 if work.parallel in ("tensor", "sequence") else 2 * rank) + step % 2)
     return torch.randint(work.vocab, (work.rows, work.length + 1), generator=seed).to(device)

@@ -72,3 +72,10 @@ def test_a_simulated_rank_follows_the_zero_arithmetic(tmp_path):
         for cell in rows[f"{label}, GB"]:
             found, expected = map(float, re.findall(r"[\d.]+", cell))
             assert least * expected <= found <= 1.01 * expected, label
+
+
+def test_the_parallel_workloads_compute_what_ddp_does(tmp_path):
+    options = "--workloads tiny-tensor tiny-sequence tiny-tiled --contenders ddp ours2 --warmup 2 --steps 1"
+    done = script("run.py", options, "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [rows["ours2"]["loss_equal"] for rows in results(tmp_path).values()] == [True] * 3

@@ -132,3 +132,15 @@ def test_finetune_refuses_bad_input(pretrained, tmp_path, capsys, monkeypatch):
         (["--lr", "nan"], "--lr must be above 0"),
     ]:
         assert message in complaint("finetune.py", good + change, capsys)
+
+
+def test_every_kind_of_parallelism_prints_the_same_losses(capfd):
+    def run():
+        for kind in ("zero", "tensor", "tiled", "hierarchical", "sequence"):
+            sys.argv = ["parallel.py", kind]
+            runpy.run_path(str(EXAMPLES / "parallel.py"), run_name="__main__")
+
+    run_ranks(run, world=4)
+    runs = torch.tensor([float(loss) for loss in re.findall(r"loss ([\d.]+)", capfd.readouterr().out)]).view(5, 10)
+    torch.testing.assert_close(runs, runs[0].expand(5, 10), atol=2e-3, rtol=0)
+    assert runs[0, -1] < runs[0, 0] - 1
