@@ -53,6 +53,7 @@ class Grid:
     replicas: Group
     sequence: Group | None = None
     model: Group | None = None
+    attention: str | None = None  # The attention of transformers that Ulysses was put around.
 
     @classmethod
     def of(cls, mpu: Any) -> "Grid":

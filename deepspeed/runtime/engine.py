@@ -27,7 +27,7 @@ from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .reports import Reports
 from .tensor_parallel import autotp
-from .topology import choose_grid
+from .topology import check_attention, choose_grid
 from .zero.intercepts import Intercepts, updater_of
 from .zero.model import ShardedModel
 from .zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
@@ -83,6 +83,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         tensor_parallel = autotp.wanted_for(model, parsed.tensor_parallel)
         mpu = groups.behind(mpu or tensor_parallel.tp.mpu)
         self._join(choose_grid(parsed, tensor_parallel, mpu, mesh_param), mpu)
+        check_attention(model, self.grid)
         self._config = DeepSpeedConfig(parsed, world_size=self.dp_world_size)
         self._config.tensor_parallel = tensor_parallel
         self._config.sequence_parallel_size = self.sequence_parallel_size

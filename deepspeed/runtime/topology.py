@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from deepspeed.comm.grid import Grid, neighbours
 
@@ -35,3 +36,13 @@ def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, me
                 f"{key} is {asked}, but {dist.get_world_size()} ranks and {source} make it {found}"
             )
     return grid
+
+
+def check_attention(model: nn.Module, grid: Grid) -> None:
+    """With any other attention than the one that was registered, each rank would attend to its own tokens only."""
+    if grid.attention:
+        used = {getattr(vars(module).get("config"), "_attn_implementation", None) for module in model.modules()} - {
+            None
+        }
+        if used and grid.attention not in used:
+            raise ValueError(f"Ulysses was registered for the attention {grid.attention!r}, but the model uses {used}")

@@ -51,7 +51,7 @@ class DistributedAttention(nn.Module):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """rotary_pos_emb: the cosines and sines of the whole sequence, each (tokens, 1, 1, features)."""
+        """rotary_pos_emb: the cosines and sines of the whole sequence, each with one row for a token."""
         if batch_dim_idx not in (0, 1) or query.dim() != 4 or query.shape[:2] != key.shape[:2]:
             raise ValueError(
                 "DistributedAttention needs queries and keys of one length, in four dimensions, with the batch in the "
@@ -71,7 +71,10 @@ class DistributedAttention(nn.Module):
         exchange = Exchange(self.spg, [shape[0] for shape in shapes], query.shape[2], key.shape[2])
         query, key, value = exchange.to_heads(swap(query), swap(key), swap(value))
         if rotary_pos_emb is not None:
-            query, key = _rotated(query, *rotary_pos_emb), _rotated(key, *rotary_pos_emb)
+            tables = [table.reshape(-1, 1, 1, table.shape[-1]) for table in rotary_pos_emb]
+            if [len(table) for table in tables] != [len(query)] * 2:
+                raise ValueError(f"rotary_pos_emb must be the cosines and sines of all {len(query)} positions")
+            query, key = _rotated(query, *tables), _rotated(key, *tables)
         output = self.local_attn(*(swap(each).contiguous() for each in (query, key, value)), *args, **kwargs)
         result = swap(exchange.to_tokens(swap(output).reshape(*query.shape[:3], -1))).contiguous()
         return result if output.dim() == 4 else result.flatten(2)

@@ -5,7 +5,7 @@ import datetime
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 plain_tensor_ops = torch._C.DisableTorchFunctionSubclass
+graph_clock: Callable[[], int] = torch._C._autograd._get_sequence_nr
 without_dynamo = torch._disable_dynamo
 # These reach past any `data` property of a subclass.
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
@@ -45,16 +46,24 @@ def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(node.next_functions[0][0], "variable", None) if type(node) is _Cast else None  # type: ignore[union-attr]
 
 
-def leaves_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> list[tuple[torch.Tensor, Any]]:
-    """The leaves that a gradient of the tensor would reach without passing `stops`, each with its accumulator."""
-    leaves, seen, waiting = [], set(), [tensor.grad_fn]
+def _nodes_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> Iterator[Any]:
+    seen, waiting = set(), [tensor.grad_fn]
     while waiting:
-        node: Any = waiting.pop()
+        node = waiting.pop()
         if node is not None and node not in seen and node not in stops:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-            leaves += [(node.variable, node)] if type(node).__name__ == "AccumulateGrad" else []
-    return leaves
+            yield node
+
+
+def leaves_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> list[tuple[torch.Tensor, Any]]:
+    """The leaves that a gradient of the tensor would reach without passing `stops`, each with its accumulator."""
+    return [(node.variable, node) for node in _nodes_behind(tensor, stops) if type(node).__name__ == "AccumulateGrad"]
+
+
+def reaches_before(tensor: torch.Tensor, moment: int) -> bool:
+    """Whether the tensor's graph has an operation from before that reading of `graph_clock`."""
+    return any(node._sequence_nr() < moment for node in _nodes_behind(tensor))
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

@@ -29,6 +29,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 from trl.models.utils import unwrap_model_for_generation
 
 import deepspeed
+from deepspeed.module_inject.layers import GatherReplacedLayerParams
 
 ROWS, PROMPT = tokens(3 * BATCH), 3
 LAYOUTS = pytest.mark.parametrize("stage, zero", [(2, {}), (3, {}), (3, TIGHT)], ids=["2", "3", "3-tight"])
@@ -60,6 +61,20 @@ def test_sft(pretrained, tmp_path, stage, zero):
         return outcome(trainer)
 
     assert_trained_alike(run_ranks(rank), plain_training(pretrained / "llama", ROWS.split(BATCH)))
+
+
+def test_sft_under_tensor_parallelism(pretrained, tmp_path):
+    """Its loss reads the output layer's weight without calling the layer."""
+
+    def rank():
+        args = arguments(tmp_path, auto_config(2, tensor_parallel={"autotp_size": 2}), SFTConfig)
+        data = Dataset.from_dict({"input_ids": ROWS.tolist()})
+        trainer = SFTTrainer(str(pretrained / "llama"), args, train_dataset=data, processing_class=tokenizer())
+        trainer.train()
+        with GatherReplacedLayerParams(trainer.model.parameters()):
+            return outcome(trainer)
+
+    assert_trained_alike(run_ranks(rank, world=4), plain_training(pretrained / "llama", ROWS.split(BATCH)))
 
 
 @LAYOUTS

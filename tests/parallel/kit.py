@@ -27,6 +27,7 @@ CONFIGS = {
     "gpt2": transformers.GPT2Config(n_embd=20, n_head=5, n_layer=2, n_positions=32, **_NO_DROPOUT, **_COMMON),
     "phi3": transformers.Phi3Config(**_decoder(8, 4)),  # Fused queries, keys and values, and fused gate and up.
     "mistral": transformers.MistralConfig(**_decoder(4, 2, sliding_window=5)),
+    "phimoe": transformers.PhimoeConfig(**_decoder(4, 2, num_local_experts=2, intermediate_size=8, sliding_window=3)),
     "mixtral": transformers.MixtralConfig(**_decoder(4, 2, num_local_experts=2, intermediate_size=8)),
 }
 
@@ -56,8 +57,9 @@ def language_recipe(name, **changes):
     return Recipe(build=lambda: language_model(name), **settings).but(**changes)
 
 
-def split(recipe, size, **section):
-    return recipe.but(config={**recipe.config, "tensor_parallel": {"autotp_size": size, **section}})
+def split(recipe, size, ends=(("vocab_parallel_lm_head", True),), **section):
+    """With the output layer too, unless `ends` is empty."""
+    return recipe.but(config={**recipe.config, "tensor_parallel": {"autotp_size": size, **dict(ends), **section}})
 
 
 def check(recipe, mode, engine=None, plain=None):

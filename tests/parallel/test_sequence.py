@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from oracle import STAGES, Recipe, Turn, assert_same, device, in_each_mode, logged, loss_of, noise
-from parallel.kit import CONFIGS, check, language_model, language_recipe, tokens
+from parallel.kit import check, language_model, language_recipe, tokens
 from ranks import run_ranks
 from torch import nn
 
@@ -185,6 +185,9 @@ def test_the_loader_shares_every_ranks_batches():
         for bad, words in ([torch.ones(1, 4)], "be a dict"), ([{"input_ids": torch.ones(1, 1)}], "1 token"):
             with pytest.raises((TypeError, ValueError), match=words):
                 next(UlyssesSPDataLoaderAdapter(bad, rank, dist.group.WORLD, 2, "cpu"))
+        packed = [{"input_ids": torch.ones(1, 4), "cu_seq_lens_q": torch.tensor([0, 3, 4])}]
+        share = next(UlyssesSPDataLoaderAdapter(packed, rank, dist.group.WORLD, 2, "cpu"))
+        assert share["position_ids"].tolist() == [[[0, 1]], [[2, 0]]][rank]
         return list(loader)
 
     shares = list(zip(*run_ranks(main), strict=True))
@@ -194,22 +197,43 @@ def test_the_loader_shares_every_ranks_batches():
         assert whole == {"input_ids": [*ids], "position_ids": [*range(len(ids))], "shift_labels": [*ids[1:], -100]}
 
 
+def test_a_second_model_a_window_in_the_mask_and_unshared_batches():
+    def main():
+        rank, ids, teacher = dist.get_rank(), tokens(Turn(0, 0, 0), 12), language_model("phimoe").to(device()).eval()
+        own, mask = slice(6 * rank, 6 * rank + 6), (torch.arange(12, device=device()) >= 7 * rank).expand(2, 12)
+        mask = mask & (torch.arange(12, device=device()) < 4 + 8 * rank)
+        expected, padded = teacher(ids).logits, teacher(ids, attention_mask=mask).logits
+        register(language_model("llama"), 2)
+        found = teacher(ids[:, own], position_ids=torch.arange(12, device=device())[None, own]).logits
+        assert_same(found, expected[:, own], atol=1e-4)
+        assert_same(teacher(ids, attention_mask=mask).logits[mask], padded[mask], atol=1e-4)  # As Trainer evaluates.
+
+    run_ranks(main)
+
+
 def test_evaluation_can_go_without_it_and_misuse_is_named():
     def main():
-        model, other, ids = language_model("llama").to(device()), language_model("qwen2"), tokens(Turn(0, 0, 0))
+        model, ids = language_model("llama").to(device()), tokens(Turn(0, 0, 0))
         expected = model.eval()(ids).logits
         assert register(model, 1) is None
         with pytest.raises(ValueError, match="not 'eager'"):
             UlyssesSPAttentionHF.register_with_transformers(model, "eager", 2, 1)
         with pytest.raises(ValueError, match="1 attention head"):
             register(language_model("llama", num_attention_heads=1, num_key_value_heads=1), 2)
-        register(model, 2, disable_in_eval=True)
-        if dist.get_rank():  # Neither waits for the other rank.
+        mpu = register(model, 2, disable_in_eval=True)
+        with pytest.raises(ValueError, match="registered for the attention 'sdpa', but the model uses {'eager'}"):
+            Recipe().engine("0", language_model("llama", _attn_implementation="eager"), mpu=mpu)
+        if dist.get_rank():  # It does not wait for the other rank.
             assert_same(model(ids).logits, expected)
-            assert other.config.model_type != CONFIGS["llama"].model_type and other(ids.cpu()).logits.isfinite().all()
+            with pytest.warns(UserWarning, match="one rank's share"):
+                model(ids, position_ids=torch.arange(11, 22, device=device())[None])
         with logged() as messages:
             model.train()(ids)
         assert dist.get_rank() or "position_ids start at 0" in messages[0]
+        growing = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+        longer = language_model("llama", rope_parameters=growing, max_position_embeddings=16).to(device())
+        with pytest.raises(NotImplementedError, match="Beyond 16 positions"):
+            longer(ids, position_ids=torch.arange(11, device=device())[None] + 11 * dist.get_rank())
         with pytest.raises(NotImplementedError, match="cached keys"):
             model.generate(ids, max_new_tokens=2, use_cache=True, min_new_tokens=2)
 

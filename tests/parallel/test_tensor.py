@@ -1,5 +1,6 @@
 """AutoTP against one process of plain PyTorch."""
 
+import collections
 import copy
 
 import peft
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import STAGES, WIDTH, Net, Recipe, Turn, assert_same, config_for, in_each_mode, linear, logged, noise
+from oracle import STAGES, WIDTH, Net, Recipe, Turn, assert_same, config_for, in_each_mode, linear, noise
 from parallel.kit import CONFIGS, VOCABULARY, check, language_model, language_recipe, next_token_loss, split, tokens
 from ranks import run_ranks
 from torch import nn
@@ -65,7 +66,7 @@ def test_splits_each_family_at_any_size(size):
         assert_same(next_token_loss(engine, FIRST), next_token_loss(whole, FIRST), rtol=1e-5)
         check(recipe, "1", recipe.train(engine))
 
-    in_each_mode(one, list(CONFIGS), world=size)
+    in_each_mode(one, [name for name in CONFIGS if name != "phimoe"], world=size)  # Its router draws at random.
 
 
 def checkpointed(reentrant):
@@ -95,8 +96,9 @@ VARIANTS = {
     "fused": split(language_recipe("phi3"), 2, **FUSED),
     "preset": split(language_recipe("qwen3"), 2, preset_model="llama"),
     "experts": split(language_recipe("mixtral"), 2, preset_model="mixtral"),
-    "whole head": split(language_recipe("qwen2"), 2, vocab_parallel_lm_head=False),
+    "whole head": split(language_recipe("qwen2"), 2, ends=()),
     "split embedding": split(language_recipe("llama"), 2, vocab_parallel_embedding=True),
+    "tied embedding": split(language_recipe("qwen2"), 2, ends=(), vocab_parallel_embedding=True),
     "constructor's state": split(language_recipe("llama", optimizer=lambda p: torch.optim.Adagrad(p, 0.1, 0, 0, 1)), 2),
 }
 
@@ -104,6 +106,15 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants(variant):
     in_each_mode(lambda mode: check(VARIANTS[variant], mode), ["2", "3 tight"], world=4)
+
+
+def test_a_merged_adapter_leaves_a_model_that_is_still_split():
+    def main():
+        recipe = VARIANTS["lora"]
+        merged = recipe.engine("0").module.merge_and_unload()
+        assert_same(next_token_loss(merged, FIRST), next_token_loss(recipe.model(), FIRST), rtol=1e-5)
+
+    run_ranks(main)
 
 
 def test_patterns_split_any_module():
@@ -124,7 +135,7 @@ def test_tp_model_init_alone_is_enough_and_the_first_ranks_weights_win():
             model.model.norm.weight += dist.get_rank()
         assert deepspeed.tp_model_init(model, 2, torch.float32) is model
         engine = check(recipe, "2", recipe.train(recipe.engine("2", model)))
-        assert engine.autotp_size() == 2 and model.lm_head.weight.shape[0] == (VOCABULARY + 1 - dist.get_rank()) // 2
+        assert engine.autotp_size() == 2 and model.model.layers[0].mlp.up_proj.weight.shape == (11, 24)
         before = next_token_loss(engine, FIRST)
         assert_same(next_token_loss(recipe.engine("3", model), FIRST), before, rtol=1e-6)  # It is not split twice.
 
@@ -137,6 +148,8 @@ def test_different_batches_are_an_error():
         for ids in (tokens(Turn(0, 0, dist.get_rank())), tokens(FIRST, 4 + dist.get_rank())):
             with pytest.raises(RanksOutOfStep, match="(?s)same batch.*rank 1: input_ids"):
                 engine(input_ids=ids)
+            with pytest.raises(RanksOutOfStep, match="same batch"):
+                engine.model(collections.UserDict(ids=ids))
         with pytest.raises(IndexError):
             split(language_recipe("qwen2"), 2).engine("0")(input_ids=torch.full((1, 2), VOCABULARY, device="cpu"))
 
@@ -151,7 +164,7 @@ def test_dropout_differs_between_heads_and_keeps_whole_activations_equal():
         net = nn.Sequential(nn.Dropout(0.5), nn.Linear(WIDTH, 64), drop, nn.Linear(64, WIDTH), nn.Dropout(0.5))
         engine = split(Recipe(), 2, **specs(("1", "column"), ("3", "row"))).engine("0", net)
         torch.manual_seed(dist.get_rank())
-        return [engine(FIRST.x).detach() for _ in range(2)], inside
+        return [engine(FIRST.x).detach() for _ in range(2)], inside[-2:]
 
     (outputs, masks), (other_outputs, other_masks) = run_ranks(main)
     assert_same(outputs, other_outputs)
@@ -197,12 +210,11 @@ PAIR = specs(("up", "column"), ("down", "row"))
 IMPOSSIBLE = [
     (lambda: language_model("llama", num_attention_heads=1, num_key_value_heads=1), {}, "layers.0.self_attn: 1 att"),
     (lambda: nn.Sequential(linear()), {}, "Sequential: neither a tp_plan"),
-    (lambda: planned(lm_head="ring"), {}, "lm_head: its tp_plan asks for 'ring'"),
+    (lambda: planned(**{"model.norm": "ring"}), {}, "model.norm: its tp_plan asks for 'ring'"),
     (lambda: language_model("gpt2"), specs((".*c_attn", "column")), "c_attn: it has 60 outputs"),
     (lambda: language_model("gpt2"), specs((".*c_attn", "column", {"shape": [7, -1]})), "c_attn: its 60 features"),
-    (lambda: language_model("gpt2"), specs(strict_mode=True), "lm_head: no layer spec"),
+    (lambda: language_model("gpt2"), specs(strict_mode=True, use_default_specs=False), "c_attn: no layer spec"),
     (lambda: language_model("qwen2"), specs((".*embed_tokens", "column")), "lm_head: its weight is tied"),
-    (lambda: Net(None, up=nn.Linear(6, 8), norm=nn.LayerNorm(8), down=nn.Linear(8, 6)), PAIR, "norm.weight"),
     (lambda: Net(None, up=nn.Linear(6, 1), down=nn.Linear(1, 6)), PAIR, "up: it has 1 feature"),
     (lambda: peft.get_peft_model(planned(), peft.LoraConfig(use_dora=True)), {}, "q_proj: it has the parameter"),
 ]
@@ -217,6 +229,10 @@ def test_what_cannot_be_split_is_named_and_left_whole():
                 split(Recipe(), 2, **section).engine("1", model)
             assert_same(model.state_dict(), before)
 
+        for between, words in ((nn.LayerNorm(8), "its forward fails"), (nn.Softmax(-1), "it computes something else")):
+            net = nn.Sequential(nn.Sequential(nn.Linear(WIDTH, 8), between, nn.Linear(8, WIDTH)))
+            with pytest.raises(ValueError, match=f"cannot split 0: {words}"):
+                split(Recipe(), 2, **specs(("0.0", "column"), ("0.2", "row"))).engine("3", net)(FIRST.x)
         block = Net(lambda self, x, scale: self.down(self.up(x) * scale), up=linear(), down=linear())
         net = Net(lambda self, x: self.block(x, self.scale), block=block, scale=nn.Parameter(torch.ones(())))
         with pytest.raises(ValueError, match="block: a trainable value from outside"):
@@ -240,8 +256,9 @@ def test_bad_sizes_and_misuse():
         with pytest.raises(TypeError, match="cannot be copied"):
             copy.deepcopy(model)
         model.forward = model.model.forward
-        with logged() as messages:
+        with pytest.warns(UserWarning, match="vocab_parallel_lm_head"):
             model(tokens(FIRST))
-        assert dist.get_rank() or "vocab_parallel_lm_head" in messages[0]
+        with pytest.raises(NotImplementedError, match="output_attentions"):
+            model(tokens(FIRST), output_attentions=True)
 
     run_ranks(main)

@@ -21,7 +21,9 @@ def forward(self, x, tiled):
     y, mask = noise(2, 7, 5).argmax(-1), noise(2, 7) > -1
     if not tiled:
         return head_loss(self.head, x := self.mlp(x), y, mask) + head_loss(self.head, x, y) / 2
-    x = TiledMLP.apply(lambda module, tile: module(tile), self.mlp, x, 3, list(self.mlp.parameters()))
+    x = TiledMLP.apply(
+        lambda module, tile: module(tile.view(-1, WIDTH)).view(tile.shape), self.mlp, x, 3, list(self.mlp.parameters())
+    )
     listed = list(self.head.parameters())[: self.listed]
     fused = TiledFusedLogitsLoss.apply(head_loss, self.head, x, y, mask, 4, listed, "sum")
     return fused + sequence_tiled_compute(head_loss, 7, 2, {"x": x, "y": y}, {"head": self.head}, "x", listed, 0)
@@ -56,6 +58,17 @@ def test_the_loss_outside_the_engines_forward_on_a_tied_or_split_head():
 
     recipe = language_recipe("qwen2", micro=outside)
     in_each_mode(lambda mode: [check(each, mode) for each in (recipe, split(recipe, 2))], ["2", "3 tight"])
+
+
+def test_a_weight_that_was_computed_ahead_of_the_tiles():
+    def main():
+        weight, x, y = torch.randn(5, 4, requires_grad=True), torch.randn(2, 6, 4), torch.randint(5, (2, 6))
+        expected = torch.autograd.grad(head_loss(lambda h: h @ weight.tanh().T, x, y), weight)[0]
+        bounded = weight.tanh()
+        TiledFusedLogitsLoss.apply(head_loss, lambda h: h @ bounded.T, x, y, None, 3, [weight], "sum").backward()
+        assert_same(weight.grad, expected, atol=1e-5)
+
+    run_ranks(main, world=1, start=False)
 
 
 def test_nothing_as_wide_as_the_logits_is_kept_and_no_tile_runs_twice():

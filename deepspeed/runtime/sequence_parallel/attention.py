@@ -1,8 +1,10 @@
 """Ulysses as an attention function of transformers."""
 
+import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,13 +15,21 @@ from deepspeed.comm.grid import Grid, neighbours
 from deepspeed.utils import groups
 from deepspeed.utils.module_utils import Overlay
 from deepspeed.utils.slices import divide_heads
-from deepspeed.utils.torch_internals import without_dynamo
+from deepspeed.utils.torch_internals import in_backward, without_dynamo
 
+from .architectures import check_config, check_rotary, in_windows, window_of
 from .documents import Documents, find_documents
 from .exchange import Exchange
 
 # What a collator may say about packing. It is worked out anew, from the positions.
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class _Known(NamedTuple):
+    documents: Documents
+    positions: Tensor | None
+    backward: bool
+    seen: set[int]  # The attention modules that have used it.
 
 
 class UlyssesSPAttentionHF(nn.Module):
@@ -46,7 +56,7 @@ class UlyssesSPAttentionHF(nn.Module):
         divide_heads(attn_head_count, kv_head_count, process_group.size())
         self.attn, self.process_group, self.disable_in_eval = attn, process_group, disable_in_eval
         self._flash = "flash" in getattr(attn, "__name__", "")
-        self._known: tuple[Tensor | None, Documents, set[int]] | None = None
+        self._known: _Known | None = None
 
     def forward(
         self,
@@ -60,6 +70,9 @@ class UlyssesSPAttentionHF(nn.Module):
     ) -> tuple[Tensor, None]:
         """From (batch, heads, tokens, features) to (batch, tokens, heads, features), for this rank's tokens."""
         if self.disable_in_eval and not module.training:
+            positions, first = kwargs.get("position_ids"), not getattr(module, "layer_idx", 0)
+            if first and positions is not None and key.shape[2] == query.shape[2] and positions.min() > 1:
+                warnings.warn("disable_in_eval is on, yet this looks like one rank's share of a sequence", stacklevel=1)
             return self.attn(module, query, key, value, attention_mask, *args, **kwargs)
         if key.shape[2] != query.shape[2] or kwargs.get("position_bias") is not None:
             raise NotImplementedError(
@@ -74,10 +87,12 @@ class UlyssesSPAttentionHF(nn.Module):
         if options.get("s_aux") is not None:
             options["s_aux"] = options["s_aux"][exchange.own_heads]
         seen_as = Overlay(module, num_key_value_groups=inputs[0].shape[2] // inputs[1].shape[2])
+        window = None if self._flash else window_of(module, options)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, **more: Any) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **more: Any) -> Tensor:
             """Both ways, (batch, tokens, heads, features)."""
-            mask = None if self._flash else _window(query, options.get("sliding_window"), causal)
+            if window and mask is None and query.shape[1] > window:
+                return in_windows(attend, [query, key, value], window, causal)
             three = (each.transpose(1, 2) for each in (query, key, value))
             return self.attn(seen_as, *three, mask, *args, **options, **more)[0]
 
@@ -88,10 +103,18 @@ class UlyssesSPAttentionHF(nn.Module):
         self, module: nn.Module, positions: Tensor | None, mask: Tensor | None, causal: bool, query: Tensor
     ) -> Documents:
         """The layers of one forward share the answer. A layer that comes again shows that another has begun."""
-        if self._known is None or self._known[0] is not positions or id(module) in self._known[2]:
-            self._known = positions, find_documents(self.process_group, positions, mask, causal, query), set()
-        self._known[2].add(id(module))
-        return self._known[1]
+        known = self._known
+        if (
+            known is None
+            or known.positions is not positions
+            or known.backward != in_backward()
+            or id(module) in known.seen
+        ):
+            documents = find_documents(self.process_group, positions, mask, causal, query)
+            check_rotary(getattr(module, "config", None), documents.reaches)
+            known = self._known = _Known(documents, positions, in_backward(), set())
+        known.seen.add(id(module))
+        return known.documents
 
     def _by_document(self, attend: Callable[..., Tensor], documents: Documents, inputs: list[Tensor]) -> Tensor:
         """No mask is made for packing or padding: it would grow with the square of the length."""
@@ -119,7 +142,7 @@ class UlyssesSPAttentionHF(nn.Module):
         disable_in_eval: bool = False,
         max_length: int | None = None,
     ) -> Grid | None:
-        """Collective. Put Ulysses around that attention, for all models of this one's type in the process.
+        """Collective. Put Ulysses around that attention, for all models in the process.
 
         Returns the `mpu` for `initialize`, or None at size 1. The lengths and the batch size are hints.
         """
@@ -134,31 +157,24 @@ class UlyssesSPAttentionHF(nn.Module):
             raise ValueError(f"Ulysses works with sdpa and flash attention, not {name!r}")
         if hasattr(model_name_or_path, "config") and config._attn_implementation != name:
             raise ValueError(f"the model uses the attention {config._attn_implementation!r}, not {name!r}")
-        for key in ("is_encoder_decoder", "attention_chunk_size", "alibi"):
-            if getattr(config, key, None):
-                raise NotImplementedError(f"Ulysses does not support a model with `{key}`")
+        check_config(config)
         init_distributed()
-        grid = Grid.splitting_sequence(neighbours(sequence_parallel_size, "sequence_parallel_size"))
+        row = neighbours(sequence_parallel_size, "sequence_parallel_size")
+        grid = dataclasses.replace(Grid.splitting_sequence(row), attention=name)
         heads, before = config.num_attention_heads, ALL_ATTENTION_FUNCTIONS[name]
         core, kv_heads = getattr(before, "ulysses_core", before), getattr(config, "num_key_value_heads", None) or heads
-        group, layers = grid.get_sequence_parallel_group(), config.num_hidden_layers
-        ulysses = cls(core, micro_batch_size, heads, 0, kv_heads, layers, group, disable_in_eval=disable_in_eval)
+        layers = config.num_hidden_layers
+        ulysses = cls(core, micro_batch_size, heads, 0, kv_heads, layers, row, disable_in_eval=disable_in_eval)
+        parts = (getattr(whole, key, None) for key in getattr(whole, "sub_configs", ()))
+        towers = {part.model_type for part in parts if part is not None} - {config.model_type}
 
         @functools.wraps(core)
         def route(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             """A vision tower beside the language model sees whole images."""
             kind = getattr(getattr(module, "config", config), "model_type", None)
-            return (ulysses if kind == config.model_type else before)(module, *args, **kwargs)
+            return (core if kind in towers else ulysses)(module, *args, **kwargs)
 
         vars(route)["ulysses_core"] = core
         ALL_ATTENTION_FUNCTIONS[name] = without_dynamo(route)
         groups.mpu = groups.grid = grid
         return grid
-
-
-def _window(query: Tensor, window: int | None, causal: bool) -> Tensor | None:
-    if window is None or query.shape[1] <= window:
-        return None
-    places = torch.arange(query.shape[1], device=query.device)
-    back = places[:, None] - places
-    return ((back.abs() < window) & (back >= 0) if causal else back.abs() < window)[None, None]

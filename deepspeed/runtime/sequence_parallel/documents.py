@@ -17,6 +17,7 @@ class Documents:
     lengths: list[int]  # Each rank's tokens in a row.
     tokens: Tensor | None  # Those that are not padding, numbered row by row. None if each row can go as it is.
     sizes: list[int]  # Of the documents, in that order.
+    reaches: list[int]  # One more than each rank's largest position.
 
     @property
     def edges(self) -> list[int]:
@@ -27,11 +28,13 @@ def _real_tokens(mask: Tensor | None, causal: bool, shape: tuple[int, int]) -> T
     """The model has made a mask for its own share. A token is real if it may attend to itself."""
     if mask is None:
         return torch.ones(shape, dtype=torch.bool, device="cpu")
-    if not torch.is_tensor(mask) or mask.dim() not in (2, 4) or mask.shape[-1] != shape[1]:
+    if not torch.is_tensor(mask) or mask.dim() not in (2, 4) or mask.shape[-1] != shape[1] or mask.requires_grad:
         raise NotImplementedError("Ulysses supports padding masks for this rank's tokens, and no other kind")
     if mask.dim() == 2:
         return mask.bool().cpu()
     allowed = mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0].bool()
+    if mask.shape[1] > 1 or (mask.is_floating_point() and ((mask != 0) & (mask > -1e4)).any()):
+        raise NotImplementedError("Ulysses does not support a mask that adds a bias, or differs between heads")
     if causal and allowed.diagonal(1, 1, 2).logical_and(allowed.diagonal(0, 1, 2)[:, :-1]).any():
         raise NotImplementedError("Ulysses does not support a mask under which a causal model looks ahead")
     return allowed.diagonal(0, 1, 2).expand(shape).cpu()
@@ -44,13 +47,16 @@ def find_documents(
     """Collective. A document begins wherever the positions do not rise. `like` is (batch, heads, tokens, features)."""
     host, shape = host_group(group), (like.shape[0], like.shape[2])
     if positions is None or positions.dim() != 2:
-        raise ValueError("Ulysses needs the model to pass position_ids, of shape (batch, tokens), to its attention")
+        raise NotImplementedError(
+            "Ulysses does not support this model: its attention function is not given position_ids of shape "
+            "(batch, tokens). All models that use the registered attention go through Ulysses"
+        )
     shares = host.exchange((positions.expand(shape).cpu().numpy(), _real_tokens(mask, causal, shape).numpy()))
     if len({len(places) for places, _ in shares}) > 1:
         found = by_rank(zip(host.ranks, (f"{len(places)} row(s)" for places, _ in shares), strict=True))
         raise RanksOutOfStep(f"the ranks of a sequence-parallel group must have parts of one batch:{found}")
     lengths = [places.shape[1] for places, _ in shares]
-    if all((places == range(places.shape[1])).all() for places, _ in shares):
+    if apart := all((places == range(places.shape[1])).all() for places, _ in shares):
         warn_once(
             "Every rank's position_ids start at 0, so Ulysses takes their tokens for separate documents. Pass the "
             "positions in the whole sequence, as UlyssesSPDataLoaderAdapter does"
@@ -58,9 +64,11 @@ def find_documents(
     places, real = (torch.cat([torch.from_numpy(part) for part in parts], 1) for parts in zip(*shares, strict=True))
     tokens = real.flatten().nonzero().flatten()
     places, rows = places.flatten()[tokens], tokens // real.shape[1]
-    starts = ((places.diff() <= 0) | (rows.diff() != 0)).nonzero().flatten() + 1
+    owners = torch.bucketize(tokens % real.shape[1], torch.tensor(lengths, device="cpu").cumsum(0), right=True)
+    starts = ((places.diff() <= 0) | (rows.diff() != 0) | (apart & (owners.diff() != 0))).nonzero().flatten() + 1
     sizes = [high - low for low, high in itertools.pairwise([0, *starts.tolist(), len(tokens)])]
     # Causal attention never sees padding that comes last.
     harmless = bool((real[:, :-1] >= real[:, 1:]).all() if causal else real.all())
     plain = not len(tokens) or (harmless and len(sizes) == len(rows.unique()))
-    return Documents(lengths, None if plain else tokens.to(like.device), sizes)
+    reaches = [int(places.max()) + 1 for places, _ in shares]
+    return Documents(lengths, None if plain else tokens.to(like.device), sizes, reaches)

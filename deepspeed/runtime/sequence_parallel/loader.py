@@ -84,7 +84,10 @@ class UlyssesSPDataLoaderAdapter:
         rows, length = tokens.shape[:2]
         if length < self.sp_world_size:
             raise ValueError(f"a batch of {length} token(s) cannot be divided among {self.sp_world_size} ranks; pad it")
-        batch.setdefault("position_ids", torch.arange(length).expand(rows, length))
+        if "position_ids" not in batch:
+            edges = batch.get("cu_seq_lens_q")  # A flattening collator may mark its documents by these alone.
+            sizes = [length] * rows if edges is None else edges.diff().tolist()
+            batch["position_ids"] = torch.cat([torch.arange(size) for size in sizes]).view(rows, length)
         if (labels := batch.pop("labels", None)) is not None:
             if labels.shape != (rows, length):
                 raise ValueError(f"Ulysses needs a label for each token, not labels of shape {tuple(labels.shape)}")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from deepspeed.runtime.activation_checkpointing.checkpointing import non_reentrant_checkpoint
-from deepspeed.utils.torch_internals import has_gradient_hooks, leaves_behind
+from deepspeed.utils.torch_internals import graph_clock, has_gradient_hooks, leaves_behind, reaches_before
 
 
 def _tiles(tensors: Sequence[Tensor], shards: int, dim: int) -> list[tuple[Tensor, ...]]:
@@ -35,7 +35,9 @@ class TiledMLP:
         fn: Callable[[Any, Tensor], Tensor], self: Any, x: Tensor, shards: int, compute_params: Any = None
     ) -> Tensor:
         """`fn(self, x)`, for a function that treats each token alone. Tokens are the last dimension but one."""
-        outputs = [non_reentrant_checkpoint(fn, self, *tile) for tile in _tiles([x], shards, -2)]
+        outputs = [
+            non_reentrant_checkpoint(lambda t: fn(self, t.contiguous()), *tile) for tile in _tiles([x], shards, -2)
+        ]
         if not torch.is_tensor(outputs[0]):
             raise TypeError(f"TiledMLP needs a function that returns one tensor, not a {type(outputs[0]).__name__}")
         return torch.cat(outputs, -2)
@@ -121,13 +123,14 @@ def _differentiated(
     losses, x_grads, totals = [], [], dict[Tensor, Tensor]()
     for first, *rest in tiles:
         tile = first.detach().requires_grad_(x.requires_grad)
+        start = graph_clock()
         loss = fn(tile, *rest).reshape(())
         nodes = dict(leaves_behind(loss))
         if not nodes.keys() <= listed | {tile}:
             return None
         edges = [GradientEdge(node, 0) for node in nodes.values()]
-        # Part of the graph may be older than the tile, and the next tile will need it too.
-        grads = dict(zip(nodes, torch.autograd.grad(loss, edges, retain_graph=True) if edges else (), strict=True))
+        shared = reaches_before(loss, start)  # Then the next tile will need that part of the graph too.
+        grads = dict(zip(nodes, torch.autograd.grad(loss, edges, retain_graph=shared) if edges else (), strict=True))
         losses.append(loss.detach())
         x_grads.append(grads.pop(tile) if tile in grads else torch.zeros_like(tile))
         for param, grad in grads.items():

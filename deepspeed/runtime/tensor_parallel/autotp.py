@@ -1,6 +1,7 @@
 """Splits a model in place. Parameters stay the same objects, so an optimizer that was made earlier still fits."""
 
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,13 +23,15 @@ from deepspeed.utils.module_utils import Overlay
 from deepspeed.utils.slices import width
 from deepspeed.utils.torch_internals import hook_entry, set_data
 
+from .batches import Watch
 from .config import TensorParallelConfig
 from .hooks import Hooks
 from .layout import HEAD_COUNTS, Layer, Layout, Region
 from .rules import rules_for
 
 _KV_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
-_WIDTHS = ("split_size", "all_head_size", "inner_dim", "embed_dim", "hidden_size")
+_WIDTHS = ("split_size", "all_head_size", "inner_dim", "hidden_size")
+_Change = tuple[Any, str, Any]  # An object, the name of an attribute, and a value.
 _requests: "weakref.WeakKeyDictionary[nn.Module, TensorParallelConfig]" = weakref.WeakKeyDictionary()
 
 
@@ -129,16 +132,17 @@ def _cut(param: Tensor, split: Split | None, group: dist.ProcessGroup, schedule:
 
 def _attach(model: nn.Module, layout: Layout, hooks: Hooks) -> None:
     rank = hooks.group.rank()
-    hooks.add_root(model)
+    Watch(model, hooks.group, hooks.device)
     for region in layout.regions:
         hooks.add_region(region)
-        _tell_heads(region, rank)
+        region.originals += _change(_head_counts(region, rank))
+        for layer in region.layers:
+            region.originals += _change(_feature_counts(layer, rank, outside=False))
     for layer in layout.loners:
         hooks.add_layer(layer)
+        _change(_feature_counts(layer, rank, outside=True))
     for block in layout.blocks:
         hooks.add_block(block)
-    for layer in (*layout.loners, *(layer for region in layout.regions for layer in region.layers)):
-        _tell_features(layer, rank)
     for param in layout.summed:
         hooks.sum_gradient(param)
     for module in model.modules():
@@ -155,18 +159,28 @@ def _take_slices(module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
             state[prefix + name] = split.take(values)
 
 
-def _tell_features(layer: Layer, rank: int) -> None:
-    base, own = layer.base, layer.shares[rank]
-    if layer.overlaps:
-        return
-    names = ("out_features", "nf", "embedding_dim") if layer.rule.kind == "column" else ("in_features", "nx")
-    vars(base).update({name: width(own) for name in names if name in vars(base)})
-    if layer.embeds and layer.rule.kind == "row" and base.padding_idx is not None:
+def _change(changes: Iterable[_Change]) -> list[_Change]:
+    """Returns what would undo them."""
+    undo = []
+    for holder, name, value in changes:
+        undo.append((holder, name, vars(holder)[name]))
+        vars(holder).update({name: value})
+    return undo
+
+
+def _feature_counts(layer: Layer, rank: int, outside: bool) -> Iterator[_Change]:
+    """A layer outside all regions still takes and gives whole activations, so only what it computes with changes."""
+    base, own, column = layer.base, layer.shares[rank], layer.rule.kind == "column"
+    names = ["nf"] if column else []
+    if not outside:
+        names.append("out_features" if column else "in_features")
+    yield from ((base, name, width(own)) for name in names if name in vars(base) and not layer.overlaps)
+    if layer.embeds and not column and base.padding_idx is not None:
         [(low, high)] = own
-        base.padding_idx = base.padding_idx - low if low <= base.padding_idx < high else None
+        yield base, "padding_idx", base.padding_idx - low if low <= base.padding_idx < high else None
 
 
-def _tell_heads(region: Region, rank: int) -> None:
+def _head_counts(region: Region, rank: int) -> Iterator[_Change]:
     """Attention modules reshape by the numbers that they keep, so those become this rank's."""
     if not region.heads:
         return
@@ -175,7 +189,7 @@ def _tell_heads(region: Region, rank: int) -> None:
     changes |= dict.fromkeys(_WIDTHS, (region.row.shares[-1][-1][1], width(region.row.shares[rank])))
     changes["num_key_value_groups"] = heads[0] // kv_heads[0], heads[1] // kv_heads[1]
     for holder in region.holders:
-        known = vars(holder)
-        known.update({name: new for name, (old, new) in changes.items() if known.get(name) == old})
-        if "config" in known and any(len(layer.shares[rank]) > 1 for layer in region.columns):
-            known["config"] = Overlay(known["config"], num_attention_heads=heads[1], num_key_value_heads=kv_heads[1])
+        yield from ((holder, name, new) for name, (old, new) in changes.items() if vars(holder).get(name) == old)
+        if "config" in vars(holder) and any(len(layer.shares[rank]) > 1 for layer in region.columns):
+            counts = {"num_attention_heads": heads[1], "num_key_value_heads": kv_heads[1]}
+            yield holder, "config", Overlay(holder.config, **counts)

@@ -1,24 +1,23 @@
 """The module hooks that make split layers compute what whole ones did. The modules keep their classes and names."""
 
 import contextlib
+import functools
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
 from deepspeed.comm.splits import Split, fan_out, splits, summed
-from deepspeed.runtime.zero.flat import fingerprint
-from deepspeed.utils.logging import warn_once
 from deepspeed.utils.slices import take
 from deepspeed.utils.torch_internals import leaves_behind, plain_tensor_ops, unrecorded, without_dynamo
 
-from .gathering import check_none_gathered
 from .layout import Layer, Region
+from .proof import prove
 from .rules import CannotSplit
 
 
@@ -40,7 +39,7 @@ def _call(method: Callable[..., Any], args: tuple) -> Any:
 _call_eagerly = without_dynamo(_call)
 
 
-def _around(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+def around(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
     """`after` gets None as the output of a call that raised."""
     module.register_forward_pre_hook(_Hook(before), with_kwargs=True)
     module.register_forward_hook(_Hook(lambda _, output: after(output)), always_call=True)
@@ -53,11 +52,11 @@ def _on_input(change: Callable[[Tensor], Tensor], args: tuple, kwargs: dict) -> 
     return args, {**kwargs, key: change(kwargs[key])}
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-def _digest(data: Tensor) -> str:
+def digest(data: Tensor) -> str:
     return hashlib.blake2b(data.cpu().numpy().tobytes(), digest_size=7).hexdigest()
 
 
@@ -67,8 +66,7 @@ class Hooks:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.summed: set[Tensor] = set()
-        self.unused: dict[ColumnHooks, None] = {}  # Output layers that have not run in this forward.
-        self._heads: list[ColumnHooks] = []
+        self.proved: set[Any] = set()  # The kinds of region that have been tried whole and split.
 
     def sum_gradient(self, param: Tensor) -> None:
         if param not in self.summed and param.is_floating_point():
@@ -82,13 +80,12 @@ class Hooks:
     def add_layer(self, layer: Layer, region: "RegionHooks | None" = None) -> None:
         kind = ColumnHooks if layer.rule.kind == "column" else VocabularyHooks if layer.embeds else RowHooks
         hooks = kind(self, layer, region)
-        _around(layer.module, hooks.before, hooks.after)
-        if isinstance(hooks, ColumnHooks) and layer.name.endswith("lm_head"):
-            self._heads.append(hooks)
+        for module in {layer.module, layer.base}:  # PEFT discards its wrapper when it merges an adapter.
+            around(module, functools.partial(hooks.open, module), functools.partial(hooks.close, module))
 
     def add_region(self, region: Region) -> None:
         hooks = RegionHooks(self, region)
-        _around(region.owner, hooks.before, hooks.after)
+        around(region.owner, hooks.before, hooks.after)
         for layer in region.layers:
             self.add_layer(layer, hooks)
 
@@ -96,44 +93,7 @@ class Hooks:
         def before(args: tuple, kwargs: dict) -> Any:
             return tree_map_only(Tensor, lambda tensor: fan_out(tensor, self.group), (args, kwargs))
 
-        _around(module, before, lambda output: None if output is None else summed(output, self.group))
-
-    def add_root(self, model: nn.Module) -> None:
-        _around(model, self._begin, self._end)
-
-    @unrecorded
-    def _begin(self, args: tuple, kwargs: dict) -> None:
-        """The ranks must see one batch, and draw the same dropout wherever activations are whole."""
-        check_none_gathered()
-        self.unused = dict.fromkeys(self._heads)
-        host, generator = host_group(self.group), _generator(self.device)
-        given = {f"argument {index}": value for index, value in enumerate(args)} | kwargs
-        batch = [
-            f"{name} has the shape {tuple(leaf.shape)} and the checksum {_digest(fingerprint(leaf.detach()))}"
-            for name in sorted(given)
-            for leaf in tree_leaves(given[name])
-            if type(leaf) is Tensor and leaf.numel() and not leaf.is_sparse and not name.startswith("past_")
-        ]
-        state = generator.get_state()
-        summary = hashlib.blake2b(repr((batch, _digest(state))).encode(), digest_size=7).hexdigest()
-        if host.unanimous(int(summary, 16)):
-            return
-        batches, states = zip(*host.exchange((batch, state)), strict=True)
-        if any(other != batches[0] for other in batches):
-            common = set.intersection(*map(set, batches))
-            firsts = (next((line for line in each if line not in common), "nothing more") for each in batches)
-            raise RanksOutOfStep(
-                "The ranks of a tensor-parallel group must be given the same batch, but they differ. Choose batches "
-                f"by engine.get_data_parallel_rank().{by_rank(zip(host.ranks, firsts, strict=True))}"
-            )
-        generator.set_state(states[0])
-
-    def _end(self, _: Any) -> None:
-        for head in self.unused:
-            warn_once(
-                f"{head.name} is split, and a forward did not call it. Code that reads its weight instead, as a fused "
-                "or chunked loss does, sees only a slice: set tensor_parallel.vocab_parallel_lm_head to false"
-            )
+        around(module, before, lambda output: None if output is None else summed(output, self.group))
 
 
 class RegionHooks:
@@ -144,11 +104,15 @@ class RegionHooks:
         self._layers = {param for layer in region.layers for param in layer.module.parameters()}
         self._others = [param for param in region.owner.parameters() if param not in self._layers]
         self._checked: list[bool] | None = None  # Which of those were trainable at the last check.
-        self._running = False
+        self._region, self._kind = region, (type(region.owner), re.sub(r"\d+(?=\.)", "", region.row.name))
+        self._running = self.whole = False
         self._inputs: list[tuple[Tensor, int, Tensor]] = []
         self._streams: tuple[Tensor, Tensor] | None = None  # The common stream, and the start of this rank's.
 
-    def before(self, *_: Any) -> None:
+    def before(self, args: tuple, kwargs: dict) -> None:
+        if self._kind not in self._shared.proved:
+            prove(self._region, self, args, kwargs)
+            self._shared.proved.add(self._kind)
         self._running = True
 
     def after(self, _: Any) -> None:
@@ -188,16 +152,16 @@ class RegionHooks:
 
     @unrecorded
     def _fork(self) -> None:
-        generator = _generator(self._shared.device)
+        generator = generator_of(self._shared.device)
         common = generator.get_state()
-        generator.manual_seed(int(_digest(common), 16) + self._shared.group.rank())
+        generator.manual_seed(int(digest(common), 16) + self._shared.group.rank())
         self._streams = common, generator.get_state()
 
     @unrecorded
     def _close(self) -> None:
         self._inputs, streams, self._streams = [], self._streams, None
         if streams:
-            generator = _generator(self._shared.device)
+            generator = generator_of(self._shared.device)
             drew = not torch.equal(generator.get_state(), streams[1])
             generator.set_state(streams[0])
             if drew:  # Or the next region would start from the same seed.
@@ -205,14 +169,29 @@ class RegionHooks:
 
 
 class _LayerHooks:
+    before: Callable[[tuple, dict], Any]
+    after: Callable[[Tensor | None], Tensor | None]
+
     def __init__(self, shared: Hooks, layer: Layer, region: RegionHooks | None) -> None:
-        self.name, self._shared, self._region, self._base = layer.name, shared, region, layer.base
+        self._shared, self._region, self._base = shared, region, layer.base
         self._split, self._overlaps = Split(shared.group, -1, layer.shares), layer.overlaps
+        self._outermost: nn.Module | None = None
+
+    def open(self, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+        if self._outermost not in (None, module) or (self._region and self._region.whole):
+            return None
+        self._outermost = module
+        return self.before(args, kwargs)
+
+    def close(self, module: nn.Module, output: Tensor | None) -> Tensor | None:
+        if self._outermost is not module:
+            return None
+        self._outermost = None
+        return self.after(output)
 
 
 class ColumnHooks(_LayerHooks):
     def before(self, args: tuple, kwargs: dict) -> Any:
-        self._shared.unused.pop(self, None)
         enter = self._region.enter if self._region else lambda whole: fan_out(whole, self._shared.group)
         return _on_input(enter, args, kwargs)
 

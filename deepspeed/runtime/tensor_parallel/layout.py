@@ -60,6 +60,7 @@ class Region:
     row: Layer
     heads: list[Span] = field(default_factory=list)  # Each rank's, if it is attention.
     kv_heads: list[Span] = field(default_factory=list)
+    originals: list[tuple[Any, str, Any]] = field(default_factory=list)  # Attributes as they were before the split.
 
     @property
     def layers(self) -> list[Layer]:
@@ -110,8 +111,6 @@ class Layout:
             self._stand_alone(layer)
         for layer in (*self.loners, *(layer for region in self.regions for layer in region.layers)):
             self._cut(layer)
-        for region in self.regions:
-            self._check_between(region)
         self._check_ties()
 
     def _follow_ties(self) -> None:
@@ -244,22 +243,6 @@ class Layout:
                 self.summed[param] = None
             elif self.cuts.setdefault(param, (dim, layer.shares)) != (dim, layer.shares):
                 raise CannotSplit(layer.name, "its weight is tied to one that is split another way")
-
-    def _check_between(self, region: Region) -> None:
-        """A whole parameter with a value for each split feature or head would not fit the activations."""
-        outside = shape_of(region.row.base.weight)[1 - region.row.dim]
-        heads = region.heads[-1][1] if region.heads else 0
-        sizes = {region.row.size, heads} - {outside, region.row.size // heads if heads else 0}
-        taken = {p for other in self.regions for layer in other.layers for p in layer.module.parameters()}
-        for holder in region.holders:
-            for name, param in holder.named_parameters():
-                shape = shape_of(param)
-                if param not in taken and param not in self.cuts and shape[-1:] and shape[-1] in sizes:
-                    reason = f"{name}, of shape {tuple(shape)}, lies between its split layers"
-                    if not any(
-                        name.startswith(f"{key}.") and is_layer(child) for key, child in holder.named_children()
-                    ):
-                        raise CannotSplit(region.name, reason + "; set gather_output on those before it")
 
     def _check_ties(self) -> None:
         for name, module in self._model.named_modules():

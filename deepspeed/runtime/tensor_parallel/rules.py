@@ -142,15 +142,27 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
     plan = {} if config.preset_model else _own_plan(model)
     heads, inputs = _ends(model, "get_output_embeddings"), _ends(model, "get_input_embeddings")
     by_name = not any(style in ("rowwise", "rowwise_split_input", "rowwise_rep") for style in plan.values())
+    # In latent attention all heads share a part of one layer's output, so that attention stays whole.
+    latent = [pattern.rpartition(r"\.")[0] for pattern, style in plan.items() if style == "mla_kv_a_proj"]
+    weights = [[getattr(each, "weight", None) for each in ends if each is not None] for ends in (heads, inputs)]
+    splits_head = config.vocab_parallel_lm_head
+    if splits_head is None and config.vocab_parallel_embedding and set(weights[0]) & set(weights[1]):
+        splits_head = True
     rules: dict[str, Rule] = {}
     for name, target in _targets(model):
         rule = _from_specs(specs, name, target)
+        is_head = name.rpartition(".")[2] == "lm_head" or any(target is each for each in heads)
         if rule is None and given.use_default_specs:
-            rule = _from_plan(plan, name) or (_from_names(name, target) if by_name else None)
-            if any(target is each for each in inputs):  # A tied one follows the output layer.
-                rule = SCATTERED if config.vocab_parallel_embedding else None
-        if any(target is each for each in heads) and config.vocab_parallel_lm_head is not None:
-            rule = GATHERED if config.vocab_parallel_lm_head else SKIP
+            if is_head or any(
+                target is each for each in inputs
+            ):  # Losses and PEFT reach past these two, to the weight.
+                rule = SKIP if is_head else SCATTERED if config.vocab_parallel_embedding else None
+            elif any(re.match(rf"{pattern}\.", name) for pattern in latent):
+                rule = SKIP
+            else:
+                rule = _from_plan(plan, name) or (_from_names(name, target) if by_name else None)
+        if is_head and splits_head is not None:
+            rule = GATHERED if splits_head else SKIP
         linear = isinstance(target, nn.Module) and is_layer(target) and not isinstance(base_of(target), nn.Embedding)
         if rule is None and linear and given.strict_mode:
             raise CannotSplit(name, "no layer spec matches it, and strict_mode is on")

@@ -1,0 +1,81 @@
+"""Runs a region once whole and once split, on its first real input.
+
+Names and shapes cannot tell whether the code between the layers treats each feature or head alone. This can.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from deepspeed.comm.splits import splits
+from deepspeed.utils.torch_internals import unrecorded
+
+from .layout import Region
+from .rules import CannotSplit
+
+_ABSENT = object()
+_WAY_OUT = 'Leave its layers whole with "partition_type": "skip", or give them the right `shape` or gather_output'
+
+
+@contextlib.contextmanager
+def _showing(changes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Set attributes for a while. One in an object's own dict also hides a parameter of that name."""
+    undo = []
+    try:
+        for holder, name, value in changes:
+            undo.append((holder, name, vars(holder).get(name, _ABSENT)))
+            vars(holder)[name] = value
+        yield
+    finally:
+        for holder, name, value in reversed(undo):
+            vars(holder).pop(name) if value is _ABSENT else vars(holder).update({name: value})
+
+
+def _spare(value: Any) -> Any:
+    """The call may write to its arguments, and a cache of keys and values would grow."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if not type(value).__name__.endswith("Cache"):
+        return value
+    parts = (part for layer in getattr(value, "layers", ()) for part in vars(layer).values())
+    return copy.deepcopy(value, {id(part): _spare(part) for part in parts if isinstance(part, Tensor)})
+
+
+@unrecorded
+def prove(region: Region, hooks: Any, args: tuple, kwargs: dict) -> None:
+    """Collective over the tensor-parallel group, whose ranks all come to the same verdict."""
+    outputs: list[Tensor] = []
+
+    def run() -> Tensor:
+        outputs.clear()
+        region.owner.forward(*tree_map(_spare, args), **tree_map(_spare, kwargs))
+        return torch.cat([output.flatten().float() for output in outputs])
+
+    calm = [(module, "training", False) for module in region.owner.modules()]
+    record: Callable[..., None] = lambda _, __, output: outputs.append(output.clone())
+    with torch.no_grad(), _showing(calm), region.row.module.register_forward_hook(record):
+        weights = [
+            (module, name, splits[param].join(param.detach()))
+            for layer in region.layers
+            for module in layer.module.modules()
+            for name, param in module.named_parameters(recurse=False)
+            if param in splits
+        ]
+        try:
+            with _showing([*weights, *region.originals, (hooks, "whole", True)]):
+                expected = run()
+        except Exception:
+            return  # The input is at fault, or it cannot be copied. The real call will tell.
+        del weights
+        try:
+            found = run()
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise CannotSplit(region.name, f"its forward fails on split layers ({error}). {_WAY_OUT}") from error
+    coarse = outputs[0].element_size() < 4 or (found.is_cuda and torch.get_float32_matmul_precision() != "highest")
+    if found.shape != expected.shape or (found - expected).norm() > (0.05 if coarse else 1e-3) * expected.norm():
+        raise CannotSplit(region.name, f"it computes something else once its layers are split. {_WAY_OUT}")
