@@ -96,6 +96,7 @@ VARIANTS = {
     "fused": split(language_recipe("phi3"), 2, **FUSED),
     "preset": split(language_recipe("qwen3"), 2, preset_model="llama"),
     "experts": split(language_recipe("mixtral"), 2, preset_model="mixtral"),
+    "whole attention": split(language_recipe("qwen3"), 2, **specs((".*self_attn.*proj", "skip"))),
     "whole head": split(language_recipe("qwen2"), 2, ends=()),
     "split embedding": split(language_recipe("llama"), 2, vocab_parallel_embedding=True),
     "tied embedding": split(language_recipe("qwen2"), 2, ends=(), vocab_parallel_embedding=True),

@@ -163,8 +163,8 @@ def _change(changes: Iterable[_Change]) -> list[_Change]:
     """Returns what would undo them."""
     undo = []
     for holder, name, value in changes:
-        undo.append((holder, name, vars(holder)[name]))
-        vars(holder).update({name: value})
+        undo.append((holder, name, holder.__dict__[name]))
+        holder.__dict__[name] = value
     return undo
 
 

@@ -29,7 +29,7 @@ class LayerSpec(Section):
     partition_dim: Integer | None = works(None, "The entry of `shape` that is split.")
     model_types: Names = works(list, "Apply only to models whose `config.model_type` is one of these.")
     gather_output: bool = works(False, "A column layer returns its whole output.")
-    grad_allreduce: bool = works(False, "A whole layer sees split activations, so its gradient is summed.")
+    grad_allreduce: bool = works(False, "Leave the layer whole. Its gradient is summed if it sees split activations.")
 
 
 class PartitionConfig(Section):

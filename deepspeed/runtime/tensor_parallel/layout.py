@@ -128,9 +128,6 @@ class Layout:
         if module in self._done:
             return []
         self._done.add(module)
-        if rule and rule.kind == "summed":
-            self.summed |= dict.fromkeys(module.parameters())
-            return []
         if rule:
             if not is_layer(module):
                 raise CannotSplit(name, f"it is a {type(module).__name__}, not a linear layer or an embedding")
@@ -202,9 +199,7 @@ class Layout:
 
     def _make_block(self, module: nn.Module, prefix: str) -> None:
         params = dict(module.named_parameters(recurse=False))
-        rules = {key: self._rules[prefix + key] for key in params if prefix + key in self._rules}
-        self.summed |= {params[key]: None for key, rule in rules.items() if rule.kind == "summed"}
-        if not (split := {key: rule for key, rule in rules.items() if rule.kind != "summed"}):
+        if not (split := {key: self._rules[prefix + key] for key in params if prefix + key in self._rules}):
             return
         shapes = {key: shape_of(param) for key, param in module.named_parameters()}
         inner = {shapes[key][-1] for key, rule in split.items() if rule.kind == "row"}

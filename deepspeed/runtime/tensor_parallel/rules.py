@@ -12,9 +12,9 @@ from .config import LayerSpec, TensorParallelConfig
 
 
 class Rule(NamedTuple):
-    """A column layer has its outputs split and a row layer its inputs. A `summed` one is whole, between the two."""
+    """A column layer has its outputs split and a row layer its inputs."""
 
-    kind: Literal["column", "row", "summed", "skip"]
+    kind: Literal["column", "row", "skip"]
     alone: bool = False  # Its input and output are whole, so it needs no partner.
     parts: tuple[int, ...] | None = None  # The proportions of a fused weight. None if nobody has said.
 
@@ -25,7 +25,7 @@ _STYLES = {
     "colwise": COLUMN,
     "rowwise": ROW,
     "packed_colwise": Rule("column", parts=(1, 1)),
-    "replicated_with_grad_allreduce": Rule("summed"),
+    "replicated_with_grad_allreduce": SKIP,  # The first forward shows which whole parameters need that.
     **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_colwise"), GATHERED),
     **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_rowwise"), SCATTERED),
     "moe_tp_experts": SKIP,  # It follows from the rules of the module's own parameters.
@@ -100,9 +100,7 @@ def _parts(spec: LayerSpec, name: str) -> tuple[int, ...] | None:
 def _from_specs(specs: list[LayerSpec], name: str, target: Any) -> Rule | None:
     for spec in specs:
         if any(re.match(pattern, each) for pattern in spec.patterns for each in (name, f"{name}.weight")):
-            if spec.grad_allreduce:
-                return Rule("summed")
-            if spec.partition_type == "skip":
+            if spec.partition_type == "skip" or spec.grad_allreduce:
                 return SKIP
             if is_layer(target) if isinstance(target, nn.Module) else len(shape_of(target)) == 3:
                 return Rule(spec.partition_type, spec.gather_output, _parts(spec, name))
@@ -168,7 +166,7 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
             raise CannotSplit(name, "no layer spec matches it, and strict_mode is on")
         if rule and rule != SKIP:
             rules[name] = rule
-    if not any(rule.kind != "summed" for rule in rules.values()):
+    if not rules:
         raise CannotSplit(
             type(model).__name__,
             "neither a tp_plan nor a layer spec matches any of its layers; list them in partition_config.layer_specs",
