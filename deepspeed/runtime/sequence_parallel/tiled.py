@@ -120,8 +120,9 @@ def _differentiated(
     fn: Callable[..., Tensor], tiles: list[tuple[Tensor, ...]], x: Tensor, listed: set[Tensor]
 ) -> tuple[Any, ...] | None:
     """The arguments of `_WithGradients`, or None if the loss depends on something that is not listed."""
-    losses, x_grads, totals = [], [], dict[Tensor, Tensor]()
-    for first, *rest in tiles:
+    # Made ahead: small results that lay between the tiles' large buffers would keep a CPU's heap from reusing those.
+    x_grad, total, totals = x.new_zeros(x.shape), None, dict[Tensor, Tensor]()
+    for (first, *rest), own_grad in zip(tiles, x_grad.flatten(0, 1).split(len(tiles[0][0])), strict=True):
         tile = first.detach().requires_grad_(x.requires_grad)
         start = graph_clock()
         loss = fn(tile, *rest).reshape(())
@@ -131,9 +132,10 @@ def _differentiated(
         edges = [GradientEdge(node, 0) for node in nodes.values()]
         shared = reaches_before(loss, start)  # Then the next tile will need that part of the graph too.
         grads = dict(zip(nodes, torch.autograd.grad(loss, edges, retain_graph=shared) if edges else (), strict=True))
-        losses.append(loss.detach())
-        x_grads.append(grads.pop(tile) if tile in grads else torch.zeros_like(tile))
+        total = loss.detach().to(torch.promote_types(loss.dtype, torch.float32)) + (0 if total is None else total)
+        if tile in grads:
+            own_grad.copy_(grads.pop(tile))
         for param, grad in grads.items():
             totals[param] = totals[param].add_(grad) if param in totals else grad.clone()
         del loss, nodes, edges, grads
-    return torch.stack(losses).sum(), [torch.cat(x_grads).view(x.shape), *totals.values()], x, *totals
+    return total, [x_grad, *totals.values()], x, *totals
