@@ -143,7 +143,7 @@ class Queries:
         return self.grid.data.rank()
 
     def get_sequence_parallel_group(self) -> Any:
-        return self.grid.get_sequence_parallel_group()
+        return self.grid.sequence
 
     def get_model_parallel_rank(self) -> int:
         return getattr(self.mpu, "get_model_parallel_rank", self.grid.get_model_parallel_rank)()

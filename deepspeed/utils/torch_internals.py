@@ -16,7 +16,6 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 plain_tensor_ops = torch._C.DisableTorchFunctionSubclass
-graph_clock: Callable[[], int] = torch._C._autograd._get_sequence_nr
 without_dynamo = torch._disable_dynamo
 # These reach past any `data` property of a subclass.
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
@@ -59,6 +58,10 @@ def _nodes_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> Iterator[
 def leaves_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> list[tuple[torch.Tensor, Any]]:
     """The leaves that a gradient of the tensor would reach without passing `stops`, each with its accumulator."""
     return [(node.variable, node) for node in _nodes_behind(tensor, stops) if type(node).__name__ == "AccumulateGrad"]
+
+
+def graph_clock() -> int:
+    return torch._C._autograd._get_sequence_nr()
 
 
 def reaches_before(tensor: torch.Tensor, moment: int) -> bool:

@@ -3,6 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from deepspeed.runtime.config_utils import Count, Dtype, Integer, Names, Section, hint, lower, refused, works
@@ -32,8 +33,11 @@ class LayerSpec(Section):
     grad_allreduce: bool = works(False, "Leave the layer whole. Its gradient is summed if it sees split activations.")
 
 
+Specs = Annotated[list[LayerSpec], BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)]
+
+
 class PartitionConfig(Section):
-    layer_specs: list[LayerSpec] = works(list, "Which layers to split, and how. The first match counts.")
+    layer_specs: Specs = works(list, "Which layers to split, and how. The first match counts.")
     use_default_specs: bool = works(True, "Layers that no spec matches follow the model's own plan.")
     strict_mode: bool = works(False, "A linear layer that nothing matches is an error.")
     tp_size: Count | None = works(None, "The same as `autotp_size`.")
@@ -55,7 +59,7 @@ class TensorParallelConfig(Section):
     vocab_parallel_lm_head: bool | None = works(None, "Split the output layer, and an embedding tied to it.")
     vocab_parallel_embedding: bool = works(False, "Split the input embedding, and an output layer tied to it.")
     tp: TPConfig = works(TPConfig, "", "tensor_parallel")
-    dtype: Dtype = hint(None, "`fp16` and `bf16` decide the precision.")
+    dtype: Dtype = hint(torch.float16, "`fp16` and `bf16` decide the precision.")
     tp_overlap_comm: bool = hint(False)
     vocab_parallel_ce_backend: str = hint("torch", "The logits are always gathered.")
     keep_module_on_host: bool = hint(False)
