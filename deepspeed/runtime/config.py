@@ -223,7 +223,8 @@ def _top_level(raw: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _unknown(path: tuple[Any, ...], value: Any) -> str:
-    guesses = meant(ParsedConfig, path, value)
+    where = (part for part in path[:-1] if not isinstance(part, int))  # A list has sections at its indices.
+    guesses = meant(ParsedConfig, (*where, path[-1]), value)
     remedy = f"did you mean {' or '.join(guesses[:3])}?" if guesses else "docs/config.md lists them all"
     return f"{'.'.join(map(str, path))} is not a key; {remedy}"
 

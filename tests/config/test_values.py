@@ -265,6 +265,11 @@ def test_an_absent_feature_is_refused_only_when_on(path, off, on):
     assert f"{path} is " in complaint(nested(path, on))
 
 
+def test_a_slip_in_a_layer_spec_is_named():
+    text = complaint({"tensor_parallel": {"partition_config": {"layer_specs": [{}, {"pattern": ["up"]}]}}})
+    assert "layer_specs.1.pattern is not a key; did you mean" in text and "patterns" in text
+
+
 def test_all_faults_come_in_one_error():
     text = complaint({"stage": 1, "fp16": {"hysteresis": -1}, "bf16": {"enable": True}})
     assert len(text.splitlines()) == 4
