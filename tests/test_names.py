@@ -1,5 +1,6 @@
 """The public names: each is reached from a bare `import deepspeed`, and by importing its module."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import operator
@@ -180,6 +181,8 @@ def test_the_accelerator():
                 device.lazy_call(rewind)
             assert draw() == first
 
+        # The block could otherwise land in free memory that this rank inherited, which is resident already.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         device.reset_peak_memory_stats()
         before = device.memory_allocated()
         block = torch.ones(64 << 20, dtype=torch.uint8, device=device.current_device_name())
