@@ -182,13 +182,15 @@ def test_the_accelerator():
             assert draw() == first
 
         # The block could otherwise land in free memory that this rank inherited, which is resident already.
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", int)
+        trim(0)
         device.reset_peak_memory_stats()
         before = device.memory_allocated()
         block = torch.ones(64 << 20, dtype=torch.uint8, device=device.current_device_name())
         device.synchronize(device_index=device.current_device())
         assert device.memory_reserved() >= device.memory_allocated() - (1 << 20) >= before + (60 << 20)
         del block
+        trim(0)
         device.empty_cache()
         assert min(device.max_memory_allocated(), device.max_memory_reserved()) >= device.memory_allocated() + (
             60 << 20
