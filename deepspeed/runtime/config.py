@@ -78,6 +78,9 @@ class ParsedConfig(Section):
     zero_optimization: DeepSpeedZeroConfig = works(DeepSpeedZeroConfig, "Sizes count elements. `true` means stage 1.")
     tensor_parallel: TensorParallelConfig = works(TensorParallelConfig, "See [parallelism](parallelism.md).")
     sequence_parallel_size: Count = works(1, "Ranks that share each sequence. Their gradients are summed.")
+    seq_parallel_communication_data_type: Dtype = works(
+        torch.float32, "Under sequence parallelism, the default of `communication_data_type`."
+    )
     data_parallel_size: Count | None = works(None, "Checked against the number of ranks and the other sizes.")
     checkpoint: sections.CheckpointConfig = works(sections.CheckpointConfig, "")
     activation_checkpointing: sections.ActivationCheckpointingConfig = works(
@@ -89,7 +92,6 @@ class ParsedConfig(Section):
     zero_force_ds_cpu_optimizer: bool = hint(True, "Offload works with the client's own optimizer too.")
     prescale_gradients: bool = hint(False)
     gradient_predivide_factor: Amount = hint(1.0)
-    seq_parallel_communication_data_type: Dtype = hint(torch.float32, "`communication_data_type` decides.")
     sparse_gradients: bool = hint(False)
     disable_allgather: bool = hint(False)
     allgather_size: Size = hint(500_000_000)

@@ -87,6 +87,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._config = DeepSpeedConfig(parsed, world_size=self.dp_world_size)
         self._config.tensor_parallel = tensor_parallel
         self._config.sequence_parallel_size = self.sequence_parallel_size
+        if self.grid.sequence and not parsed.communication_data_type:
+            self._config.communication_data_type = parsed.seq_parallel_communication_data_type
         self.config, self._reports = self._config.raw, Reports(self._config)
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self._step_applied = self.is_compiled = False

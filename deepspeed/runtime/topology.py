@@ -20,6 +20,8 @@ def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, me
     grid, model = Grid.of(mpu), tensor.autotp_size
     if model > 1 and (sequence > 1 or grid.sequence):
         raise NotImplementedError("tensor_parallel.autotp_size cannot be combined with sequence parallelism")
+    if tensor.tp.tp_group and model < 2 and tensor.tp.tp_group.size() > 1:
+        raise DeepSpeedConfigError("tensor_parallel.tp.tp_group is given, but autotp_size is not; set it to its size")
     if mpu is None:
         if model > 1:
             grid = Grid.splitting_model(tensor.tp.tp_group or neighbours(model, "tensor_parallel.autotp_size"))

@@ -176,6 +176,22 @@ def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(way):
     in_each_mode(one, ["0", "3 tight"], world=4)
 
 
+def test_gradients_travel_in_the_dtype_asked_for():
+    def one(case):
+        keys, expected = case
+        recipe = Recipe(dtype=torch.bfloat16, config={"sequence_parallel_size": 2, **keys}, steps=1)
+        engine, seen = recipe.engine("2"), set()
+        transport = engine.sharding.schedule.transport
+        transport.reduce_scatter = lambda buffer, *more, **named: (
+            seen.add(buffer.dtype) or type(transport).reduce_scatter(transport, buffer, *more, **named)
+        )
+        recipe.train(engine)
+        assert seen == {expected}
+
+    own, general = {"seq_parallel_communication_data_type": "bf16"}, {"communication_data_type": "fp16"}
+    in_each_mode(one, [({}, torch.float32), (own, torch.bfloat16), (own | general, torch.float16)])
+
+
 def test_the_loader_shares_every_ranks_batches():
     def main():
         rank = dist.get_rank()

@@ -247,6 +247,8 @@ def test_bad_sizes_and_misuse():
         recipe = language_recipe("llama")
         with pytest.raises(ValueError, match="autotp_size is 3, which does not divide the 2"):
             split(recipe, 3).engine("1")
+        with pytest.raises(ValueError, match="tp_group is given, but autotp_size is not"):
+            split(recipe, 0, tp={"tp_group": dist.group.WORLD}).engine("1")
         with pytest.raises(NotImplementedError, match="sequence parallelism"):
             split(recipe.but(config={"sequence_parallel_size": 2}), 2).engine("1")
         with pytest.raises(ValueError, match="autotp_size is 4, but the model is split 2 ways"):
