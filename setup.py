@@ -83,6 +83,7 @@ setup(
     license_files=["LICENSE"],
     python_requires=">=3.10",
     install_requires=requirements("requirements.txt"),
+    extras_require={"tensorboard": ["tensorboard"], "wandb": ["wandb"], "comet": ["comet_ml>=3.41"]},
     setup_requires=["ninja"] if wanted_libraries() and not find_ninja() else [],
     packages=packages(),
     package_dir={"deepspeed": "deepspeed", **MOVED},
@@ -93,6 +94,8 @@ setup(
             "deepspeed = deepspeed.launcher.runner:main",
             "ds = deepspeed.launcher.runner:main",
             "ds_checkpoint = deepspeed.checkpoint.cli:main",
+            "ds_plan = deepspeed.planning.cli:main",
+            "ds_report = deepspeed.env_report:cli_main",
         ]
     },
     cmdclass={"build_py": BuildWithKernels},

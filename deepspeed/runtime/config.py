@@ -12,8 +12,10 @@ from pydantic import BeforeValidator, ValidationError, model_validator
 
 from deepspeed.runtime import config_absent as absent
 from deepspeed.runtime import config_sections as sections
+from deepspeed.runtime import config_tools as tools
 from deepspeed.runtime.config_absent import Block, is_enabled
 from deepspeed.runtime.config_file import read_config
+from deepspeed.runtime.config_hybrid import HybridEngineConfig
 from deepspeed.runtime.config_spelling import meant
 from deepspeed.runtime.config_utils import (
     Amount,
@@ -113,13 +115,13 @@ class ParsedConfig(Section):
     deterministic_mode: bool = refused(False, "Deterministic kernels; call `torch.use_deterministic_algorithms`.")
     use_data_before_expert_parallelism: bool = idle(False)
     pipeline: absent.PipelineConfig = idle(absent.PipelineConfig)
-    hybrid_engine: absent.HybridEngineConfig = idle(absent.HybridEngineConfig)
-    tensorboard: absent.TensorBoardConfig = idle(absent.TensorBoardConfig)
-    csv_monitor: absent.CSVConfig = idle(absent.CSVConfig)
-    wandb: absent.WandbConfig = idle(absent.WandbConfig)
-    comet: absent.CometConfig = idle(absent.CometConfig)
-    flops_profiler: absent.FlopsProfilerConfig = idle(absent.FlopsProfilerConfig)
-    comms_logger: absent.CommsLoggerConfig = idle(absent.CommsLoggerConfig)
+    hybrid_engine: HybridEngineConfig = works(HybridEngineConfig, "See [inference](inference.md).")
+    tensorboard: tools.TensorBoardConfig = works(tools.TensorBoardConfig, "")
+    csv_monitor: tools.CSVConfig = works(tools.CSVConfig, "")
+    wandb: tools.WandbConfig = works(tools.WandbConfig, "")
+    comet: tools.CometConfig = works(tools.CometConfig, "")
+    flops_profiler: tools.FlopsProfilerConfig = works(tools.FlopsProfilerConfig, "")
+    comms_logger: tools.CommsLoggerConfig = works(tools.CommsLoggerConfig, "")
     expert_parallel: Block = refused(None, "Expert parallelism.", on=is_enabled)
     data_efficiency: Block = refused(None, "Curriculum learning and token dropping.", on=is_enabled)
     autotuning: Block = refused(None, "The autotuner.", on=is_enabled)

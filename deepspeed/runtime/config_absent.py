@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from deepspeed.runtime.config_spelling import closest
-from deepspeed.runtime.config_utils import Amount, Count, Integer, Names, Section, idle, is_auto, lower, refused
+from deepspeed.runtime.config_utils import Count, Section, idle, is_auto, lower, refused
 
 
 def _spelt_right(block: Any) -> Any:
@@ -39,67 +39,6 @@ def is_enabled(block: Any) -> bool:
 
 def above_one(size: int | None) -> bool:
     return size is not None and size > 1
-
-
-class _FileMonitor(Section):
-    enabled: bool = refused(False, "Logging to a monitor.")
-    output_path: Any = idle("")
-    job_name: str | None = idle("DeepSpeedJobName")
-
-
-class TensorBoardConfig(_FileMonitor):
-    pass
-
-
-class CSVConfig(_FileMonitor):
-    pass
-
-
-class WandbConfig(Section):
-    enabled: bool = refused(False, "Logging to Weights & Biases.")
-    group: str | None = idle(None)
-    team: str | None = idle(None)
-    project: str | None = idle("deepspeed")
-
-
-class CometConfig(Section):
-    enabled: bool = refused(False, "Logging to Comet.")
-    samples_log_interval: Count = idle(100)
-    project: str | None = idle(None)
-    workspace: str | None = idle(None)
-    api_key: Annotated[str | None, Field(repr=False)] = idle(None)
-    experiment_name: str | None = idle(None)
-    experiment_key: str | None = idle(None)
-    online: bool | None = idle(None)
-    mode: str | None = idle(None)
-
-
-class FlopsProfilerConfig(Section):
-    enabled: bool = refused(False, "The FLOPs profiler.")
-    recompute_fwd_factor: Amount = idle(0.0)
-    profile_step: Count = idle(1)
-    module_depth: Integer = idle(-1)
-    top_modules: Count = idle(1)
-    detailed: bool = idle(True)
-    output_file: str | None = idle(None)
-
-
-class CommsLoggerConfig(Section):
-    enabled: bool = refused(False, "Logging collectives.")
-    prof_all: bool = idle(True)
-    prof_ops: Names = idle(list)
-    verbose: bool = idle(False)
-    debug: bool = idle(False)
-
-
-class HybridEngineConfig(Section):
-    enabled: bool = refused(False, "The hybrid engine; `generate` works without it.")
-    max_out_tokens: Count = idle(512)
-    inference_tp_size: Count = idle(1)
-    release_inference_cache: bool = idle(False)
-    pin_parameters: bool = idle(True)
-    tp_gather_partition_size: Count = idle(8)
-    enable_graph_capture: bool = idle(False, "", "enable_cuda_graph")
 
 
 class PipelineConfig(Section):

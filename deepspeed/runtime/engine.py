@@ -89,7 +89,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._config.sequence_parallel_size = self.sequence_parallel_size
         if self.grid.sequence and not parsed.communication_data_type:
             self._config.communication_data_type = parsed.seq_parallel_communication_data_type
-        self.config, self._reports = self._config.raw, Reports(self._config)
+        self.config, self._reports = self._config.raw, Reports(self._config, model)
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self._step_applied = self.is_compiled = False
 
@@ -197,6 +197,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         if scale_wrt_gas and window.size > 1:
             loss = loss / window.size
         self.sharding.resume()
+        self._reports.note_loss(loss)
         with self._reports.phase("bwd"), self.sharding.reducer.driving():
             self._scaled(loss).backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss

@@ -23,7 +23,7 @@ _UNMEASURED = contextlib.nullcontext()
 class Reports:
     """Rank 0 prints its own figures. Only progress goes through the logger, which clients turn down by default."""
 
-    def __init__(self, config: DeepSpeedConfig) -> None:
+    def __init__(self, config: DeepSpeedConfig, module: torch.nn.Module) -> None:
         self._config = config
         self._measuring = config.wall_clock_breakdown or config.memory_breakdown
         self._memory: dict[str, int] = {}
@@ -32,6 +32,9 @@ class Reports:
         if config.dump_state:
             lines = [f"{name} = {value!r}" for name, value, _ in config.settings(Status.WORKS)]
             print_dist("\n  ".join(["DeepSpeed settings:", *lines]), [0])
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        """One micro-batch's share of the update's loss."""
 
     def phase(self, name: str) -> contextlib.AbstractContextManager:
         """Surrounds a forward, a backward or a step. Forward passes that evaluate or generate do not count."""
