@@ -7,9 +7,10 @@ from torch import nn
 
 from deepspeed.comm import init_distributed
 
-from .config import DeepSpeedConfigError
+from .config import DeepSpeedConfigError, parse_config
 from .dataloader import DeepSpeedDataLoader
 from .engine import DeepSpeedEngine
+from .hybrid_engine import DeepSpeedHybridEngine
 
 
 def initialize(
@@ -45,5 +46,6 @@ def initialize(
         raise DeepSpeedConfigError("give only one of `config`, `config_params` and `args.deepspeed_config`")
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     parts = (args, model, optimizer, model_parameters, training_data, lr_scheduler, mpu)
-    engine = DeepSpeedEngine(*parts, collate_fn=collate_fn, config=given[0], mesh_param=mesh_param)
+    kind = DeepSpeedHybridEngine if parse_config(given[0]).hybrid_engine.enabled else DeepSpeedEngine
+    engine = kind(*parts, collate_fn=collate_fn, config=given[0], mesh_param=mesh_param)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
