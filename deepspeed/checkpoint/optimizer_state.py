@@ -18,6 +18,8 @@ _LOCAL_OPTIONS = frozenset({"params", "param_names", "fused", "foreach", "captur
 _NEEDED = {
     r"(Fused|DeepSpeedCPU)?AdamW?": {"exp_avg", "exp_avg_sq"},
     r"(Fused|DeepSpeedCPU)?Lion": {"exp_avg"},
+    r"FusedLamb": {"exp_avg", "exp_avg_sq"},
+    r"MuonWithAuxAdam": {"momentum_buffer"},
     r"(DeepSpeedCPU)?Adagrad": {"sum"},
     r"SGD": {"momentum_buffer"},
     r"RMSprop": {"square_avg"},

@@ -9,6 +9,6 @@ def __getattr__(name: str) -> Any:
         from deepspeed.ops.op_builder import ALL_OPS, AsyncIOBuilder
 
         return {builder.name: builder.is_compatible() for builder in (*ALL_OPS.values(), AsyncIOBuilder())}
-    if name in ("adagrad", "adam", "aio", "lion", "norm", "op_builder", "optimizer"):
+    if name in ("adagrad", "adam", "aio", "lamb", "lion", "muon", "norm", "op_builder", "optimizer"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,12 +9,16 @@ import torch
 
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.ops.lamb import FusedLamb
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 from deepspeed.ops.optimizer import OnePassOptimizer
+from deepspeed.ops.whole import WholeTensorOptimizer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.muon_groups import MUON_KEYS, build_muon
+from deepspeed.runtime.zero.pieces import ShardedPieces
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3, Stage3Model
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from deepspeed.runtime.zero.update import Updater
@@ -23,13 +27,18 @@ _TORCH = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all
 del _TORCH["optimizer"]
 
 
-def build_optimizer(config: DeepSpeedConfig, params: Any, on_host: bool) -> torch.optim.Optimizer:
+def build_optimizer(
+    config: DeepSpeedConfig, params: Any, on_host: bool, module: torch.nn.Module | None = None
+) -> torch.optim.Optimizer:
     assert config.optimizer is not None
     kind, options = config.optimizer.type.lower(), dict(config.optimizer.params)
     if "max_grad_norm" in options:
         raise DeepSpeedConfigError('optimizer.params.max_grad_norm is not supported; set "gradient_clipping" instead')
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
+    if kind == "muon":  # Upstream's, which is another algorithm than torch's.
+        _check_keys(options, MUON_KEYS, "Muon")
+        return build_muon(params, module, options)
     cls: Callable[..., torch.optim.Optimizer]
     if kind in ("adam", "adamw"):
         decoupled = options.pop("adam_w_mode", True) or kind == "adamw"
@@ -38,21 +47,27 @@ def build_optimizer(config: DeepSpeedConfig, params: Any, on_host: bool) -> torc
         else:
             cls = DeepSpeedCPUAdam if on_host else FusedAdam
             options["adamw_mode" if on_host else "adam_w_mode"] = decoupled
+    elif kind == "lamb":
+        cls = FusedLamb
     elif kind == "lion":
         cls = DeepSpeedCPULion if on_host else FusedLion
     elif kind == "adagrad" and on_host and options.keys() <= inspect.signature(DeepSpeedCPUAdagrad).parameters.keys():
         cls = DeepSpeedCPUAdagrad
-    elif kind in _TORCH and kind != "muon":  # Upstream's Muon is another algorithm than torch's.
+    elif kind in _TORCH:
         cls = _TORCH[kind]
     else:
+        guess = _guess(kind, [*_TORCH, "lamb", "lion", "muon"])
         raise DeepSpeedConfigError(
-            f"optimizer.type {config.optimizer.type!r} is not supported{_guess(kind, [*_TORCH, 'lion'])}. Use Adam, "
-            "AdamW, Adagrad, Lion or a class of torch.optim, or pass an optimizer to initialize()."
+            f"optimizer.type {config.optimizer.type!r} is not supported{guess}. Use Adam, AdamW, Adagrad, Lamb, "
+            "Lion, Muon or a class of torch.optim, or pass an optimizer to initialize()."
         )
-    known = list(inspect.signature(cls).parameters)[1:]
-    for key in options.keys() - set(known):
-        raise DeepSpeedConfigError(f"optimizer.params.{key} is no argument of {cls.__name__}{_guess(key, known)}")
+    _check_keys(options, list(inspect.signature(cls).parameters)[1:], cls.__name__)
     return cls(params, **options)
+
+
+def _check_keys(options: dict[str, Any], known: list[str], name: str) -> None:
+    for key in options.keys() - set(known):
+        raise DeepSpeedConfigError(f"optimizer.params.{key} is no argument of {name}{_guess(key, known)}")
 
 
 def _guess(word: str, known: list[str]) -> str:
@@ -63,6 +78,8 @@ def _guess(word: str, known: list[str]) -> str:
 def client_view(updater: Updater) -> Any:
     """Clients tell the stages apart by this object's class."""
     model = updater.model
+    if isinstance(updater.optimizer, WholeTensorOptimizer):
+        updater.optimizer.pieces = ShardedPieces(updater)
     if isinstance(model, Stage3Model):
         return DeepSpeedZeroOptimizer_Stage3(updater, model)
     if model.stage:

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from offload.kit import Lion
 from oracle import STAGES, Recipe, config_for, in_each_mode, labelled, logged, one_pass, sgd
 from torch import optim
 
@@ -49,6 +50,22 @@ def test_optimizers_from_the_config(transport):
             with labelled((name, params)):
                 config = {"optimizer": {"type": name, "params": params}}
                 Recipe(optimizer=functools.partial(twin, **decay), config=config, clip=0.1, tolerance=1e-3).check(mode)
+
+    in_each_mode(check, STAGES)
+
+
+def test_adagrad_and_lion_from_the_config():
+    kinds = [
+        ("Adagrad", {"lr": 0.05, "eps": 0.01}, functools.partial(optim.Adagrad, lr=0.05, eps=0.01)),
+        ("Adagrad", {"lr": 0.05, "lr_decay": 0.5}, functools.partial(optim.Adagrad, lr=0.05, lr_decay=0.5)),
+        ("Lion", {"betas": [0.9, 0.99]}, Lion),
+    ]
+
+    def check(mode):
+        for name, params, twin in kinds:
+            with labelled((name, params)):
+                config = {"optimizer": {"type": name, "params": params}}
+                Recipe(optimizer=twin, config=config, clip=0.1, tolerance=1e-3).check(mode)
 
     in_each_mode(check, STAGES)
 

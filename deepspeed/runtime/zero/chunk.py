@@ -8,6 +8,7 @@ from torch import Tensor
 
 from deepspeed.comm.streams import Lane, Pending
 from deepspeed.ops.optimizer import OnePassOptimizer
+from deepspeed.ops.whole import WholeTensorOptimizer
 
 from .flat import Flat, fingerprint
 from .offload import Offload, position
@@ -114,6 +115,8 @@ def call_optimizer(
     if isinstance(optimizer, OnePassOptimizer):
         optimizer.step(grads=grads, weights=copies, grad_factor=factor)
         return
+    if isinstance(optimizer, WholeTensorOptimizer):
+        grads = {**optimizer.pieces.empty_gradients(), **grads}
     arrays = [(master, weights) for master, weights in arrays if master.dtype != weights.dtype]
     for master, weights in arrays:
         adopt(master, weights)

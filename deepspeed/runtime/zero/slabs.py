@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from deepspeed.ops.aio.files import aligned
+from deepspeed.ops.whole import WholeTensorOptimizer
 
 from .chunk import Chunk, call_optimizer
 from .offload import position
@@ -88,6 +89,7 @@ class SlabStep:
         factor: float,
         limit: int,
     ) -> None:
+        assert not isinstance(optimizer, WholeTensorOptimizer), "LAMB and Muon cannot be stepped in slabs"
         self._optimizer, self._masters, self._grads, self._factor = optimizer, masters, grads, factor
         self._group_of = {p: index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._options: dict[int, dict[str, Any]] = {}  # What the optimizer made of each group; some count steps there.

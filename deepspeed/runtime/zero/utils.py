@@ -3,6 +3,7 @@
 import torch
 
 from deepspeed.ops.optimizer import OnePassOptimizer
+from deepspeed.ops.whole import WholeTensorOptimizer
 
 # By class name, since most come from libraries that need not be installed.
 _ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
@@ -15,11 +16,16 @@ class ZeRORuntimeException(RuntimeError):
 
 def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> None:
     """A rank's optimizer sees flat ranges, which gives the right result only if it treats each element alone."""
+    if isinstance(optimizer, WholeTensorOptimizer):  # Or if it asks the other ranks for the rest; see pieces.py.
+        if auxiliary := getattr(optimizer, "aux_optimizer", None):
+            check_shardable(auxiliary, allow_untested)
+        return
     name, lineage = type(optimizer).__name__, [cls.__name__ for cls in type(optimizer).__mro__]
     if any(word in ancestor.lower() for ancestor in lineage for word in _NEED_WHOLE_TENSORS):
         raise ZeRORuntimeException(
             f"{name} computes on whole matrices, and ZeRO stages 1 to 3 and tensor parallelism give it pieces of them, "
-            "so its result would be wrong. Use stage 0 alone, or an element-wise optimizer such as AdamW."
+            "so its result would be wrong. Use stage 0 alone, an element-wise optimizer such as AdamW, or the "
+            'optimizer.type "Lamb" or "Muon" of the config.'
         )
     if not (allow_untested or isinstance(optimizer, OnePassOptimizer) or _ELEMENTWISE.intersection(lineage)):
         raise ZeRORuntimeException(
