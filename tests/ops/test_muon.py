@@ -15,6 +15,7 @@ from ranks import run_ranks
 from torch import nn
 
 import deepspeed
+from deepspeed import comm
 from deepspeed.ops.newton_schulz import METHODS, orthogonalized
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
@@ -139,7 +140,7 @@ def test_ranks_share_the_matrices_in_rounds_whatever_their_own_order(transport):
             engine = recipe.but(zero={"reduce_bucket_size": bucket}).engine(mode, module, model_parameters=listed)
             with (
                 mock.patch("deepspeed.ops.muon.orthogonalized", wraps=orthogonalized) as computed,
-                mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchanged,
+                mock.patch("deepspeed.comm.all_to_all_single", wraps=comm.all_to_all_single) as exchanged,
             ):
                 recipe.compare(recipe.train(engine))
             assert (computed.call_count, exchanged.call_count) == (4, 0 if mode == "0" else 2 * rounds)

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from deepspeed import comm
 from deepspeed.comm.host import host_group
 from deepspeed.comm.splits import splits
 from deepspeed.comm.transport import Transport
@@ -95,7 +95,7 @@ class ShardedPieces(Pieces):
             if split := next((splits[slot.param] for slot in slots if slot.param in splits), None):
                 if split.group.rank():  # What is not split takes the first rank's sums, so that its copies stay equal.
                     table[[index for index, slot in enumerate(slots) if slot.param not in splits]] = 0
-                dist.all_reduce(table, group=split.group)
+                comm.all_reduce(table, group=split.group)
             found.update(zip(masters, table.to(rows.device), strict=True))
         return torch.stack(list(found.values()))
 
@@ -194,5 +194,5 @@ def _exchange(team: _Team, sent: list[list[Tensor]], expected: list[list[int]]) 
         place.copy_(part)
     if transport.size > 1:
         inbox = outbox.new_empty(sum(getting))
-        dist.all_to_all_single(inbox, outbox, getting, sending, transport.group)
+        comm.all_to_all_single(inbox, outbox, getting, sending, transport.group)
     return [row.split(lengths) if lengths else () for row, lengths in zip(inbox.split(getting), expected, strict=True)]
