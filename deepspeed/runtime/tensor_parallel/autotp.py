@@ -17,6 +17,7 @@ from deepspeed.runtime.zero.loans import shard_alone
 from deepspeed.runtime.zero.model import whole_values
 from deepspeed.runtime.zero.parameter import released_class
 from deepspeed.runtime.zero.partition_parameters import settle
+from deepspeed.runtime.zero.pretrained import _give_memory
 from deepspeed.runtime.zero.schedule import Schedule, schedule_for
 from deepspeed.runtime.zero.slot import Slot, shape_of, slot_of
 from deepspeed.utils.module_utils import Overlay
@@ -73,10 +74,18 @@ def wanted_for(model: nn.Module, section: TensorParallelConfig) -> TensorParalle
 
 
 def split_model(
-    model: nn.Module, config: TensorParallelConfig, grid: Grid, device: torch.device, optimizer: Any = None
+    model: nn.Module,
+    config: TensorParallelConfig,
+    grid: Grid,
+    device: torch.device,
+    optimizer: Any = None,
+    allocate: bool = False,
 ) -> None:
-    """Collective. Every rank ends with slices of its group's first rank's values."""
-    group, params = grid.get_model_parallel_group(), list(model.parameters())
+    """Collective. Every rank ends with slices of its group's first rank's values.
+
+    allocate: meta parameters get memory on the host, for a load to fill.
+    """
+    group, params = grid.get_tensor_model_parallel_group(), list(model.parameters())
     if any(param in splits for param in params):
         return
     described = [(name, tuple(shape_of(param))) for name, param in model.named_parameters()]
@@ -88,7 +97,12 @@ def split_model(
     with torch.no_grad():
         for order, param in enumerate(params):
             split = Split(group, *layout.cuts[param], order) if param in layout.cuts else None
+            blank = allocate and param.is_meta
             _cut(param, split, group, schedule, states.get(param, {}))
+            if blank:
+                splits.pop(param, None)  # torch cannot move a tensor off the meta device while it is weakly referenced.
+                _give_memory(param)
+                splits.update({param: split} if split else {})
         for buffer in model.buffers():
             if not buffer.is_meta and buffer.layout is torch.strided:
                 buffer.copy_(_from_first_rank(buffer, group, device))

@@ -1,0 +1,130 @@
+"""`init_inference`. It changes the model in place, so `engine.module` works without the engine."""
+
+import time
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm import init_distributed
+from deepspeed.comm.grid import Grid, neighbours
+from deepspeed.comm.host import host_group
+from deepspeed.comm.startup import select_device
+from deepspeed.runtime.config_file import read_config
+from deepspeed.runtime.config_utils import DeepSpeedConfigError
+from deepspeed.runtime.tensor_parallel import autotp
+from deepspeed.runtime.tensor_parallel.hooks import generator_of
+from deepspeed.runtime.zero.slot import slots_of
+
+from . import policies, weights
+from .config import DeepSpeedInferenceConfig, DeepSpeedTPConfig
+
+
+def init_inference(model: nn.Module, config: Any = None, **kwargs: Any) -> "InferenceEngine":
+    """Cast a model, split it among ranks, load it and move it to the device. Collective if it is split.
+
+    config: a dict or a path. Its keys may be given as keyword arguments instead.
+    """
+    values = {} if config is None else dict(read_config(config))
+    if both := [key for key in kwargs if key in values and values[key] != kwargs[key]]:
+        raise DeepSpeedConfigError(f"{both[0]} is {values[both[0]]!r} in `config`, but {kwargs[both[0]]!r} as argument")
+    return InferenceEngine(model, DeepSpeedInferenceConfig(**values | kwargs))
+
+
+def _choose_group(section: DeepSpeedTPConfig) -> dist.ProcessGroup | None:
+    """None if the model stays whole, for which no process group is started."""
+    group = section.mpu.get_model_parallel_group() if section.mpu else section.tp_group
+    if group is not None and section.tp_size not in (1, group.size()):
+        raise DeepSpeedConfigError(f"tp_size is {section.tp_size}, but the given group has {group.size()} rank(s)")
+    section.tp_size = section.tp_size if group is None else group.size()
+    if not section.enabled or section.tp_size == 1:
+        return None
+    init_distributed()
+    section.tp_group = group or neighbours(section.tp_size, "tensor_parallel.tp_size")
+    return section.tp_group
+
+
+def _check(model: nn.Module, loads: bool) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"init_inference needs a torch.nn.Module as `model`, not {type(model).__name__}")
+    if sharded := [slot.name for slot in slots_of(model.parameters()) if slot.partitioned]:
+        raise ValueError(
+            f"{sharded[0]} is partitioned by ZeRO-3. Run such a model through deepspeed.initialize() with no optimizer"
+        )
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    if not loads and (empty := [name for name, tensor in tensors if tensor.is_meta]):
+        raise ValueError(f"{empty[0]} is on the meta device, so init_inference needs a `checkpoint` to fill it from")
+
+
+class InferenceEngine(nn.Module):
+    """Made by `deepspeed.init_inference`. Attributes that it lacks, such as `generate`, are looked up on `module`."""
+
+    def __init__(self, model: nn.Module, config: DeepSpeedInferenceConfig) -> None:
+        super().__init__()
+        files = weights.files_of(config.checkpoint, config.base_dir) if config.checkpoint else []
+        _check(model, bool(files))
+        self.module, self._config, self.training = model, config, model.training
+        self.is_compiled = False
+        self._times: list[float] | None = None
+        device, section = select_device(), config.tensor_parallel
+        self.mp_group = _choose_group(section)
+        self._grid = self.mp_group and Grid.splitting_model(self.mp_group)
+        layers = policies.section_for(model, section.partition_config, config.injection_policy)
+        weights.compute_buffers(model)
+        if config.dtype:
+            weights.cast(model, config.dtype)
+        if self._grid and section.mpu and any(hasattr(p, "tensor_model_parallel") for p in model.parameters()):
+            generator = generator_of(device)  # It has split itself, as Megatron's do, and only has to sample alike.
+            generator.set_state(host_group(self.mp_group).exchange(generator.get_state())[0])
+        elif self._grid:  # Before the load and the move, so that a rank never holds more than its share.
+            autotp.split_model(model, layers, self._grid, device, allocate=True)
+        if files:
+            weights.load(model, files)
+        if not config.keep_module_on_host:
+            model.to(device)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "module" not in vars(self).get("_modules", ()):
+                raise
+            return getattr(self.module, name)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.module(*inputs, **kwargs)
+
+    def get_data_parallel_rank(self) -> int:
+        """Which copy of the model this rank works on. Ranks with one number must be given the same inputs."""
+        return self._grid.data.rank() if self._grid else dist.get_rank() if dist.is_initialized() else 0
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
+        if not self.is_compiled:
+            self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+            self.is_compiled = True
+
+    def profile_model_time(self, use_cuda_events: bool = True) -> None:
+        """Time each forward from now on. `use_cuda_events` is a hint: the host's clock is read, after the device."""
+        if self._times is not None:
+            return
+        times = self._times = []
+        starts: list[float] = []
+
+        def now() -> float:
+            get_accelerator().synchronize()
+            return 1000 * time.perf_counter()
+
+        self.module.register_forward_pre_hook(lambda *_: starts.append(now()))
+        self.module.register_forward_hook(lambda *_: times.append(now() - starts.pop()))
+
+    def model_times(self) -> list[float]:
+        """The milliseconds of each forward since the last call."""
+        if self._times is None:
+            raise RuntimeError("model_times() needs profile_model_time() to be called first")
+        times, self._times[:] = list(self._times), []
+        return times
+
+    def destroy(self) -> None:
+        """The engine owns no workspace, so this only returns idle memory to the device."""
+        get_accelerator().empty_cache()

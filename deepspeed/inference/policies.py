@@ -1,0 +1,65 @@
+"""Which layers inference splits, beyond those that training would: more families, and an `injection_policy`."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from deepspeed.runtime.config_utils import DeepSpeedConfigError
+from deepspeed.runtime.tensor_parallel.config import LayerSpec, PartitionConfig, TensorParallelConfig
+from deepspeed.runtime.tensor_parallel.rules import CannotSplit, Rule, is_conv1d, rules_for
+
+# Families of transformers that have no tp_plan. Attention stays whole where the model biases it head by head.
+_FAMILIES = {
+    "opt bart mbart marian whisper": {"column": "fc1", "row": "out_proj|fc2"},
+    "gptj gpt_neo": {"column": "fc_in", "row": "out_proj|fc_out"},
+    "bloom falcon": {"column": "dense_h_to_4h", "row": "dense_4h_to_h", "skip": r"self_attention\.\w+"},
+    "bert roberta xlm-roberta": {"column": r"query|key|value|intermediate\.dense", "row": r"output\.dense"},
+    "t5 mt5": {"column": r"wi(_\d)?", "row": "wo", "skip": r"(Self|EncDec)Attention\.\w+"},
+}
+
+
+def _spec(pattern: str, kind: str, **more: Any) -> LayerSpec:
+    return LayerSpec.model_validate({"patterns": [f"{pattern}$"], "partition_type": kind, **more})
+
+
+def _linear_layers(model: nn.Module, block_class: type[nn.Module]) -> Iterator[str]:
+    for prefix, block in model.named_modules():
+        for name, layer in block.named_modules(prefix=prefix) if isinstance(block, block_class) else ():
+            if (isinstance(layer, nn.Linear) or is_conv1d(layer)) and ".lora_" not in name:
+                yield name.removesuffix(".base_layer")
+
+
+def _from_policy(model: nn.Module, policy: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
+    """A policy names the row layers of a class of block. The block's other linear layers are the columns."""
+    for block_class, given in policy.items():
+        rows = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, (tuple, list)) else ()
+        if not (isinstance(block_class, type) and rows and all(isinstance(row, str) for row in rows)):
+            raise DeepSpeedConfigError(
+                f"injection_policy must map a class of module to its row layers' names, not {block_class} to {given!r}"
+            )
+        names = list(_linear_layers(model, block_class))
+        if absent := [row for row in rows if not any(name.endswith(row) for name in names)]:
+            raise DeepSpeedConfigError(
+                f"injection_policy names {absent[0]!r}, but the model has no such layer in a {block_class.__name__}"
+            )
+        yield from ((name, "row" if name.endswith(rows) else "column") for name in names)
+
+
+def section_for(model: nn.Module, given: PartitionConfig, policy: Mapping[Any, Any] | None) -> TensorParallelConfig:
+    """The first match counts: the user's specs, then what is known of the model, then the policy."""
+    specs = list(given.layer_specs)
+    for families, layers in _FAMILIES.items() if given.use_default_specs else ():
+        specs += [_spec(rf"(.*\.)?({names})", kind, model_types=families.split()) for kind, names in layers.items()]
+
+    def section(**changes: Any) -> TensorParallelConfig:
+        return TensorParallelConfig(partition_config=given.model_copy(update={"layer_specs": specs, **changes}))
+
+    if policy:
+        known: dict[str, Rule] = {}  # A policy cannot say that a layer is fused, and these rules can.
+        with contextlib.suppress(CannotSplit):
+            known = rules_for(model, section(strict_mode=False))
+        specs += [_spec(re.escape(name), kind) for name, kind in _from_policy(model, policy) if name not in known]
+    return section()
