@@ -1,13 +1,13 @@
 """The section of the hybrid engine."""
 
-from deepspeed.runtime.config_utils import Count, Section, idle, refused
+from deepspeed.runtime.config_utils import Count, Section, hint, works
 
 
 class HybridEngineConfig(Section):
-    enabled: bool = refused(False, "The hybrid engine; `generate` works without it.")
-    max_out_tokens: Count = idle(512)
-    inference_tp_size: Count = idle(1)
-    release_inference_cache: bool = idle(False)
-    pin_parameters: bool = idle(True)
-    tp_gather_partition_size: Count = idle(8)
-    enable_graph_capture: bool = idle(False, "", "enable_cuda_graph")
+    enabled: bool = works(False, "At stage 3, `generate` gathers the model once, and each rank goes at its own pace.")
+    pin_parameters: bool = works(True, "If false, `generate` gathers layer by layer, within the stage-3 limits.")
+    release_inference_cache: bool = works(False, "After `generate`, return idle memory to the device.")
+    max_out_tokens: Count = hint(512, "The model's cache grows as it needs to.")
+    inference_tp_size: Count = hint(1, "Each rank generates from its own prompts, with all of the model.")
+    tp_gather_partition_size: Count = hint(8)
+    enable_graph_capture: bool = hint(False, "", "enable_cuda_graph")
