@@ -1,10 +1,12 @@
 """Stands in for torch.distributed: any name that is not defined here is torch's own."""
 
 import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
 
+from .logger import OPERATIONS, comms_logger, logged
 from .startup import init_distributed
 
 __all__ = ["get_all_ranks_from_group", "get_global_rank", "get_local_rank", "get_world_group", "init_distributed"]
@@ -14,12 +16,44 @@ _RENAMED = {
     "all_gather_into_tensor": "all_gather_single",
     "reduce_scatter_tensor": "reduce_scatter_single",
 }
+_LOGGED = {name: logged(name, _RENAMED[name] if hasattr(dist, _RENAMED.get(name, "")) else name) for name in OPERATIONS}
+_LOGGED |= {new: _LOGGED[name] for name, new in _RENAMED.items()}
 
 
 def __getattr__(name: str) -> Any:
     if name.startswith("__") or not hasattr(dist, name):
         raise AttributeError(f"module 'deepspeed.comm' has no attribute {name!r}")
-    return getattr(dist, _RENAMED.get(name, name), None) or getattr(dist, name)
+    return _LOGGED.get(name) or getattr(dist, name)
+
+
+def P2POp(op: Callable[..., Any], *args: Any, **kwargs: Any) -> dist.P2POp:
+    """torch knows its `isend` and `irecv` by identity."""
+    torchs = {_LOGGED["isend"]: dist.isend, _LOGGED["irecv"]: dist.irecv}
+    return dist.P2POp(torchs.get(op, op), *args, **kwargs)
+
+
+def configure(
+    deepspeed_config: Any = None,
+    enabled: bool | None = None,
+    prof_all: bool | None = None,
+    prof_ops: Iterable[str] | None = None,
+    verbose: bool | None = None,
+    debug: bool | None = None,
+) -> None:
+    """Set up the comms logger from a parsed config that switches it on, and then from the other arguments."""
+    if deepspeed_config is not None and deepspeed_config.comms_logger.enabled:
+        configure(**deepspeed_config.comms_logger.model_dump())
+    names = prof_ops and ([prof_ops] if isinstance(prof_ops, str) else list(prof_ops))
+    given = {"enabled": enabled, "prof_all": prof_all, "prof_ops": names, "verbose": verbose, "debug": debug}
+    vars(comms_logger).update({name: value for name, value in given.items() if value is not None})
+
+
+def log_summary(show_straggler: bool = False, return_dict: bool = False) -> Any:
+    return comms_logger.log_all(show_straggler=show_straggler, return_dict=return_dict)
+
+
+reset_log, has_comm_data = comms_logger.reset_data, comms_logger.has_data
+get_comm_operation_count, get_logged_comm_ops = comms_logger.get_total_operations, comms_logger.get_operation_names
 
 
 def get_local_rank() -> int:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from .host import RanksOutOfStep
 from .mesh import Mesh
 from .pool import Pool
-from .transport import DirectTransport, Pending, as_bytes, sum_into
+from .transport import DirectTransport, Pending, as_bytes, observed, sum_into
 
 _STAGE_BYTES = 1 << 22
 
@@ -49,6 +49,7 @@ class SharedMemoryTransport(DirectTransport):
         message = struct.pack("q", digest)
         return all(theirs == message for theirs, _ in self._mesh.swap(message).values())
 
+    @observed
     def all_gather(self, buffer: torch.Tensor) -> Pending:
         raw = as_bytes(buffer)
         width = len(raw) // self.size
@@ -58,6 +59,7 @@ class SharedMemoryTransport(DirectTransport):
                     self.chunk(raw, peer)[start:stop].copy_(piece)
         return Pending()
 
+    @observed
     def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
         rows = buffer.view(self.size, len(out))
         for start, stop in self._pieces(len(out), self.size * buffer.itemsize):
@@ -66,6 +68,7 @@ class SharedMemoryTransport(DirectTransport):
                 sum_into(out[start:stop], rows[self.rank, start:stop], others, add)
         return Pending()
 
+    @observed
     def all_reduce(self, buffer: torch.Tensor) -> Pending:
         flat = buffer.view(-1)
         for start, stop in self._pieces(len(flat), flat.itemsize):
@@ -80,10 +83,12 @@ class SharedMemoryTransport(DirectTransport):
                     piece.tensor_split(self.size)[peer].copy_(other.tensor_split(self.size)[peer])
         return Pending()
 
+    @observed
     def broadcast(self, buffer: torch.Tensor, source: int) -> Pending:
         raw = as_bytes(buffer)
         return self._copy_from(source, raw, 0, len(raw))
 
+    @observed
     def scatter(self, buffer: torch.Tensor, source: int) -> Pending:
         raw = as_bytes(buffer)
         width = len(raw) // self.size

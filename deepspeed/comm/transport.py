@@ -6,19 +6,47 @@ operations in the same order.
 Operations are asynchronous; streams.py says why a `Pending` holds their buffers until it is waited for.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from deepspeed import comm
+from deepspeed.utils.nvtx import is_tracing, label
 
 from .host import HostGroup, host_group
+from .logger import comms_logger
 from .pool import Pool
 from .streams import Pending, streams_for
 
 _TAG = 0x5A3  # Keeps these messages apart from the program's own, which default to tag 0.
+_F = TypeVar("_F", bound=Callable[..., Pending])
+# Each operation's name in the comms logger, its label in a trace, and whether its message is one rank's chunk.
+_OBSERVED = {
+    "all_gather": ("all_gather_into_tensor", "deepspeed.gather", True),
+    "reduce_scatter": ("reduce_scatter_tensor", "deepspeed.reduce", False),
+    "all_reduce": ("all_reduce", "deepspeed.reduce", False),
+    "broadcast": ("broadcast", "deepspeed.broadcast", False),
+    "scatter": ("scatter", "deepspeed.broadcast", True),
+}
+
+
+def observed(method: _F) -> _F:
+    """Show an operation to profilers and to the comms logger."""
+    name, title, by_chunk = _OBSERVED[method.__name__]
+
+    @functools.wraps(method)
+    def call(self: "Transport", buffer: torch.Tensor, *args: Any, **kwargs: Any) -> Pending:
+        if not (comms_logger.enabled or is_tracing()):
+            return method(self, buffer, *args, **kwargs)
+        with label(title):
+            start = functools.partial(method, self, buffer, *args, **kwargs)
+            size = buffer.nbytes // (self.size if by_chunk else 1)
+            return comms_logger.record(name, size, self.group, start) if comms_logger.enabled else start()
+
+    return call  # type: ignore[return-value]
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,11 +99,13 @@ class Transport:
     def unanimous(self, digest: int) -> bool:
         return self.host.unanimous(digest)
 
+    @observed
     def all_gather(self, buffer: torch.Tensor) -> Pending:
         """Fill in the other ranks' chunks."""
         raw = as_bytes(buffer)
         return self._issue(lambda: [comm.all_gather_into_tensor(raw, self.chunk(raw), self.group, async_op=True)])
 
+    @observed
     def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
         """Store or add in `out`, of any dtype and device, the sum of this rank's chunk. `buffer` is spent."""
         direct = not add and (out.dtype, out.device) == (buffer.dtype, buffer.device)
@@ -85,9 +115,11 @@ class Transport:
             None if direct else lambda: deliver(total, out, add),
         )
 
+    @observed
     def all_reduce(self, buffer: torch.Tensor) -> Pending:
         return self._issue(lambda: [dist.all_reduce(buffer, group=self.group, async_op=True)])
 
+    @observed
     def broadcast(self, buffer: torch.Tensor, source: int) -> Pending:
         raw, sender = as_bytes(buffer), self.host.ranks[source]
         return self._issue(lambda: [dist.broadcast(raw, sender, self.group, async_op=True)])
@@ -127,16 +159,19 @@ class DirectTransport(Transport):
         super().__init__(group, device)
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
 
+    @observed
     def all_gather(self, buffer: torch.Tensor) -> Pending:
         raw = as_bytes(buffer)
         return self._swap({peer: self.chunk(raw) for peer in self.peers}, self._chunks(raw))
 
+    @observed
     def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
         own = self.chunk(buffer)
         inbox = self.empty(len(own) * len(self.peers), own.dtype).view(len(self.peers), len(own)).unbind()
         receives = dict(zip(self.peers, inbox, strict=True))
         return self._swap(self._chunks(buffer), receives, lambda: sum_into(out, own, inbox, add))
 
+    @observed
     def scatter(self, buffer: torch.Tensor, source: int) -> Pending:
         raw = as_bytes(buffer)
         return self._swap(self._chunks(raw), {}) if source == self.rank else self._swap({}, {source: self.chunk(raw)})

@@ -1,16 +1,29 @@
 """The sections of the monitors and profilers."""
 
-from typing import Annotated, Any
+import os
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from deepspeed.runtime.config_utils import Amount, Count, Integer, Names, Section, idle, refused
+from deepspeed.runtime.config_utils import Amount, Count, Integer, Names, Section, works
 
 
-class _FileMonitor(Section):
-    enabled: bool = refused(False, "Logging to a monitor.")
-    output_path: Any = idle("")
-    job_name: str | None = idle("DeepSpeedJobName")
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_Path = Annotated[str | None, BeforeValidator(_path)]
+_Folder = Annotated[str, BeforeValidator(lambda value: _path(value) or "")]
+
+
+class ToolSection(Section):
+    """Its keys have everyday names, such as `project` and `debug`, which clients use for settings of their own."""
+
+
+class _FileMonitor(ToolSection):
+    enabled: bool = works(False, "Write events to files in `output_path/job_name`; see [monitoring](monitoring.md).")
+    output_path: _Folder = works("", "The folder of all jobs; by default the working directory.")
+    job_name: _Folder = works("DeepSpeedJobName", "This job's folder within it.")
 
 
 class TensorBoardConfig(_FileMonitor):
@@ -21,38 +34,55 @@ class CSVConfig(_FileMonitor):
     pass
 
 
-class WandbConfig(Section):
-    enabled: bool = refused(False, "Logging to Weights & Biases.")
-    group: str | None = idle(None)
-    team: str | None = idle(None)
-    project: str | None = idle("deepspeed")
+class WandbConfig(ToolSection):
+    enabled: bool = works(False, "Send events to Weights & Biases.")
+    group: str | None = works(None, "The run's group.")
+    team: str | None = works(None, "The run's entity.")
+    project: str | None = works("deepspeed", "The run's project.")
 
 
-class CometConfig(Section):
-    enabled: bool = refused(False, "Logging to Comet.")
-    samples_log_interval: Count = idle(100)
-    project: str | None = idle(None)
-    workspace: str | None = idle(None)
-    api_key: Annotated[str | None, Field(repr=False)] = idle(None)
-    experiment_name: str | None = idle(None)
-    experiment_key: str | None = idle(None)
-    online: bool | None = idle(None)
-    mode: str | None = idle(None)
+class CometConfig(ToolSection):
+    enabled: bool = works(False, "Send events to Comet.")
+    samples_log_interval: Count = works(100, "The fewest samples between two values of one name.")
+    project: str | None = works(None, "The experiment's project.")
+    workspace: str | None = works(None, "The project's workspace.")
+    api_key: Annotated[str | None, Field(repr=False)] = works(None, "Prefer `COMET_API_KEY`: configs get copied.")
+    experiment_name: str | None = works(None, "The experiment's name.")
+    experiment_key: str | None = works(None, "The experiment to continue, or the key of a new one.")
+    online: bool | None = works(None, "`false` writes an archive to upload later.")
+    mode: Literal["get", "create", "get_or_create"] | None = works(None, "Whether the experiment is an existing one.")
 
 
-class FlopsProfilerConfig(Section):
-    enabled: bool = refused(False, "The FLOPs profiler.")
-    recompute_fwd_factor: Amount = idle(0.0)
-    profile_step: Count = idle(1)
-    module_depth: Integer = idle(-1)
-    top_modules: Count = idle(1)
-    detailed: bool = idle(True)
-    output_file: str | None = idle(None)
+class DeepSpeedMonitorConfig(Section):
+    """Four top-level sections, as `MonitorMaster` takes them."""
+
+    tensorboard: TensorBoardConfig = works(TensorBoardConfig, "")
+    wandb: WandbConfig = works(WandbConfig, "")
+    csv_monitor: CSVConfig = works(CSVConfig, "")
+    comet: CometConfig = works(CometConfig, "")
+
+    @classmethod
+    def of(cls, config: Section) -> "DeepSpeedMonitorConfig":
+        return cls.model_construct(**{name: getattr(config, name) for name in cls.model_fields})
+
+    @property
+    def enabled(self) -> bool:
+        return any(section.enabled for _, section in self)
 
 
-class CommsLoggerConfig(Section):
-    enabled: bool = refused(False, "Logging collectives.")
-    prof_all: bool = idle(True)
-    prof_ops: Names = idle(list)
-    verbose: bool = idle(False)
-    debug: bool = idle(False)
+class FlopsProfilerConfig(ToolSection):
+    enabled: bool = works(False, "Print the operations and times of one update; see [monitoring](monitoring.md).")
+    recompute_fwd_factor: Amount = works(0.0, "The share of forward that backward repeats.")
+    profile_step: Count = works(1, "Updates of this run that go before the profiled one.")
+    module_depth: Integer = works(-1, "The depth down to which the costliest classes are listed; -1 means all.")
+    top_modules: Count = works(1, "Classes listed at each depth.")
+    detailed: bool = works(True, "List every module too.")
+    output_file: _Path = works(None, "Write the profile here, and do not print it.")
+
+
+class CommsLoggerConfig(ToolSection):
+    enabled: bool = works(False, "Count and time collectives, for `deepspeed.comm.log_summary()`.")
+    prof_all: bool = works(True, "Log every operation.")
+    prof_ops: Names = works(list, "The operations to log when `prof_all` is false.")
+    verbose: bool = works(False, "Print a line for each call.")
+    debug: bool = works(False, "Count each calling function apart.")

@@ -9,6 +9,8 @@ import torch
 
 from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
 from deepspeed.comm.grid import Grid
+from deepspeed.monitor.monitor import MonitorMaster
+from deepspeed.profiling.flops_profiler import FlopsProfiler
 from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 
 from .config import DeepSpeedConfig
@@ -77,6 +79,12 @@ class Queries:
     log_level = _setting("log_level")
     autotp_size = _setting("tensor_parallel.autotp_size")
     flops_profiler_enabled = _setting("flops_profiler.enabled")
+    flops_profiler_recompute_fwd_factor = _setting("flops_profiler.recompute_fwd_factor")
+    flops_profiler_profile_step = _setting("flops_profiler.profile_step")
+    flops_profiler_module_depth = _setting("flops_profiler.module_depth")
+    flops_profiler_top_modules = _setting("flops_profiler.top_modules")
+    flops_profiler_detailed = _setting("flops_profiler.detailed")
+    flops_profiler_output_file = _setting("flops_profiler.output_file")
 
     def data_efficiency_enabled(self) -> bool:
         """A config that switches it on is refused."""
@@ -190,6 +198,22 @@ class Queries:
     @property
     def tput_timer(self) -> ThroughputTimer:
         return self._reports.throughput
+
+    @property
+    def flops_profiler(self) -> FlopsProfiler:
+        return self._reports.flops_profiler
+
+    @flops_profiler.setter
+    def flops_profiler(self, profiler: FlopsProfiler) -> None:
+        self._reports.flops_profiler = profiler
+
+    @property
+    def monitor(self) -> MonitorMaster:
+        return self._reports.monitor
+
+    @monitor.setter
+    def monitor(self, monitor: MonitorMaster) -> None:
+        self._reports.monitor = monitor
 
     @property
     def micro_steps(self) -> int:

@@ -1,58 +1,82 @@
-"""What the config asks to be told while training: progress, timings, memory and the settings themselves."""
+"""What the config asks to be told while training: progress, timings, memory, events, a profile and the settings."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
+from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
+from deepspeed.monitor.base import Event
+from deepspeed.monitor.monitor import MonitorMaster
+from deepspeed.profiling.flops_profiler import FlopsProfiler
+from deepspeed.profiling.flops_profiler.counter import uncompiled
 from deepspeed.utils.logging import log_dist, print_dist
+from deepspeed.utils.nvtx import label
 from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 
 from .config import DeepSpeedConfig
+from .config_tools import DeepSpeedMonitorConfig
 from .config_utils import Status
 
 if TYPE_CHECKING:
     from .engine import DeepSpeedEngine
 
-_PHASES = ("fwd", "bwd", "step")
-_UNMEASURED = contextlib.nullcontext()
+_PHASES = {"fwd": "forward", "bwd": "backward", "step": "step"}
+_LABELS = {name: f"deepspeed.{word}" for name, word in _PHASES.items()}
 
 
 class Reports:
-    """Rank 0 prints its own figures. Only progress goes through the logger, which clients turn down by default."""
+    """Rank 0 reports its own figures. Only progress goes through the logger, which clients turn down by default."""
 
     def __init__(self, config: DeepSpeedConfig, module: torch.nn.Module) -> None:
         self._config = config
         self._measuring = config.wall_clock_breakdown or config.memory_breakdown
         self._memory: dict[str, int] = {}
-        self.timers, self.throughput = SynchronizedWallClockTimer(), ThroughputTimer(config.train_batch_size)
-        self.last_times: dict[str, float] = {}  # Milliseconds in each phase of the last update.
+        self._loss: torch.Tensor | None = None
+        # The profiled update is the one at which this is 0.
+        self._countdown = config.flops_profiler.profile_step if config.flops_profiler.enabled else -1
+        self.timers, self.throughput = SynchronizedWallClockTimer(), ThroughputTimer(None, config.train_batch_size)
+        self.last_times: dict[str, float] = {}  # Milliseconds in each phase of the last timed update.
+        self.monitor = MonitorMaster(DeepSpeedMonitorConfig.of(config))
+        self.flops_profiler = FlopsProfiler(module, None, config.flops_profiler.recompute_fwd_factor)
+        comm.configure(config)
         if config.dump_state:
-            lines = [f"{name} = {value!r}" for name, value, _ in config.settings(Status.WORKS)]
+            lines = [f"{name} = {value!r}" for name, value, field in config.settings(Status.WORKS) if field.repr]
             print_dist("\n  ".join(["DeepSpeed settings:", *lines]), [0])
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        """One micro-batch's share of the update's loss."""
+        """One micro-batch's share of the update's loss. It stays on the device until the update."""
+        if self.monitor.enabled:
+            share = loss.detach().to(torch.float32, copy=True).mean()
+            self._loss = share if self._loss is None else self._loss + share
 
     def phase(self, name: str) -> contextlib.AbstractContextManager:
-        """Surrounds a forward, a backward or a step. Forward passes that evaluate or generate do not count."""
+        """Surrounds a forward, a backward or a step. Forward passes that evaluate or generate only get a label."""
         if name == "fwd":
             if not torch.is_grad_enabled():
-                return _UNMEASURED
+                return label(_LABELS[name])
             self.throughput.start()
-        return self._measure(name) if self._measuring and not self.timers(name).started_ else _UNMEASURED
+        if (self._measuring or self._countdown == 0) and not self.timers(name).started_:
+            return self._measure(name)
+        return label(_LABELS[name])
 
     @contextlib.contextmanager
     def _measure(self, name: str) -> Iterator[None]:
-        self.timers(name).start()
-        try:
-            yield
-        finally:
-            self.timers(name).stop()
-            if self._config.memory_breakdown:
-                self._memory[f"after {name}"] = get_accelerator().memory_allocated()
+        with contextlib.ExitStack() as stack:
+            if self._countdown == 0 and name == "fwd":
+                stack.callback(self.flops_profiler.stop_profile)
+                self.flops_profiler.resume_profile()
+            elif self._countdown == 0 and name == "bwd":
+                stack.enter_context(uncompiled())  # A recomputation must save the tensors that the forward did.
+            self.timers(name).start()
+            stack.callback(self.timers(name).stop)
+            with label(_LABELS[name]):
+                yield
+        if self._config.memory_breakdown:
+            self._memory[f"after {name}"] = get_accelerator().memory_allocated()
 
     def end_step(self, engine: "DeepSpeedEngine", boundary: bool) -> None:
         config, step = self._config, engine.global_steps
@@ -60,8 +84,9 @@ class Reports:
         self.throughput.stop(boundary)
         if not boundary:
             return
-        if config.wall_clock_breakdown:
+        if self._measuring or self._countdown == 0:
             self.last_times = {name: self.timers(name).elapsed_total() for name in _PHASES}
+        if config.wall_clock_breakdown:
             _print_row(f"step {step} time (ms)", self.last_times)
         if config.memory_breakdown:
             sizes = {**self._memory, "peak": get_accelerator().max_memory_allocated()}
@@ -69,6 +94,29 @@ class Reports:
         if config.steps_per_print and step % config.steps_per_print == 0:
             speed = f", {rate:.1f} samples/s" if (rate := self.throughput.avg_samples_per_sec()) else ""
             log_dist(f"step {step}: lr {engine.get_lr()}, {engine.skipped_steps} skipped{speed}", [0])
+        if self.monitor.enabled and engine.global_rank == 0:
+            self.monitor.write_events(list(self._events(engine)))
+        if self._countdown == 0:
+            self._print_profile(engine)
+        self._loss, self._countdown = None, max(self._countdown - 1, -1)
+
+    def _events(self, engine: "DeepSpeedEngine") -> Iterator[Event]:
+        """The loss belongs to the weights before the update, and the rest to the state after it."""
+        samples = engine.global_samples
+        if self._loss is not None:
+            yield "Train/Samples/train_loss", self._loss.item(), samples - self._config.train_batch_size
+        yield "Train/Samples/lr", float(engine.get_lr()[0]), samples
+        if self._config.fp16.enabled:
+            yield "Train/Samples/loss_scale", engine.sharding.window.scaler.cur_scale, samples
+        for name, word in _PHASES.items() if self._config.wall_clock_breakdown else ():
+            yield f"Train/Samples/elapsed_time_ms_{word}", self.last_times[name], samples
+
+    def _print_profile(self, engine: "DeepSpeedEngine") -> None:
+        asked, profiler = self._config.flops_profiler, self.flops_profiler
+        profiler.ds_engine = weakref.proxy(engine)  # A cycle would keep a dropped engine's memory.
+        if engine.global_rank == 0:
+            step = engine.global_steps - 1
+            profiler.print_model_profile(step, asked.module_depth, asked.top_modules, asked.detailed, asked.output_file)
 
 
 def _print_row(title: str, figures: dict[str, float]) -> None:

@@ -1,11 +1,14 @@
 """Stopwatches for the phases of a step, and a count of samples per second."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
 
 from deepspeed.accelerator import get_accelerator
 
-from .logging import print_dist
+from .logging import logger, print_dist
 
 FORWARD_GLOBAL_TIMER, FORWARD_MICRO_TIMER = "fwd", "fwd_microstep"
 BACKWARD_GLOBAL_TIMER, BACKWARD_MICRO_TIMER = "bwd", "bwd_microstep"
@@ -30,13 +33,13 @@ class SynchronizedWallClockTimer:
         def start(self) -> None:
             if self.started_:
                 raise RuntimeError(f"timer {self.name_!r} is already running")
-            self.started_, self._start = True, _milliseconds()
+            self.started_, self._start = True, milliseconds()
 
         def stop(self, reset: bool = False, record: bool = False) -> None:
             """`reset` forgets the earlier intervals. Every interval is recorded, whatever `record` says."""
             if not self.started_:
                 raise RuntimeError(f"timer {self.name_!r} is not running")
-            latest = _milliseconds() - self._start
+            latest = milliseconds() - self._start
             if reset:
                 self.reset()
             self.started_, self._latest = False, latest
@@ -102,19 +105,36 @@ class SynchronizedWallClockTimer:
         return means
 
 
-def _milliseconds() -> float:
-    get_accelerator().synchronize()
+def milliseconds() -> float:
+    """The time once the current stream is idle. The whole device may never be, while a receive is posted."""
+    if get_accelerator().device_name() == "cuda":
+        torch.cuda.current_stream().synchronize()
     return 1000 * time.perf_counter()
 
 
 class ThroughputTimer:
-    """Samples per second over all ranks, from each micro-batch's forward to the end of its `step()`.
+    """Samples per second over all ranks, between `start()` and `stop()`. The first `start_step` updates are a warm-up.
 
-    It never waits for the device: an update does that once in any case. The first updates are a warm-up.
+    config: has `enabled` and `synchronized`. The engine gives none, since an update waits for the device in any case.
+    sync_current_stream: a hint; no other stream is ever waited for.
     """
 
-    def __init__(self, batch_size: int, start_step: int = 2) -> None:
-        self.batch_size, self.start_step = batch_size, start_step
+    def __init__(
+        self,
+        config: Any = None,
+        batch_size: int | None = None,
+        start_step: int = 2,
+        steps_per_output: int | None = None,
+        monitor_memory: bool = False,
+        logging_fn: Callable[[str], Any] | None = None,
+        sync_current_stream: bool = False,
+    ) -> None:
+        if isinstance(config, int):  # The older form, (batch_size, start_step).
+            config, batch_size, start_step = None, config, start_step if batch_size is None else batch_size
+        self.batch_size, self.start_step = batch_size or 1, start_step
+        self.steps_per_output, self.monitor_memory = steps_per_output, monitor_memory
+        self.logging = logging_fn or logger.info
+        self._enabled, self._synchronized = getattr(config, "enabled", True), getattr(config, "synchronized", False)
         self.epoch_count = self.global_step_count = 0
         self._start: float | None = None
         self._seconds, self._window_seconds, self._samples = 0.0, 0.0, 0
@@ -122,17 +142,23 @@ class ThroughputTimer:
     def update_epoch_count(self) -> None:
         self.epoch_count += 1
 
-    def start(self) -> None:
-        if self._start is None:
-            self._start = time.perf_counter()
+    def _now(self) -> float:
+        return milliseconds() / 1000 if self._synchronized else time.perf_counter()
 
-    def stop(self, global_step: bool = False) -> None:
+    def start(self) -> None:
+        if self._start is None and self._enabled:
+            self._start = self._now()
+
+    def stop(self, global_step: bool = False, report_speed: bool = True) -> None:
         if self._start is not None:
-            self._window_seconds, self._start = self._window_seconds + time.perf_counter() - self._start, None
+            self._window_seconds, self._start = self._window_seconds + self._now() - self._start, None
         if global_step:
             self.global_step_count += 1
             if self.global_step_count > self.start_step and self._window_seconds:
                 self._seconds, self._samples = self._seconds + self._window_seconds, self._samples + self.batch_size
+                if report_speed and self.steps_per_output and self.global_step_count % self.steps_per_output == 0:
+                    memory = f", {SynchronizedWallClockTimer.memory_usage()}" if self.monitor_memory else ""
+                    self.logging(f"step {self.global_step_count}: {self.avg_samples_per_sec():.1f} samples/s{memory}")
             self._window_seconds = 0.0
 
     def avg_samples_per_sec(self) -> float:

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -130,3 +131,20 @@ def test_stopwatches(clock, capfd):
     run_ranks(rank)
     lines = [line for line in capfd.readouterr().out.splitlines() if not line.startswith("[Gloo]")]
     assert len(lines) == 2 and lines[0] == "time (ms) | a: 40.00" and lines[1].startswith("forced: memory (MiB)")
+
+
+def test_a_throughput_timer_of_the_programs_own(clock):
+    def rank():
+        lines, on, off = [], SimpleNamespace(enabled=True, synchronized=True), SimpleNamespace(enabled=False)
+        timers = [timer.ThroughputTimer(config, 8, 1, 2, logging_fn=lines.append) for config in (on, off)]
+        timers.append(timer.ThroughputTimer(8, 3))
+        for milliseconds in (999, 100, 100, 400):
+            for each in timers:
+                each.start()
+            clock.advance(milliseconds)
+            for each in timers:
+                each.stop(global_step=True)
+        assert [each.avg_samples_per_sec() for each in timers] == pytest.approx([40, 0, 20])
+        assert lines == ["step 2: 80.0 samples/s", "step 4: 40.0 samples/s"]
+
+    run_ranks(rank, world=1, start=False)

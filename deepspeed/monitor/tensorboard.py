@@ -1,0 +1,28 @@
+"""TensorBoard's event files."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .base import Event, Monitor, library, make_folder, plain
+
+
+class TensorBoardMonitor(Monitor):
+    def __init__(self, tensorboard_config: Any) -> None:
+        super().__init__(tensorboard_config)
+        self.summary_writer: Any = None
+        if self.writes:
+            writer = library("torch.utils.tensorboard", "tensorboard", "tensorboard").SummaryWriter
+            self.summary_writer = writer(make_folder(tensorboard_config))
+
+    def get_summary_writer(self) -> Any:
+        return self.summary_writer
+
+    def write_events(self, event_list: Iterable[Event], flush: bool = True) -> None:
+        for name, value, step in event_list if self.writes else ():
+            self.summary_writer.add_scalar(name, plain(value), step)
+        if flush:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.writes:
+            self.summary_writer.flush()

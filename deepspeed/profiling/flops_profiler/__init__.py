@@ -1,0 +1,3 @@
+"""Counts the parameters, operations and time of a model's forward pass, module by module."""
+
+from .profiler import *  # noqa: F403

@@ -1,0 +1,74 @@
+"""torch's FLOP counter, taught the products that it would miss, and made safe to run during training."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from deepspeed.utils.torch_internals import in_backward
+
+Shape = Sequence[int]
+
+
+def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _vector_product(left: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(left)
+
+
+def _grouped_product(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
+    """An operand of two dimensions is cut among the groups, so their number counts only if neither is."""
+    return 2 * math.prod(left[-len(right) :]) * right[-1]
+
+
+def _recurrence(inputs: Shape, weights: Sequence[Shape], *_: Any, **__: Any) -> int:
+    return 2 * math.prod(inputs[:-1]) * sum(math.prod(weight) for weight in weights if len(weight) == 2)
+
+
+_FORMULAS = {
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "mv": _vector_product,
+    "dot": _vector_product,
+    "addmv": lambda _, matrix, *__, **___: _vector_product(matrix),
+    "_grouped_mm": _grouped_product,
+    "_cudnn_rnn": _recurrence,
+    "mkldnn_rnn_layer": lambda inputs, first, second, *_, **__: _recurrence(inputs, (first, second)),
+}
+
+
+class _Accounts(contextlib.nullcontext):
+    """Tells the counter whom to charge. Its own tracker hooks every input tensor, and charges backward too."""
+
+    def __init__(self, running: list[Any]) -> None:
+        super().__init__()
+        self._running = running
+
+    @property
+    def parents(self) -> Sequence[Any]:
+        return () if in_backward() else self._running
+
+
+def uncompiled() -> contextlib.AbstractContextManager:
+    """Compiled code hides its operators."""
+    return torch.compiler.set_stance("force_eager")
+
+
+@contextlib.contextmanager
+def counting(running: list[Any]) -> Iterator[dict[Any, dict[Any, int]]]:
+    """Charge each operator to all that is in `running` at the time. Yields the FLOPs by account and operator."""
+    from torch.utils.flop_counter import FlopCounterMode  # Not sooner: its import loads Triton, or warns.
+
+    known = {getattr(torch.ops.aten, name): rule for name, rule in _FORMULAS.items() if hasattr(torch.ops.aten, name)}
+    counter = FlopCounterMode(display=False, custom_mapping=known)
+    counter.mod_tracker = _Accounts(running)  # type: ignore[assignment]
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # It makes one opaque operator of a whole layer.
+    try:
+        with uncompiled(), counter:
+            yield counter.flop_counts
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)

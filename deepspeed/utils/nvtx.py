@@ -1,0 +1,31 @@
+"""Named ranges in the traces of torch.profiler, and of Nsight under `torch.autograd.profiler.emit_nvtx`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.autograd import profiler
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_NO_RANGE = contextlib.nullcontext()
+
+
+def is_tracing() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def label(name: str) -> contextlib.AbstractContextManager:
+    """`record_function` costs two operator calls even when nobody records, so it is skipped then."""
+    return profiler.record_function(name) if is_tracing() else _NO_RANGE
+
+
+def instrument_w_nvtx(func: _F) -> _F:
+    """Give each call a range with the function's name."""
+
+    @functools.wraps(func)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with label(func.__qualname__):
+            return func(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
