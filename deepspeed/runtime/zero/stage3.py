@@ -11,6 +11,11 @@ from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.utils.leaf_modules import mark_from_config, z3_leaf_module
 
+from .estimates import (  # noqa: F401  (clients import them from here)
+    estimate_zero3_model_states_mem_needs,
+    estimate_zero3_model_states_mem_needs_all_cold,
+    estimate_zero3_model_states_mem_needs_all_live,
+)
 from .flat import Placement
 from .model import ShardedModel, numel
 from .module_hooks import Gate, accept_whole_weights

@@ -5,6 +5,12 @@ Stage 1 leaves gradients on the parameters until the last backward of a window; 
 
 from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 
+from .estimates import (  # noqa: F401  (clients import them from here)
+    estimate_zero2_model_states_mem_needs,
+    estimate_zero2_model_states_mem_needs_all_cold,
+    estimate_zero2_model_states_mem_needs_all_live,
+)
+
 
 class DeepSpeedZeroOptimizer(DeepSpeedOptimizer):
     @property

@@ -1,0 +1,191 @@
+"""The memory that a model's weights, gradients and Adam state take, by stage and offload: pure arithmetic."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .config import DeepSpeedZeroConfig
+from .slot import shape_of
+
+_FP32, _HALF, _MOMENTS = 4, 2, 8  # Bytes for each element.
+_DEFAULTS = DeepSpeedZeroConfig()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A stage, and the devices of `offload_optimizer` and `offload_param`. The second goes only with the first."""
+
+    stage: int
+    optimizer: str = "none"
+    params: str = "none"
+
+
+@dataclass(frozen=True)
+class Counts:
+    """In elements. The `small` ones are those among them that stage 3 keeps whole."""
+
+    trained: int
+    frozen: int = 0
+    small_trained: int = 0
+    small_frozen: int = 0
+    largest_layer: int = 0
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Counts":
+        """The model may be on the meta device, or sharded already."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        trained = [shape_of(param).numel() for param in model.parameters() if param.requires_grad]
+        frozen = [shape_of(param).numel() for param in model.parameters() if not param.requires_grad]
+        small = (sum(n for n in sizes if n <= _DEFAULTS.param_persistence_threshold) for sizes in (trained, frozen))
+        layers = (sum(shape_of(p).numel() for p in module.parameters(recurse=False)) for module in model.modules())
+        return cls(sum(trained), sum(frozen), next(small), next(small), max(layers))
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.frozen
+
+
+class Memory(NamedTuple):
+    """Bytes of one rank."""
+
+    device: int
+    host: int
+    disk: int
+
+
+def model_states(counts: Counts, choice: Choice, ranks: int, itemsize: int = _HALF) -> Memory:
+    """What a rank holds after a backward, apart from padding. `itemsize` is that of the weights."""
+    held = dict.fromkeys(("none", "cpu", "nvme"), 0.0)
+    owned = counts.trained / (ranks if choice.stage else 1)
+    whole = counts.small_trained + counts.small_frozen if choice.stage == 3 else counts.total
+    held["none"] += itemsize * whole
+    held[choice.params] += itemsize * (counts.total - whole) / ranks
+    held[choice.optimizer] += owned * (_MOMENTS + (_FP32 if itemsize < _FP32 else 0))  # fp32 is its own master.
+    if choice.optimizer == "none":
+        held["none"] += itemsize * owned
+    else:  # The host has the gradients, and a twin of each owned weight that lies on the device.
+        twins = owned if choice.params == "none" else counts.small_trained / ranks
+        held["cpu"] += itemsize * (owned + twins)
+    return Memory(*map(math.ceil, held.values()))
+
+
+def _number(name: str, value: Any, least: int, whole: bool = True) -> Any:
+    """Counts are often written as 7e9, or as 8.03 * 1e9, which is not quite whole."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (math.isfinite(value) and float(value) >= least) or (whole and not math.isclose(value, round(value))):
+        raise ValueError(f"{name} must be a {'whole ' if whole else ''}number of at least {least}, not {value!r}")
+    return round(value) if whole else value
+
+
+def _cold(total_params: float, largest_layer_params: float = 0) -> Counts:
+    total, largest = _number("total_params", total_params, 0), _number("largest_layer_params", largest_layer_params, 0)
+    if largest > total:
+        raise ValueError(f"largest_layer_params ({largest:,}) exceeds total_params ({total:,})")
+    return Counts(total, largest_layer=largest)
+
+
+def _needs(counts: Counts, choice: Choice, init: bool, gpus: int, nodes: int, factor: float) -> tuple[int, int, int]:
+    """Bytes of a node's host, of a GPU, and the largest layer's part of the latter."""
+    gpus = _number("num_gpus_per_node", gpus, 1)
+    ranks = gpus * _number("num_nodes", nodes, 1)
+    device, host, _ = model_states(counts, choice, ranks)
+    # In use, a layer has its gathered weights, its gradient, and the bucket into which that moves.
+    layer = 3 * _HALF * counts.largest_layer if choice.stage == 3 else 0
+    # The model is born in fp32: whole on each rank's host, or under zero.Init in shards, where they will stay.
+    built = math.ceil(_FP32 * counts.total / (ranks if init else 1))
+    if init and choice.params == "none":
+        device = max(device, built)
+    else:
+        host = max(host, built)
+    return int(host * gpus * _number("additional_buffer_factor", factor, 1, whole=False)), device + layer, layer
+
+
+def _show(counts: Counts, rows: list[tuple[Choice, bool]], gpus: int, nodes: int, factor: float) -> None:
+    figures = [_needs(counts, choice, init, gpus, nodes, factor) for choice, init in rows]
+    stage = rows[0][0].stage
+    frozen = f" ({counts.frozen / 1e6:,.1f}M frozen)" if counts.frozen else ""
+    layer = f", {counts.largest_layer / 1e6:,.1f}M in the largest layer" if stage == 3 else ""
+    print(f"ZeRO stage {stage} with Adam in 16 bits, on {nodes} node(s) of {gpus} GPU(s)")
+    print(f"{counts.total / 1e6:,.1f}M parameters{frozen}{layer}")
+    print("   Each host |     Each GPU | Settings")
+    for (choice, init), (host, device, _) in zip(rows, figures, strict=True):
+        more = f", offload_param={choice.params}, zero_init={init:d}" if stage == 3 else ""
+        print(f"{host / 2**30:8.2f} GiB | {device / 2**30:8.2f} GiB | offload_optimizer={choice.optimizer}{more}")
+    passing = min(counts.trained, 2 * _DEFAULTS.reduce_bucket_size)
+    passing += min(counts.total, _DEFAULTS.max_live_parameters) if stage == 3 else 0
+    print(
+        f"Buffers of the default sizes add about {_HALF * passing / 2**30:.2f} GiB to each GPU, and activations more."
+    )
+    print("The ds_plan command counts both.")
+
+
+_STAGE_2 = [(Choice(2, "cpu"), False), (Choice(2), False)]
+_STAGE_3 = [(each, init) for each in (Choice(3, "cpu", "cpu"), Choice(3, "cpu"), Choice(3)) for init in (True, False)]
+
+
+def estimate_zero2_model_states_mem_needs(
+    total_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    cpu_offload: bool = True,
+    additional_buffer_factor: float = 1.5,
+) -> tuple[int, int]:
+    """Bytes of each node's host, with the factor as a margin, and of each GPU."""
+    choice = Choice(2, "cpu" if cpu_offload else "none")
+    return _needs(_cold(total_params), choice, False, num_gpus_per_node, num_nodes, additional_buffer_factor)[:2]
+
+
+def estimate_zero2_model_states_mem_needs_all_cold(
+    total_params: float, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+) -> None:
+    """Print the figures with and without offload."""
+    _show(_cold(total_params), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor)
+
+
+def estimate_zero2_model_states_mem_needs_all_live(
+    model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+) -> None:
+    """The same for a model, whose frozen parameters need no gradients and no state."""
+    _show(Counts.of(model), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor)
+
+
+def estimate_zero3_model_states_mem_needs(
+    total_params: float,
+    largest_layer_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    cpu_offload: bool = True,
+    cpu_offload_params: bool = True,
+    zero_init: bool = True,
+    additional_buffer_factor: float = 1.5,
+) -> tuple[int, int, int]:
+    """Bytes of each node's host, with the factor as a margin, of each GPU, and the largest layer's part of the latter.
+
+    `cpu_offload_params` counts only with `cpu_offload`, since an update on the GPU needs the weights there.
+    """
+    choice = Choice(3, "cpu", "cpu" if cpu_offload_params else "none") if cpu_offload else Choice(3)
+    counts = _cold(total_params, largest_layer_params)
+    return _needs(counts, choice, zero_init, num_gpus_per_node, num_nodes, additional_buffer_factor)
+
+
+def estimate_zero3_model_states_mem_needs_all_cold(
+    total_params: float,
+    largest_layer_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    additional_buffer_factor: float = 1.5,
+) -> None:
+    """Print the figures for each kind of offload, with and without zero.Init."""
+    _show(_cold(total_params, largest_layer_params), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor)
+
+
+def estimate_zero3_model_states_mem_needs_all_live(
+    model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+) -> None:
+    """The same for a model, whose frozen parameters need no gradients and no state."""
+    _show(Counts.of(model), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor)
