@@ -11,39 +11,11 @@ from typing import Any, NoReturn
 
 from ._lazy import lazy_names
 
-_PIPELINE = "LayerSpec PipelineModule TiedLayerSpec"
-
 # Feature, then module, then names.
 ABSENT = {
     "FPDT": {"sequence.fpdt_layer": "FPDT_Attention FPDT_FFN FPDT_InputConstruct FPDT_LogitsLoss"},
-    "pipeline parallelism": {
-        "pipe": _PIPELINE,
-        "runtime.pipe": f"{_PIPELINE} ProcessTopology",
-        "runtime.pipe.engine": "PipelineEngine",
-        "runtime.pipe.module": _PIPELINE,
-        "runtime.pipe.schedule": """BackwardPass BufferOpInstruction ForwardPass LoadMicroBatch OptimizerStep
-            PipeInstruction PipeSchedule RecvActivation RecvGrad ReduceGrads ReduceTiedGrads SendActivation SendGrad
-            TrainSchedule""",
-        "runtime.pipe.topology": """PipeDataParallelTopology PipeModelDataParallelTopology PipelineParallelGrid
-            ProcessTopology""",
-    },
-    "expert parallelism": {
-        "moe.layer": "MoE",
-        "moe.utils": "is_moe_param split_params_into_different_moe_groups_for_optimizer",
-    },
-    "the inference engine": {
-        "inference.engine": "InferenceEngine init_inference",
-        "runtime.state_dict_factory": "MegatronSDLoader",
-    },
-    "logging to a monitor": {
-        "monitor.comet": "CometMonitor",
-        "monitor.csv_monitor": "csvMonitor",
-        "monitor.monitor": "MonitorMaster",
-        "monitor.tensorboard": "TensorBoardMonitor",
-        "monitor.wandb": "WandbMonitor",
-    },
-    "the FLOPs profiler": {"profiling.flops_profiler": "FlopsProfiler get_model_profile"},
-    "the LAMB optimizer": {"ops.lamb": "FusedLamb"},
+    "the DualPipeV schedule": {"runtime.pipe.dualpipev": "DualPipeVEngine DualPipeVModule"},
+    "merging Megatron's checkpoints": {"runtime.state_dict_factory": "MegatronSDLoader"},
     "choosing a checkpoint engine": {"runtime.checkpoint_engine": "TorchCheckpointEngine"},
 }
 _MODULES = {

@@ -12,6 +12,7 @@ from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.weights import write_state_dict
+from deepspeed.comm.experts import divided_experts
 from deepspeed.comm.splits import splits
 from deepspeed.runtime.zero.layout import runs
 from deepspeed.runtime.zero.loans import check_loaded
@@ -26,7 +27,7 @@ _GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, unless one paramete
 
 def consolidated_state_dict(engine: "DeepSpeedEngine", exclude_frozen_parameters: bool = False) -> dict | None:
     """Collective. The module's state dict on the first rank's CPU, in the training dtype; None on the other ranks."""
-    return _consolidate(engine, Team(engine).rank == 0, exclude_frozen_parameters)
+    return _whole_model(engine, Team(engine), exclude_frozen_parameters)
 
 
 def save_16bit_model(
@@ -40,9 +41,9 @@ def save_16bit_model(
         if team.rank == 0:
             logger.warning("save_16bit_model wrote nothing: stage3_gather_16bit_weights_on_model_save is false")
         return False
-    if len(team.parts) > 1 and engine.autotp_size() < 2 and team.rank == 0:
+    if team.width > 1 and engine.autotp_size() < 2 and team.rank == 0:
         logger.warning("save_16bit_model writes only the tensors of the first model-parallel rank")
-    content, path = _consolidate(engine, team.rank == 0, exclude_frozen_parameters), Path(save_dir, save_filename)
+    content, path = _whole_model(engine, team, exclude_frozen_parameters), Path(save_dir, save_filename)
 
     def write() -> None:
         if content is not None:
@@ -62,7 +63,25 @@ def _without_retied(content: dict, module: torch.nn.Module) -> dict:
     return {key: value for key, value in content.items() if key not in retied}
 
 
-def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict | None:
+def _whole_model(engine: "DeepSpeedEngine", team: Team, exclude_frozen: bool) -> dict | None:
+    """The first rank adds other stages' layers and other ranks' experts to its own, an entry at a time."""
+    brings = team.rank == 0 or (team.brings_names and team.part % team.width == 0)
+    content = _consolidate(engine, brings, exclude_frozen)
+    if team.stages == 1 and not any(divided_experts(engine.module)):
+        return content if team.rank == 0 else None
+    peers = team.peers
+    taken: set[str] = set()
+    for rank, keys in enumerate(peers.exchange(list(content))):
+        for key in (key for key in keys if key not in taken and rank):
+            if team.rank == rank:
+                peers.wait(peers.send(content[key], 0))
+            elif team.rank == 0:
+                content[key] = peers.receive(rank)
+        taken.update(keys)
+    return content if team.rank == 0 else None
+
+
+def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict:
     engine.sharding.settle("save_16bit_model() or a consolidated state dict")
     inventory = Inventory(engine.module)
     excluded = inventory.frozen_keys() if exclude_frozen else set()
@@ -76,7 +95,7 @@ def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool
                 whole = split.join(each.param.detach()) if split else each.param
                 entries |= dict.fromkeys(each.keys, _host_copy(whole)) if receives else {}
     if not receives:
-        return None
+        return {}
     entries |= {key: _host_copy(buffer) for key, buffer in inventory.buffers.items()}
     result: Any = OrderedDict((key, entries[key]) for key in inventory.entries if key in entries)
     if hasattr(inventory.entries, "_metadata"):

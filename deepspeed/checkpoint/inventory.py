@@ -12,6 +12,7 @@ import torch
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.values import is_dense
+from deepspeed.comm.experts import ExpertList, divided_experts
 from deepspeed.comm.splits import slice_of
 from deepspeed.runtime.zero.parameter import Placeholder
 from deepspeed.runtime.zero.slot import Slot, slot_of
@@ -56,12 +57,18 @@ class LiveParameter:
 
 
 class Inventory:
+    """Its keys are the whole model's: an expert has its global number, where the module has this rank's own."""
+
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
+        self._experts = {f"{name}.": experts for name, experts, _ in divided_experts(module)}
         # Clients replace `state_dict`, and not always with one that takes arguments.
         accepted = inspect.signature(module.state_dict).parameters.values()
         keeps = any(argument.name == "keep_vars" or argument.kind is argument.VAR_KEYWORD for argument in accepted)
         self.entries = module.state_dict(keep_vars=True) if keeps else module.state_dict()
+        self._metadata = getattr(self.entries, "_metadata", None)
+        if self._experts:
+            self.entries = OrderedDict((self._renumbered(key, 1), value) for key, value in self.entries.items())
         self.buffers: dict[str, torch.Tensor] = {}
         self.extra: dict[str, Any] = {}
         found: dict[int, LiveParameter] = {}
@@ -76,15 +83,39 @@ class Inventory:
                 self.extra[key] = value
         self.parameters = list(found.values())
 
+    def _expert_of(self, key: str) -> tuple[str, ExpertList, int, str] | None:
+        for prefix, experts in self._experts.items():
+            number, dot, rest = key.removeprefix(prefix).partition(".")
+            if key.startswith(prefix) and number.isdigit():
+                return prefix, experts, int(number), dot + rest
+        return None
+
+    def _renumbered(self, key: str, direction: int) -> str:
+        if found := self._expert_of(key):
+            prefix, experts, number, rest = found
+            return f"{prefix}{number + direction * experts.first}{rest}"
+        return key
+
+    def is_elsewhere(self, key: str) -> bool:
+        """Whether it is of an expert that other ranks have."""
+        if found := self._expert_of(key):
+            _, experts, number, _ = found
+            return 0 <= number < len(experts) * experts.ep_size and not 0 <= number - experts.first < len(experts)
+        return False
+
+    def for_module(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """This rank's entries, under the module's own keys."""
+        mine = (key for key in values if not self.is_elsewhere(key))
+        return OrderedDict((self._renumbered(key, -1), values[key]) for key in mine)
+
     def unlisted(self, trained: Iterable[Slot], names: Mapping[Slot, str]) -> list[LiveParameter]:
         """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form.
 
         One with no name has been replaced in the module, and is no part of the run any more.
         """
         known = {parameter.slot for parameter in self.parameters}
-        return [
-            LiveParameter(slot.param, slot, [], names[slot]) for slot in trained if slot in names and slot not in known
-        ]
+        others = (slot for slot in trained if slot in names and slot not in known)
+        return [LiveParameter(slot.param, slot, [], self._renumbered(names[slot], 1)) for slot in others]
 
     def slices(self) -> dict[str, Slice]:
         return {key: part for each in self.parameters if (part := each.slice) for key in each.keys}
@@ -116,13 +147,13 @@ class Inventory:
         """Hand buffers and extra state to the module's own loader, so that its hooks run."""
         # A module's loader may look its parameters up. Given themselves, they stay as they are.
         whole = {key: each.param.detach() for each in self.parameters if each.is_whole for key in each.keys}
-        state: Any = OrderedDict(whole | values)
-        state._metadata = getattr(self.entries, "_metadata", None)
+        state: Any = self.for_module(whole | values)
+        state._metadata = self._metadata
         self.module.load_state_dict(state, strict=False)
 
     def _has_fixed_shape(self, key: str) -> bool:
         """Modules with a loader of their own may resize a buffer to fit, as quantization observers do."""
-        path, _, name = key.rpartition(".")
+        path, _, name = self._renumbered(key, -1).rpartition(".")
         try:
             owner = self.module.get_submodule(path)
         except AttributeError:

@@ -53,21 +53,25 @@ def load_checkpoint(
     manifest_data = _agree_on_manifest(team, root / found)
     with_optimizer = load_optimizer_states and not load_module_only and engine.updater is not None
 
-    def check() -> _Load:
-        load = _Load(engine)
+    load = agree(team.peers, lambda: _Load(engine))
+    if team.stages > 1:
+        keys = list(load.inventory.entries)
+        load.other_stages = {key for theirs in team.peers.exchange(keys) for key in theirs}.difference(keys)
+
+    def check() -> None:
         groups = group_names(engine.updater, load.parameters) if with_optimizer else None
         replica = team.replicas.index(team.rank)
         slices = load.inventory.slices() if engine.autotp_size() > 1 else None
-        reader = Reader(replica, len(team.replicas), team.part, len(team.parts), load_client_state, groups, slices)
+        place = (replica, len(team.replicas), team.part % team.width, team.width)
+        reader = Reader(*place, load_client_state, groups, slices, team.stage, team.stages)
         load.open(open_checkpoint(root / found, reader, manifest_data), reader)
         load.check_module(load_module_strict, custom_load_fn)
         if with_optimizer:
             load.check_optimizer()
         if load_lr_scheduler_states and not load_module_only:
             load.check_scheduler()
-        return load
 
-    load = agree(team.peers, check)
+    agree(team.peers, check)
     agree(team.peers, load.write_parameters)
     engine.sharding.publish()
     if load.custom is None:
@@ -104,9 +108,13 @@ class _Load:
         self.saved_names: dict[LiveParameter, str] = {}
         self.optimizer: OptimizerLoad | None = None
         self.scheduler = None
+        self.other_stages: set[str] = set()  # The keys that only they have.
+
+    def _is_elsewhere(self, key: str) -> bool:
+        return key in self.other_stages or self.inventory.is_elsewhere(key)
 
     def open(self, state: SavedState, reader: Reader) -> None:
-        self.state, self.speaks = state, reader.rank == 0 and reader.part == 0
+        self.state, self.speaks = state, reader.rank == 0 and reader.part == 0 and reader.stage == 0
         state.verify_files(reader.rank, reader.world)
         trained = {name: torch.Size(each.tensor.shape) for name, each in state.parameters.items() if each.trained}
         self.client_state = {
@@ -142,7 +150,9 @@ class _Load:
         for parameter, source in (self.sources | self.unlisted).items():
             source.verify(*parameter.span)
         if self.custom:
-            self.rest = weights.materialize(weights.lazy_state_dict(state, None, whole=True))
+            entries = weights.lazy_state_dict(state, None, whole=True)
+            mine = {key: value for key, value in entries.items() if key not in self.other_stages}
+            self.rest = weights.materialize(inventory.for_module(mine))
         else:
             wanted = inventory.buffers.keys() | inventory.extra.keys()
             self.rest = {key: tensor.read() for key, tensor in tensors.items() if key in wanted}
@@ -157,7 +167,8 @@ class _Load:
             "Not saved as plain tensors": [key for key in keys if key in saved and key not in tensors],
         }
         if strict:
-            problems |= {"Missing keys": absent, "Unexpected keys": [key for key in saved if key not in live]}
+            unexpected = [key for key in saved if key not in live and not self._is_elsewhere(key)]
+            problems |= {"Missing keys": absent, "Unexpected keys": unexpected}
         lines = [f"{kind}: {listed(names)}." for kind, names in problems.items() if names]
         if lines and strict and set(absent) & set(self.state.excluded):
             lines.append("It was saved with exclude_frozen_parameters: pass load_module_strict=False.")

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
 from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.stored import checksum
@@ -129,6 +129,7 @@ class Manifest(BaseModel):
     files: dict[FileName, File]
     parts: list[Part]
     joinable: bool = False  # The parts differ only in their slices.
+    stages: PositiveInt = 1  # Of a pipeline. Each has as many parts, and the first stage's come first.
 
 
 def serialize(manifest: Manifest) -> bytes:

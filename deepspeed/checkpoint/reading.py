@@ -10,6 +10,7 @@ from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.folder import UPSTREAM_FILE, names_in
 from deepspeed.checkpoint.manifest import MANIFEST, Manifest
 from deepspeed.checkpoint.resplit import resplit
+from deepspeed.checkpoint.stages import join_stages
 from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameter, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored, verify_bytes
 from deepspeed.checkpoint.values import decode, named_dtype, unpickled
@@ -50,17 +51,25 @@ class Ranges:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.paths = {name: folder / name for name in manifest.files}
+        self.width = len(manifest.parts) // manifest.stages
 
     def parts_for(self, reader: Reader) -> list[SavedState]:
         """The reader's own part. Or all, if they can be joined and were split otherwise than it needs."""
-        count = len(self.manifest.parts)
-        own = self.open(reader, reader.part % count)
+        count, stages = self.width, self.manifest.stages
+        own = self._open_stages(reader, reader.part % count)
         kept = {key: part for key, part in (reader.slices or {}).items() if key in own.parameters}
-        if not self.manifest.joinable or (reader.slices is not None and reader.parts == count and kept == own.slices):
+        same = kept.items() <= own.slices.items() if reader.stages > 1 else kept == own.slices
+        joinable = self.manifest.joinable or (stages > 1 and own.slices)
+        if not joinable or (reader.slices is not None and reader.parts == count and same):
             return [own]
-        return [self.open(reader, index) for index in range(count)]
+        return [self._open_stages(reader, index) for index in range(count)]
 
-    def open(self, reader: Reader, index: int) -> SavedState:
+    def _open_stages(self, reader: Reader, index: int) -> SavedState:
+        stages = [self._open(reader, each) for each in range(index, len(self.manifest.parts), self.width)]
+        own = reader.stage if reader.stages == len(stages) else 0
+        return join_stages(stages, own, reader.groups) if len(stages) > 1 else stages[0]
+
+    def _open(self, reader: Reader, index: int) -> SavedState:
         manifest = self.manifest
         part = manifest.parts[index]
         rank = part.ranks[reader.saved_rank(len(part.ranks))]
@@ -77,7 +86,7 @@ class Ranges:
             writer=manifest.writer,
             stage=manifest.stage,
             world=len(part.ranks),
-            parts=len(manifest.parts),
+            parts=self.width,
             counters=manifest.counters,
             config=decode(manifest.config),
             keys=part.keys,

@@ -151,11 +151,12 @@ class _Save:
             nonlocal client
             if not isinstance(client_state, Mapping | None):
                 raise TypeError(f"client_state must be a dict, not {type(client_state).__name__}")
-            self.snapshot = snapshot.Snapshot(engine, snapshot.Share(near.index(team.rank), len(near)), exclude_frozen)
+            self.snapshot = snapshot.Snapshot(engine, near, exclude_frozen)
             self.header = {
                 "writer": __version__,
                 "stage": stage,
-                "joinable": engine.autotp_size() > 1,
+                "joinable": engine.autotp_size() > 1 and team.stages == 1,
+                "stages": team.stages,
                 "counters": _counters(engine),
                 "config": encode(engine.config),
             }
@@ -200,8 +201,7 @@ class _Save:
         name = schema.tensor_file(self.team.rank, self.generation)
         files = {name: self.snapshot.write(self.staging.files / name)}
         files |= {name: self._write_small(name, data) for name, data in self.small_files.items()}
-        first = self.team.rank == self.team.replicas[0]
-        part = self.snapshot.part if first else snapshot.only_pieces(self.snapshot.part)
+        part = self.snapshot.part if self.team.brings_names else snapshot.only_pieces(self.snapshot.part)
         return zlib.compress(pickle.dumps((part, files)), level=1)
 
     def _write_small(self, name: str, data: bytes) -> schema.File:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Share(NamedTuple):
-    """This rank's place among the data-parallel ranks that write to its file system. They divide what all hold."""
+    """This rank's place among the ranks that write to its file system and hold the same. They divide that."""
 
     position: int
     among: int
@@ -41,11 +41,12 @@ class Share(NamedTuple):
 class Snapshot:
     """It holds views of the live tensors: write it, or replace `tensors` by copies, before training goes on."""
 
-    def __init__(self, engine: "DeepSpeedEngine", share: Share, exclude_frozen: bool) -> None:
+    def __init__(self, engine: "DeepSpeedEngine", near: list[int], exclude_frozen: bool) -> None:
+        """near: the data-parallel ranks that write to this one's file system."""
         self.tensors: dict[str, torch.Tensor] = {}
         self._records: dict[str, tuple[schema.Tensor, int]] = {}
         self._stored: dict[str, schema.Tensor] = {}
-        self._first, self._inventory = share.position == 0, Inventory(engine.module)
+        self._first, self._inventory = near[0] == engine.global_rank, Inventory(engine.module)
         self._masters = engine.updater.masters if engine.updater else {}
         everything = self._inventory.parameters
         unlisted = self._inventory.unlisted(self._masters, engine.sharding.names)
@@ -55,9 +56,14 @@ class Snapshot:
             raise CheckpointError(f"Made under zero.Init(skip_init=True) and never loaded: {listed(unloaded)}")
         if self._first and self._inventory.lent():
             warn_once("Saving inside GatheredParameters: edits made in the block count only once it has ended")
-        replicated = list(filter(_is_replicated, everything + unlisted))
-        self._spans = share.divide([each for each in replicated if each.slot in self._masters])
-        self._spans |= share.divide([each for each in replicated if each.slot not in self._masters])
+        alike: dict[tuple[Share, bool], list[LiveParameter]] = {}
+        for each in filter(_is_replicated, everything + unlisted):
+            experts = engine.sharding.experts.get(each.param)
+            holders = [rank for rank in near if rank in experts.host.ranks] if experts else near
+            share = Share(holders.index(engine.global_rank), len(holders))
+            alike.setdefault((share, each.slot in self._masters), []).append(each)
+        self._spans = {each: span for (share, _), run in alike.items() for each, span in share.divide(run).items()}
+        self._led = {each for (share, _), run in alike.items() for each in run if share.position == 0}
         self._extra = {key: value for key, value in self._inventory.extra.items() if key not in excluded}
         scheduler = engine.lr_scheduler
         self.part = schema.Part(
@@ -157,7 +163,7 @@ class Snapshot:
         for key, value in tensors.items():
             if range(*self._spans.get(parameter, parameter.span)):
                 entry.elementwise[key] = self._add_range(f"optimizer/{key}/{parameter.name}", parameter, value)
-        if self._first or parameter not in self._spans:
+        if parameter in self._led or parameter not in self._spans:
             rest = {key: encode(value, self._store) for key, value in state.items() if key not in tensors}
             entry.ranges.append(schema.RangeState(*parameter.span, rest))
         return entry
@@ -217,6 +223,8 @@ def merge(whole: schema.Part, others: Iterable[schema.Part]) -> schema.Part:
         whole.replicas += part.replicas
         whole.ranks += part.ranks
         _merge_tensors(whole.stored, part.stored)
+        if part.keys:
+            _add_experts(whole, part)
         for known, more in (whole.parameters, part.parameters), (whole.unlisted, part.unlisted):
             for name, parameter in more.items():
                 if name not in known or known[name].tensor.shape != parameter.tensor.shape:
@@ -227,11 +235,28 @@ def merge(whole: schema.Part, others: Iterable[schema.Part]) -> schema.Part:
                 entry = whole.optimizer.state.setdefault(name, schema.ParameterState())
                 _merge_tensors(entry.elementwise, state.elementwise)
                 entry.ranges += state.ranges
+    buffers = {key: tensor for replica in reversed(whole.replicas) for key, tensor in replica.buffers.items()}
+    extra = {key: value for replica in reversed(whole.replicas) for key, value in replica.extra.items()}
+    for replica in whole.replicas:  # Each gets those of the experts that its ranks lack.
+        replica.buffers, replica.extra = buffers | replica.buffers, extra | replica.extra
     for entry in whole.optimizer.state.values() if whole.optimizer else ():
         values = entry.ranges[0].values if entry.ranges else {}
         if all(map(is_scalar, values.values())) and all(each.values == values for each in entry.ranges):
             entry.values, entry.ranges = values, []  # As a step count is: the same however the parameter is cut.
     return whole
+
+
+def _add_experts(whole: schema.Part, part: schema.Part) -> None:
+    """Enter the names that only some ranks have. Their pieces follow with all others."""
+    whole.keys = list(dict.fromkeys([*whole.keys, *part.keys]))
+    whole.excluded, whole.aliases = sorted({*whole.excluded, *part.excluded}), whole.aliases | part.aliases
+    for known, more in (whole.parameters, part.parameters), (whole.unlisted, part.unlisted):
+        for name in [name for name in more if name not in known]:
+            known[name] = more[name].model_copy(update={"tensor": more[name].tensor.model_copy(update={"pieces": []})})
+    if whole.optimizer and part.optimizer:
+        for group, other in zip(whole.optimizer.groups, part.optimizer.groups, strict=True):
+            present = set(group.names)
+            group.names += [name for name in other.names if name not in present]
 
 
 def _merge_tensors(known: dict[str, schema.Tensor], more: dict[str, schema.Tensor]) -> None:

@@ -83,6 +83,8 @@ class Reader:
     allow_pickle: bool = False
     groups: list[list[str]] | None = None  # The names in the optimizer's groups: upstream's stage 0 saves none.
     slices: dict[str, Slice] | None = None  # Under tensor parallelism, what it has of each split parameter.
+    stage: int = 0  # Of a pipeline. `part` and `parts` count within a stage.
+    stages: int = 1
 
     def saved_rank(self, saved_world: int) -> int:
         """Whose buffers and client state to take: this rank's own if it had any, else the first rank's."""

@@ -23,6 +23,8 @@ _LOGGED |= {new: _LOGGED[name] for name, new in _RENAMED.items()}
 def __getattr__(name: str) -> Any:
     if name.startswith("__") or not hasattr(dist, name):
         raise AttributeError(f"module 'deepspeed.comm' has no attribute {name!r}")
+    if name in ("isend", "irecv") and not comms_logger.enabled:  # torch's own P2POp accepts no stand-in for them.
+        return getattr(dist, name)
     return _LOGGED.get(name) or getattr(dist, name)
 
 

@@ -54,6 +54,7 @@ class Grid:
     sequence: Group | None = None
     model: Group | None = None
     attention: str | None = None  # The attention of transformers that Ulysses was put around.
+    pipe: Group | None = None  # The stages of this rank's pipeline, in order. The rest describes one stage.
 
     @classmethod
     def of(cls, mpu: Any) -> "Grid":

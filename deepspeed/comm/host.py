@@ -17,6 +17,8 @@ from deepspeed.comm import get_world_group
 from deepspeed.utils.torch_internals import default_store, group_timeout
 
 _ROLL_CALL_SECONDS = 2.0
+_ENVELOPE = 1024  # Bytes. A receiver must know a length in advance, so a longer message comes in two parts.
+_MESSAGE_TAG = 0  # `unanimous` uses the powers of two.
 _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, HostGroup]" = weakref.WeakKeyDictionary()
 _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter]" = weakref.WeakKeyDictionary()
 
@@ -87,18 +89,43 @@ class HostGroup:
         padded = torch.frombuffer(bytearray(message.ljust(max(lengths), b"\0")), dtype=torch.uint8)
         return [pickle.loads(row.numpy().tobytes()) for row in self._all_gather(padded)]
 
+    def send(self, value: Any, to: int) -> list[Any]:
+        """Start a message to one rank. `wait` for the result some time after that rank may have received it."""
+        message = pickle.dumps(value)
+        message = len(message).to_bytes(8, "little") + message
+        parts = filter(None, (message[:_ENVELOPE].ljust(_ENVELOPE, b"\0"), message[_ENVELOPE:]))
+        tensors = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
+        return self._explained(lambda: [self._gloo.send([tensor], to, _MESSAGE_TAG) for tensor in tensors])
+
+    def receive(self, source: int) -> Any:
+        """The next message from one rank."""
+
+        def read(count: int) -> bytes:
+            tensor = torch.empty(count, dtype=torch.uint8, device="cpu")
+            self._wait(lambda: [self._gloo.recv([tensor], source, _MESSAGE_TAG)])
+            return tensor.numpy().tobytes()
+
+        head = read(_ENVELOPE)
+        rest = 8 + int.from_bytes(head[:8], "little") - _ENVELOPE
+        return pickle.loads(head[8:] + (read(rest) if rest > 0 else b""))
+
+    def wait(self, works: list[Any]) -> None:
+        self._recent.append(works)
+        self._explained(lambda: [work.wait() for work in works])
+
     def _all_gather(self, mine: torch.Tensor) -> torch.Tensor:
         rows = mine.new_empty(self.size, len(mine))
         self._wait(lambda: [self._gloo.allgather([list(rows)], [mine])])
         return rows
 
     def _wait(self, start: Callable[[], list[Any]]) -> None:
+        self.wait(self._explained(start))
+
+    def _explained(self, call: Callable[[], Any]) -> Any:
         if self.failure:
             raise self.failure
         try:
-            self._recent.append(works := start())
-            for work in works:
-                work.wait()
+            return call()
         except RuntimeError as error:
             raise self.roll_call(error) from error
 

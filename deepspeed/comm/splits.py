@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from deepspeed import comm
 from deepspeed.utils.slices import Slice, Span, take, width
 
 Shares = Sequence[Sequence[Span]]  # Each rank's spans.
@@ -41,7 +42,7 @@ def _alias(tensor: Tensor) -> Tensor:
 def _adder(group: dist.ProcessGroup) -> _Move:
     def add(tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
+        comm.all_reduce(total, group=group)
         return total
 
     return add
@@ -53,6 +54,20 @@ def fan_out(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     return _Step.apply(tensor, _adder(group), _alias)
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Give each rank its run of rows, and take one from each. Backward is the way back."""
+
+    def mover(out: list[int], back: list[int]) -> _Move:
+        def move(tensor: Tensor) -> Tensor:
+            result = tensor.new_empty(sum(back), *tensor.shape[1:])
+            comm.all_to_all_single(result, tensor.contiguous(), back, out, group)
+            return result
+
+        return move
+
+    return _Step.apply(rows, mover(sent, received), mover(received, sent))
 
 
 class Split(NamedTuple):
@@ -82,7 +97,7 @@ class Split(NamedTuple):
         parts = list(local.new_empty(self.group.size(), *shape))
         mine = parts[self.group.rank()]
         mine.narrow(self.dim, 0, local.shape[self.dim]).copy_(local)
-        dist.all_gather(parts, mine, self.group)
+        comm.all_gather(parts, mine, self.group)
         pieces: dict[Span, Tensor] = {}
         for part, spans in zip(parts, self.shares, strict=True):
             sizes = [high - low for low, high in spans]

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from pydantic import BeforeValidator, ValidationError, model_validator
 
-from deepspeed.runtime import config_absent as absent
 from deepspeed.runtime import config_sections as sections
 from deepspeed.runtime import config_tools as tools
 from deepspeed.runtime.config_absent import Block, is_enabled
@@ -29,11 +28,11 @@ from deepspeed.runtime.config_utils import (
     Size,
     Status,
     hint,
-    idle,
     lower,
     refused,
     works,
 )
+from deepspeed.runtime.pipe.config import PipelineConfig
 from deepspeed.runtime.tensor_parallel.config import TensorParallelConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.utils.logging import set_log_level_from_string, warn_once
@@ -113,8 +112,10 @@ class ParsedConfig(Section):
         "mean", "Summing gradients over ranks; scale the loss instead."
     )
     deterministic_mode: bool = refused(False, "Deterministic kernels; call `torch.use_deterministic_algorithms`.")
-    use_data_before_expert_parallelism: bool = idle(False)
-    pipeline: absent.PipelineConfig = idle(absent.PipelineConfig)
+    use_data_before_expert_parallelism: bool = works(
+        False, "Neighbouring ranks hold the same [experts](experts.md), and not different ones."
+    )
+    pipeline: PipelineConfig = works(PipelineConfig, "For a `PipelineModule`; see [pipeline](pipeline.md).")
     hybrid_engine: HybridEngineConfig = works(HybridEngineConfig, "See [inference](inference.md).")
     tensorboard: tools.TensorBoardConfig = works(tools.TensorBoardConfig, "")
     csv_monitor: tools.CSVConfig = works(tools.CSVConfig, "")
@@ -122,7 +123,9 @@ class ParsedConfig(Section):
     comet: tools.CometConfig = works(tools.CometConfig, "")
     flops_profiler: tools.FlopsProfilerConfig = works(tools.FlopsProfilerConfig, "")
     comms_logger: tools.CommsLoggerConfig = works(tools.CommsLoggerConfig, "")
-    expert_parallel: Block = refused(None, "Expert parallelism.", on=is_enabled)
+    expert_parallel: Block = refused(
+        None, "Dividing the experts of transformers' models (AutoEP); see `moe.layer.MoE`.", on=is_enabled
+    )
     data_efficiency: Block = refused(None, "Curriculum learning and token dropping.", on=is_enabled)
     autotuning: Block = refused(None, "The autotuner.", on=is_enabled)
     quantization: Block = refused(None, "Quantized matrix products.", on=is_enabled)
@@ -173,6 +176,14 @@ class ParsedConfig(Section):
     @property
     def zero_config(self) -> DeepSpeedZeroConfig:
         return self.zero_optimization
+
+    @property
+    def monitor_config(self) -> tools.DeepSpeedMonitorConfig:
+        return tools.DeepSpeedMonitorConfig.of(self)
+
+    @property
+    def flops_profiler_config(self) -> tools.FlopsProfilerConfig:
+        return self.flops_profiler
 
     @property
     def zero_optimization_stage(self) -> int:

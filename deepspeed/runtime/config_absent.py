@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from deepspeed.runtime.config_spelling import closest
-from deepspeed.runtime.config_utils import Count, Section, idle, is_auto, lower, refused
+from deepspeed.runtime.config_utils import is_auto, lower
 
 
 def _spelt_right(block: Any) -> Any:
@@ -35,17 +35,3 @@ def is_enabled(block: Any) -> bool:
         switch = lower(block["enabled"])
         return bool(switch) and not is_auto(switch) and switch not in ("false", "no", "off", "0")
     return any(is_enabled(inner) for inner in block.values() if isinstance(inner, Mapping))
-
-
-def above_one(size: int | None) -> bool:
-    return size is not None and size > 1
-
-
-class PipelineConfig(Section):
-    stages: Count | None = refused(None, "Pipeline parallelism, with more than 1 stage.", on=above_one)
-    partition: str = idle("best")
-    seed_layers: bool = idle(False)
-    activation_checkpoint_interval: Count = idle(0)
-    pipe_partitioned: bool = idle(True)
-    grad_partitioned: bool = idle(True)
-    use_reentrant: bool | None = idle(None)

@@ -1,9 +1,9 @@
 """The section of the hybrid engine."""
 
-from deepspeed.runtime.config_utils import Count, Section, hint, works
+from deepspeed.runtime.config_utils import Count, EverydaySection, hint, works
 
 
-class HybridEngineConfig(Section):
+class HybridEngineConfig(EverydaySection):
     enabled: bool = works(False, "At stage 3, `generate` gathers the model once, and each rank goes at its own pace.")
     pin_parameters: bool = works(True, "If false, `generate` gathers layer by layer, within the stage-3 limits.")
     release_inference_cache: bool = works(False, "After `generate`, return idle memory to the device.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from deepspeed.runtime.config_utils import Section, Status, key_of
+from deepspeed.runtime.config_utils import EverydaySection, Section, Status, key_of
 
 
 def _likeness(typed: str, name: str) -> float:
@@ -23,6 +23,8 @@ def closest(typed: Any, names: Iterable[str], cutoff: float = 0.82) -> str | Non
 
 
 def _live_names(section: type[Section]) -> set[str]:
+    if issubclass(section, EverydaySection):
+        return section.spellings().keys() & {"enabled", "stages"}
     # Idle keys have everyday names (group, mode, debug) that say nothing of where they were meant to go.
     fields = section.model_fields
     return {each for each, name in section.spellings().items() if key_of(fields[name]).status is not Status.IDLE}

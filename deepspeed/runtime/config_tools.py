@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from deepspeed.runtime.config_utils import Amount, Count, Integer, Names, Section, works
+from deepspeed.runtime.config_utils import Amount, Count, EverydaySection, Integer, Names, Section, works
 
 
 def _path(value: Any) -> Any:
@@ -16,11 +16,7 @@ _Path = Annotated[str | None, BeforeValidator(_path)]
 _Folder = Annotated[str, BeforeValidator(lambda value: _path(value) or "")]
 
 
-class ToolSection(Section):
-    """Its keys have everyday names, such as `project` and `debug`, which clients use for settings of their own."""
-
-
-class _FileMonitor(ToolSection):
+class _FileMonitor(EverydaySection):
     enabled: bool = works(False, "Write events to files in `output_path/job_name`; see [monitoring](monitoring.md).")
     output_path: _Folder = works("", "The folder of all jobs; by default the working directory.")
     job_name: _Folder = works("DeepSpeedJobName", "This job's folder within it.")
@@ -34,14 +30,14 @@ class CSVConfig(_FileMonitor):
     pass
 
 
-class WandbConfig(ToolSection):
+class WandbConfig(EverydaySection):
     enabled: bool = works(False, "Send events to Weights & Biases.")
     group: str | None = works(None, "The run's group.")
     team: str | None = works(None, "The run's entity.")
     project: str | None = works("deepspeed", "The run's project.")
 
 
-class CometConfig(ToolSection):
+class CometConfig(EverydaySection):
     enabled: bool = works(False, "Send events to Comet.")
     samples_log_interval: Count = works(100, "The fewest samples between two values of one name.")
     project: str | None = works(None, "The experiment's project.")
@@ -70,7 +66,7 @@ class DeepSpeedMonitorConfig(Section):
         return any(section.enabled for _, section in self)
 
 
-class FlopsProfilerConfig(ToolSection):
+class FlopsProfilerConfig(EverydaySection):
     enabled: bool = works(False, "Print the operations and times of one update; see [monitoring](monitoring.md).")
     recompute_fwd_factor: Amount = works(0.0, "The share of forward that backward repeats.")
     profile_step: Count = works(1, "Updates of this run that go before the profiled one.")
@@ -80,7 +76,7 @@ class FlopsProfilerConfig(ToolSection):
     output_file: _Path = works(None, "Write the profile here, and do not print it.")
 
 
-class CommsLoggerConfig(ToolSection):
+class CommsLoggerConfig(EverydaySection):
     enabled: bool = works(False, "Count and time collectives, for `deepspeed.comm.log_summary()`.")
     prof_all: bool = works(True, "Log every operation.")
     prof_ops: Names = works(list, "The operations to log when `prof_all` is false.")

@@ -126,6 +126,10 @@ class Section(BaseModel):
                 yield name, value, field.description or ""
 
 
+class EverydaySection(Section):
+    """Its keys have names such as `project` and `debug`, which at the top level are a client's own, and no slip."""
+
+
 def unquoted(value: Any) -> Any:
     """The number that a string spells; anything else is returned as it is."""
     if isinstance(value, str):

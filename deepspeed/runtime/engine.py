@@ -15,6 +15,7 @@ from deepspeed.checkpoint import consolidate, loading, saving
 from deepspeed.comm import get_local_rank, init_distributed
 from deepspeed.comm.grid import Grid
 from deepspeed.comm.startup import select_device
+from deepspeed.moe.layer import join_experts
 from deepspeed.utils import groups
 from deepspeed.utils.logging import log_dist, warn_once
 
@@ -96,6 +97,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         self.basic_optimizer = self._make_optimizer(optimizer, model_parameters)
         if self.autotp_size() > 1:
             autotp.split_model(model, tensor_parallel, self.grid, self.device, self.basic_optimizer)
+        join_experts(model, self.grid, parsed.use_data_before_expert_parallelism)
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
@@ -125,7 +127,7 @@ class DeepSpeedEngine(Queries, nn.Module):
             if given is None and not params:  # Lightning's way to ask for an evaluation engine.
                 return None
             on_host = self.device.type == "cpu" or bool(zero.stage and zero.offload_optimizer)
-            optimizer = given(params) if given else build_optimizer(self._config, params, on_host)
+            optimizer = given(params) if given else build_optimizer(self._config, params, on_host, self.module)
         if zero.stage or self.autotp_size() > 1:
             check_shardable(optimizer, self._config.zero_allow_untested_optimizer)
         return optimizer
@@ -317,7 +319,7 @@ class DeepSpeedEngine(Queries, nn.Module):
     def empty_partition_cache(self) -> None:
         """Collective. Let go of gathered parameters and idle buffers."""
         self.sharding.settle("empty_partition_cache()")
-        self.sharding.schedule.transport.pool.clear()
+        self.sharding.free_idle_buffers()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -339,7 +341,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         saving.wait_for_save(self)
         self.sharding.retire()
         self.sharding.schedule.residency.let_go()
-        self.sharding.schedule.transport.pool.clear()
+        self.sharding.free_idle_buffers()
 
     # Checkpoints. All are collective; docs/checkpoints.md describes them.
 

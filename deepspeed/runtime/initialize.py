@@ -11,6 +11,8 @@ from .config import DeepSpeedConfigError, parse_config
 from .dataloader import DeepSpeedDataLoader
 from .engine import DeepSpeedEngine
 from .hybrid_engine import DeepSpeedHybridEngine
+from .pipe.engine import PipelineEngine
+from .pipe.module import PipelineModule
 
 
 def initialize(
@@ -45,7 +47,9 @@ def initialize(
     if any(other != given[0] for other in given[1:]):
         raise DeepSpeedConfigError("give only one of `config`, `config_params` and `args.deepspeed_config`")
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    parts = (args, model, optimizer, model_parameters, training_data, lr_scheduler, mpu)
-    kind = DeepSpeedHybridEngine if parse_config(given[0]).hybrid_engine.enabled else DeepSpeedEngine
-    engine = kind(*parts, collate_fn=collate_fn, config=given[0], mesh_param=mesh_param)
+    kind: Any = DeepSpeedHybridEngine if parse_config(given[0]).hybrid_engine.enabled else DeepSpeedEngine
+    kind = PipelineEngine if isinstance(model, PipelineModule) else kind
+    updating = {"optimizer": optimizer, "model_parameters": model_parameters, "lr_scheduler": lr_scheduler}
+    data = {"training_data": training_data, "collate_fn": collate_fn}
+    engine = kind(model=model, config=given[0], args=args, mpu=mpu, mesh_param=mesh_param, **updating, **data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -20,7 +20,8 @@ def describe(engine: "DeepSpeedEngine") -> str:
         precision += f" with autocast to {str(engine.torch_autocast_dtype()).removeprefix('torch.')}"
     count = _amount(sum(map(numel, params)), 1000, ("", "K", "M", "B"))
     text = f"ZeRO stage {model.stage}, {count} parameters in {precision}, {engine.dp_world_size} x {engine.device.type}"
-    for size, kind in ((engine.autotp_size(), "tensor"), (engine.sequence_parallel_size, "sequence")):
+    stages = engine.grid.pipe.size() if engine.grid.pipe else 1
+    for size, kind in ((engine.autotp_size(), "tensor"), (engine.sequence_parallel_size, "sequence"), (stages, "pipe")):
         text += f" x {size} {kind}-parallel" if size > 1 else ""
     if engine.updater is None:
         return f"{text}; no optimizer"

@@ -28,11 +28,14 @@ def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, me
         elif sequence > 1:
             grid = Grid.splitting_sequence(neighbours(sequence, "sequence_parallel_size"))
     for key, asked, found in (
-        ("tensor_parallel.autotp_size", model if model > 1 else None, grid.get_model_parallel_world_size()),
+        ("tensor_parallel.autotp_size", model if model > 1 else None, grid.get_tensor_model_parallel_world_size()),
         ("sequence_parallel_size", sequence if sequence > 1 else None, grid.get_sequence_parallel_world_size()),
+        ("pipeline.stages", config.pipeline.stages, grid.pipe.size() if grid.pipe else 1),
         ("data_parallel_size", data, grid.get_data_parallel_world_size()),
     ):
         if asked and asked != found:
+            if key == "pipeline.stages" and not grid.pipe:
+                raise DeepSpeedConfigError(f"{key} is {asked}, but the model is not a PipelineModule")
             source = "the given groups" if mpu or tensor.tp.tp_group else "the other sizes"
             raise DeepSpeedConfigError(
                 f"{key} is {asked}, but {dist.get_world_size()} ranks and {source} make it {found}"

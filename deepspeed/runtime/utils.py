@@ -1,5 +1,6 @@
-"""Helpers that clients import from this path: gradient norms across model-parallel ranks, and memory."""
+"""Helpers that clients import from this path: gradient norms across model-parallel ranks, partitions, memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,14 +10,22 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map
 
+from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.splits import Split
+from deepspeed.runtime.pipe.partition import partition_balanced, partition_uniform  # noqa: F401
 from deepspeed.runtime.zero.slot import slot_of
 from deepspeed.utils.logging import print_dist
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 
 
 def counts_in_norm(param: torch.Tensor, mpu: Any) -> bool:
-    """A parameter that tensor-parallel ranks do not split is the same on all of them, and only the first counts it."""
+    """A parameter that tensor-parallel ranks do not split is the same on all of them, and only the first counts it.
+
+    Of a parameter that is tied across pipeline stages, only the first stage's copy counts.
+    """
+    if getattr(param, "ds_pipe_replicated", False):
+        return False
     if getattr(param, "model_parallel", False) or getattr(param, "tensor_model_parallel", False):
         return True
     getters = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
@@ -36,7 +45,7 @@ def clip_grad_norm_(
     if mpu is not None:
         largest = math.isinf(norm_type)
         total = (norm if largest else norm**norm_type).to(get_accelerator().current_device_name())
-        dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, mpu.get_model_parallel_group())
+        comm.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, mpu.get_model_parallel_group())
         norm = total if largest else total ** (1 / norm_type)
     torch.nn.utils.clip_grads_with_norm_(params, max_norm, norm)
     return norm
@@ -55,3 +64,44 @@ def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool]
     """Move the tensors in nested containers, or else what `criterion_func` picks."""
     wanted = criterion_func or torch.is_tensor
     return tree_map(lambda leaf: leaf.to(device) if wanted(leaf) else leaf, item, is_leaf=wanted)
+
+
+class PartitionedTensor:
+    """This rank's run of a flattened tensor that all ranks of `group` had whole. `to_meta` describes it in numbers."""
+
+    def __init__(self, tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+        self.group, self.orig_size, self.orig_device = group, list(tensor.shape), tensor.device
+        self.partition = partition_uniform(tensor.numel(), group.size())
+        start, stop = self.partition[group.rank() :][:2]
+        self.local_data = tensor.detach().reshape(-1)[start:stop].clone()
+
+    @classmethod
+    def from_meta(
+        cls, meta: torch.Tensor, local_part: torch.Tensor, group: dist.ProcessGroup, device: Any = None
+    ) -> "PartitionedTensor":
+        dimensions, *numbers = meta.tolist()
+        shape, (ranks, rank, *partition) = numbers[:dimensions], numbers[dimensions:]
+        if (rank, ranks) != (group.rank(), group.size()):
+            raise ValueError(f"this is the part of rank {rank} of {ranks}, not of {group.rank()} of {group.size()}")
+        made = cls(local_part.new_empty(0), group)
+        made.orig_size, made.partition, made.local_data = shape, partition, local_part.detach()
+        made.orig_device = torch.device(device or local_part.device)
+        return made
+
+    def to_meta(self) -> torch.Tensor:
+        numbers = [len(self.orig_size), *self.orig_size, self.group.size(), self.group.rank(), *self.partition]
+        return torch.tensor(numbers, device=self.orig_device)
+
+    def full(self, device: Any = None) -> torch.Tensor:
+        """Collective."""
+        split = Split(self.group, 0, [[span] for span in itertools.pairwise(self.partition)])
+        return split.join(self.local_data).view(self.orig_size).to(device or self.orig_device)
+
+    def data(self) -> torch.Tensor:
+        return self.local_data
+
+    def local_size(self) -> torch.Size:
+        return self.local_data.shape
+
+    def full_size(self) -> list[int]:
+        return self.orig_size

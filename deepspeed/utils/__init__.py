@@ -11,6 +11,7 @@ __getattr__, __dir__ = lazy_names(
             get_model_parallel_rank get_model_parallel_world_size""",
         ".logging": "log_dist logger set_log_level_from_string",
         ".module_utils": "recursive_getattr recursive_setattr",
+        ".nvtx": "instrument_w_nvtx",
         ".tensor_fragment": """safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state
             safe_get_local_fp32_param safe_get_local_grad safe_get_local_optimizer_state safe_set_full_fp32_param
             safe_set_full_grad safe_set_full_optimizer_state safe_set_local_fp32_param safe_set_local_grad

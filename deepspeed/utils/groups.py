@@ -7,7 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from deepspeed.comm.grid import Grid
+from deepspeed.comm import experts
+from deepspeed.comm.grid import Grid, Group
 
 mpu: Any = None  # Clients may set it themselves. Its own getters come first.
 grid: Grid | None = None
@@ -17,6 +18,43 @@ def behind(given: Any) -> Any:
     """What a module that relays to this one stands for. Any other `mpu` stands for itself."""
     relays = isinstance(given, ModuleType) and vars(given).get("__getattr__") is __getattr__
     return (grid if mpu is given or mpu is None else behind(mpu)) if relays else given
+
+
+def _create_expert_data_and_model_parallel(
+    expert_parallel_size_: int, mpu: Any, use_data_before_expert_parallel_: bool = False
+) -> None:
+    """Collective. Afterwards the getters below know the group named "ep_size_<size>"."""
+    experts.divide(Grid.of(behind(mpu)).replicas, expert_parallel_size_, use_data_before_expert_parallel_)
+
+
+def _expert_groups(name: str) -> experts.ExpertGroups:
+    if name not in (known := experts.latest_groups()):
+        raise KeyError(f"there is no expert group {name!r}, only {list(known)}; initialize() makes those of a model")
+    return known[name]
+
+
+def _get_expert_parallel_group(group_name: str) -> Group:
+    return _expert_groups(group_name).parallel
+
+
+def _get_expert_parallel_rank(group_name: str) -> int:
+    return _expert_groups(group_name).parallel.rank()
+
+
+def _get_expert_parallel_world_size(group_name: str) -> int:
+    return _expert_groups(group_name).parallel.size()
+
+
+def _get_expert_data_parallel_group(group_name: str) -> Group:
+    return _expert_groups(group_name).replicas
+
+
+def _get_expert_data_parallel_rank(group_name: str) -> int:
+    return _expert_groups(group_name).replicas.rank()
+
+
+def _get_expert_data_parallel_world_size(group_name: str) -> int:
+    return _expert_groups(group_name).replicas.size()
 
 
 def __getattr__(name: str) -> Callable[[], Any]:

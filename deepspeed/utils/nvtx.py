@@ -7,12 +7,10 @@ from typing import Any, TypeVar
 
 from torch.autograd import profiler
 
+from .torch_internals import is_tracing
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 _NO_RANGE = contextlib.nullcontext()
-
-
-def is_tracing() -> bool:
-    return profiler._is_profiler_enabled
 
 
 def label(name: str) -> contextlib.AbstractContextManager:

@@ -33,7 +33,7 @@ def _join(slot: Slot, part: Tensor | None) -> Tensor:
     if part is not None:
         whole[slot.start : slot.stop] = part.detach().reshape(-1)
     if slot.flat.layout.ranks > 1:
-        slot.schedule.transport.merge(whole).wait()
+        slot.transport.merge(whole).wait()
     return whole.view(slot.shape)
 
 

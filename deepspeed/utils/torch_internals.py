@@ -180,3 +180,8 @@ def in_custom_backward() -> bool:
         isinstance(node, torch.autograd.function.BackwardCFunction)
         and type(node).__name__ != "CompiledFunctionBackward"
     )
+
+
+def is_tracing() -> bool:
+    """Whether a profiler is recording."""
+    return torch.autograd.profiler._is_profiler_enabled

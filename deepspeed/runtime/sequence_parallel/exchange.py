@@ -4,26 +4,13 @@ Tensors are (tokens, batch, heads, features). Ranks may have different numbers o
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from deepspeed.comm.splits import all_to_all
 from deepspeed.utils.slices import Span, divide_heads
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.back = received, sent, group
-        result = flat.new_empty(sum(received))
-        dist.all_to_all_single(result, flat.contiguous(), received, sent, group)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return _AllToAll.apply(grad, *ctx.back), None, None, None
 
 
 def _by_rank(tensor: Tensor, runs: Sequence[Span]) -> list[Tensor]:
@@ -47,7 +34,7 @@ class Exchange:
         messages = [torch.cat(three, 2).to(dtype).flatten() for three in parts]
         widths = [part.shape[2] for part in parts[self._rank]]
         received = [length * batch * sum(widths) for length in self._lengths]
-        whole = _AllToAll.apply(torch.cat(messages), [len(each) for each in messages], received, self._group)
+        whole = all_to_all(torch.cat(messages), [len(each) for each in messages], received, self._group)
         pairs = zip(whole.view(-1, batch, sum(widths)).split(widths, 2), inputs, strict=True)
         return [part.unflatten(2, (-1, given.shape[3])).to(given.dtype) for part, given in pairs]
 
@@ -56,5 +43,5 @@ class Exchange:
         sent = [length * batch * heads * features for length in self._lengths]
         length = self._lengths[self._rank]
         received = [length * batch * (high - low) * features for low, high in self._heads]
-        parts = _AllToAll.apply(output.reshape(-1), sent, received, self._group).split(received)
+        parts = all_to_all(output.reshape(-1), sent, received, self._group).split(received)
         return torch.cat([part.view(length, batch, -1, features) for part in parts], 2)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from deepspeed import comm
 from deepspeed.comm.grid import Grid
 from deepspeed.comm.host import RanksOutOfStep, host_group
 from deepspeed.comm.splits import Split, splits
@@ -17,7 +18,7 @@ from deepspeed.runtime.zero.loans import shard_alone
 from deepspeed.runtime.zero.model import whole_values
 from deepspeed.runtime.zero.parameter import released_class
 from deepspeed.runtime.zero.partition_parameters import settle
-from deepspeed.runtime.zero.pretrained import _give_memory
+from deepspeed.runtime.zero.pretrained import give_memory
 from deepspeed.runtime.zero.schedule import Schedule, schedule_for
 from deepspeed.runtime.zero.slot import Slot, shape_of, slot_of
 from deepspeed.utils.module_utils import Overlay
@@ -101,7 +102,7 @@ def split_model(
             _cut(param, split, group, schedule, states.get(param, {}))
             if blank:
                 splits.pop(param, None)  # torch cannot move a tensor off the meta device while it is weakly referenced.
-                _give_memory(param)
+                give_memory(param)
                 splits.update({param: split} if split else {})
         for buffer in model.buffers():
             if not buffer.is_meta and buffer.layout is torch.strided:
@@ -112,7 +113,7 @@ def split_model(
 def _from_first_rank(values: Tensor, group: dist.ProcessGroup, device: torch.device) -> Tensor:
     moved = values.to(device).contiguous()
     if moved.numel():
-        dist.broadcast(as_bytes(moved), dist.get_global_rank(group, 0), group)
+        comm.broadcast(as_bytes(moved), dist.get_global_rank(group, 0), group)
     return moved.to(values.device)
 
 

@@ -36,7 +36,12 @@ class Bucket:
         # At stage 0 the average goes back to `param.grad`, where the program may read, change or clear it.
         self.in_place = self.replicated and self.dtype == own
         exact = torch.promote_types(own, torch.float32)
-        self._share = torch.tensor(1 / self._transport.size, dtype=exact, device="cpu")
+        # An expert's gradient sums the losses of several ranks. In place, a mean may be reduced again and must then
+        # stay as it is, so the rest of the division is done as the gradient arrives.
+        ranks = reducer.schedule.transport.size
+        self._divisor = self._transport.size if self.in_place else ranks
+        self.arrival_factor = self._divisor / ranks
+        self._share = torch.tensor(1 / self._divisor, dtype=exact, device="cpu")
         self.bits = {slot: 1 << index for index, slot in enumerate(self.slots)}
         self._columns: dict[Flat, int] = {}
         self._targets: dict[Slot, list[tuple[Any, ...]]] = {}
@@ -83,7 +88,7 @@ class Bucket:
         for span, place in self._targets[slot]:
             piece = grad if span is None else grad.reshape(-1)[span[0] : span[1]].view(place[0])
             if self._moved & bit:
-                buffer.as_strided(*place).add_(piece, alpha=1 / self._transport.size)
+                buffer.as_strided(*place).add_(piece, alpha=1 / self._divisor)
             else:
                 torch.mul(piece, share, out=buffer.as_strided(*place))
         self._moved |= bit

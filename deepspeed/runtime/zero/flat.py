@@ -37,7 +37,7 @@ class Flat:
         self.slots, self.placement, self.offload = list(slots), placement, offload
         self.lone = lone  # It holds one parameter that no engine has packed yet.
         self.unit: Unit | None = None
-        self.dtype, self.transport = slots[0].dtype, slots[0].schedule.transport
+        self.dtype, self.transport = slots[0].dtype, slots[0].transport
         replicated = placement is Placement.REPLICATED
         self.rank, ranks = (0, 1) if replicated else (self.transport.rank, self.transport.size)
         self.layout = Layout.of([slot.numel for slot in slots], ranks, 1 if lone else ALIGNMENT)

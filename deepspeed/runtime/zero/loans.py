@@ -19,7 +19,7 @@ from deepspeed.utils.torch_internals import has_saved_tensor_hooks, in_backward,
 from .flat import Flat, Placement, fingerprint
 from .offload import Offload
 from .parameter import released_class
-from .slot import Slot
+from .slot import Slot, source_among
 
 if TYPE_CHECKING:
     from .schedule import Ballot, Schedule
@@ -110,7 +110,8 @@ class Loans:
                 assert slot.loan is not None
                 values = slot.values()
                 try:
-                    self._store(slot, values.shape, values.dtype, source, stays_open=slot.loan.pins > 1)
+                    sender = source_among(source, self._transport, slot.transport)
+                    self._store(slot, values.shape, values.dtype, sender, stays_open=slot.loan.pins > 1)
                 except BaseException:
                     self.cancel(slots[index:])
                     raise
@@ -197,10 +198,17 @@ class Loans:
         try:
             self._check_loads(ballots)
             for key in sorted(reports):
-                self._resolve(self._schedule.lookup(key), reports[key], len(ballots))
+                slot = self._schedule.lookup(key)
+                voters = self._holders(slot) if len(ballots) > 1 else [0]
+                if edits := {index: reports[key][rank] for index, rank in enumerate(voters) if rank in reports[key]}:
+                    self._resolve(slot, edits, len(voters))
         finally:
             for slot in closing:
                 self._close(slot)
+
+    def _holders(self, slot: Slot) -> list[int]:
+        """The ranks, as this schedule numbers them, that have the same parameter under the slot's key."""
+        return [self._transport.host.ranks.index(rank) for rank in slot.transport.host.ranks]
 
     def _resolve(self, slot: Slot, edits: dict[int, Edit], voters: int) -> None:
         source = min(edits)
@@ -228,8 +236,9 @@ class Loans:
         # The program may have sent a resident weight to the other ranks by itself.
         digests = self._transport.host.exchange([s.whole is not None and _digest(s.whole) for s in partial])
         for slot, found in zip(partial, zip(*digests, strict=True), strict=True):
-            if slot.whole is None or len(set(found)) > 1:
-                ranks = [rank for rank, keys in enumerate(loads) if slot.key in keys]
+            holders = self._holders(slot)
+            ranks = [rank for rank in holders if slot.key in loads[rank]]
+            if 0 < len(ranks) < len(holders) and (slot.whole is None or len({found[rank] for rank in holders}) > 1):
                 raise RuntimeError(
                     f"load_state_dict() or an edit set {slot.name} only on rank(s) {ranks}, each of which keeps just "
                     "its own part under ZeRO. Do it on every rank, or on one rank inside "
@@ -254,7 +263,7 @@ class Loans:
             shard_alone(slot, slot.flat.offload)
             self.reshaped += 1
         values = slot.values() if slot.bound else None
-        if source is not None and self._transport.size > 1:
+        if source is not None and slot.transport.size > 1:
             values = self._spread(slot, values, source, scatters=slot.flat.lone and not stays_open)
         assert values is not None
         slot.keep(values)
@@ -265,7 +274,7 @@ class Loans:
 
     def _spread(self, slot: Slot, values: torch.Tensor | None, source: int, scatters: bool) -> torch.Tensor:
         """The source's values, or at least this rank's range of them where nothing else will be read."""
-        transport = self._transport
+        transport = slot.transport
         sending = transport.rank == source
         length = slot.flat.layout.length if scatters else slot.numel
         usable = values is not None and values.is_contiguous() and values.device == transport.device

@@ -1,11 +1,14 @@
 """A model as the sharding core sees it: which parameters lie in which flats, kept true as the model changes."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from deepspeed.comm.experts import divided_experts, fences
+from deepspeed.comm.transport import Transport
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.utils.logging import warn_once
 from deepspeed.utils.torch_internals import in_backward, in_module_call, plain_tensor_ops, set_data
@@ -18,7 +21,7 @@ from .parameter import released_class
 from .parking import Parking
 from .plan import Plan
 from .reduction import Reducer
-from .schedule import Pass, Schedule
+from .schedule import Pass, Schedule, schedule_for
 from .slot import Slot, replicas, shape_of, slot_of
 from .window import Window
 
@@ -76,6 +79,8 @@ class ShardedModel:
             None,
             config.dtype or torch.float32,
         )
+        self.experts: dict[torch.Tensor, Transport] = {}  # The parameters that only some of the ranks have.
+        self.fenced = False  # Gradients are reduced at the layers of experts, and not by a plan.
         self._outside: dict[torch.Tensor, str] = {}
         self._seen: dict[torch.Tensor, Flat | None] = {}
         self._frozen: list[torch.Tensor] = []
@@ -87,7 +92,7 @@ class ShardedModel:
     def plan(self, kind: Pass) -> Plan:
         if kind not in self._plans:
             # With nothing to gather, a guess at the order costs nothing and spares the first backward its votes.
-            guess = self.reducer.buckets[::-1] if kind.backward and self.stage < 3 else []
+            guess = self.reducer.buckets[::-1] if kind.backward and self.stage < 3 and not self.fenced else []
             self._plans[kind] = Plan(guess, kind.backward, backward_follows=not kind.backward and bool(kind.variant))
         return self._plans[kind]
 
@@ -118,6 +123,10 @@ class ShardedModel:
         self.refresh()
         self.schedule.settle(place)
         self.reclaim()
+
+    def free_idle_buffers(self) -> None:
+        for transport in {self.schedule.transport, *self.experts.values()}:
+            transport.pool.clear()
 
     def reclaim(self) -> None:
         """Take back resident parameters whose `.data` the program has replaced."""
@@ -203,6 +212,7 @@ class ShardedModel:
         self._check(params)
         self.schedule.settle("the packing of new or thawed parameters")
         self.schedule.compare("config and parameters", self._describe(params))
+        self._find_experts()
         with torch.inference_mode(False), torch.no_grad():
             self._pack(params)
         named = self._named()
@@ -214,6 +224,15 @@ class ShardedModel:
         self._registrations = _Registrations.count + self.schedule.loans.reshaped
         self._plans.clear()
         self._packed()
+
+    def _find_experts(self) -> None:
+        self.experts = {}
+        for _, experts, groups in divided_experts(self.module):
+            transport = schedule_for(groups.replicas, self.schedule.device).transport
+            with plain_tensor_ops():
+                self.experts |= dict.fromkeys(experts.parameters(), transport)
+            if self.trains and self.stage < 3:  # Stage 3 needs its plan, to prefetch.
+                self.fenced, fences[experts] = True, weakref.WeakMethod(self.reducer.fence)
 
     def _check(self, params: dict[torch.Tensor, str]) -> None:
         slots = [slot for slot in map(slot_of, params) if slot]
@@ -270,11 +289,15 @@ class ShardedModel:
             slot.bind(values)
             slot.forget()
         values = values.to(self.schedule.device, self._dtype(param))
-        if slot is None and self.schedule.transport.size > 1:
+        transport = self._transport(param)
+        if slot is None and transport.size > 1:
             values = values.contiguous()
-            self.schedule.transport.broadcast(values, 0).wait()
+            transport.broadcast(values, 0).wait()
         set_data(param, values)
-        replicas[param] = self.schedule, self.schedule.register(None)
+        replicas[param] = self.schedule, self.schedule.register(None), transport
+
+    def _transport(self, param: torch.Tensor) -> Transport:
+        return self.experts.get(param, self.schedule.transport)
 
     def _dtype(self, param: torch.Tensor) -> torch.dtype:
         # Below 16 bits a float is a quantized weight, which only its own module can interpret.
@@ -284,12 +307,13 @@ class ShardedModel:
     def _make_flats(
         self, params: dict[torch.Tensor, str], placement: Placement, offload: Offload | None = None
     ) -> list[Flat]:
-        """One flat for each dtype, with trained parameters apart from frozen ones."""
-        kinds: dict[tuple[torch.dtype, bool], list[torch.Tensor]] = {}
+        """One flat for each dtype and group of ranks, with trained parameters apart from frozen ones."""
+        kinds: dict[tuple[torch.dtype, bool, Transport], list[torch.Tensor]] = {}
         for param in params:
-            kinds.setdefault((self._dtype(param), self.trains and param.requires_grad), []).append(param)
+            kind = (self._dtype(param), self.trains and param.requires_grad, self._transport(param))
+            kinds.setdefault(kind, []).append(param)
         flats = []
-        for (dtype, _), members in kinds.items():
+        for (dtype, *_), members in kinds.items():
             values = whole_values(members)
             known = [slot_of(param) for param in members]
             slots = [self._slot(param, params[param], value, dtype) for param, value in zip(members, values)]  # noqa: B905
@@ -309,6 +333,7 @@ class ShardedModel:
             slot.forget()
             slot = None
         slot = slot or Slot(param, self.schedule, name)
+        slot.transport = self._transport(param)
         slot.describe(torch.empty(values.shape, dtype=dtype, device="meta"))
         return slot
 

@@ -37,7 +37,7 @@ class Parking:
             raise ValueError(f'offload_states moves state to "cpu" only, not to {getattr(device, "value", device)!r}')
         (model.updater or model).settle("offload_states()")
         if kinds & {Kind.lp_grads, Kind.contiguous_grad_buffer}:
-            model.schedule.transport.pool.clear()
+            model.free_idle_buffers()
             for bucket in model.reducer.buckets:
                 if not bucket.used and not bucket.in_place:
                     bucket.clear(free=True)

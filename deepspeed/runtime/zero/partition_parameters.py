@@ -19,7 +19,7 @@ from .module_hooks import accept_whole_weights
 from .offload import Offload
 from .parameter import released_class
 from .schedule import Schedule, schedule_for
-from .slot import Slot, ZeroParamStatus, replicas, shape_of, slot_of, slots_of
+from .slot import Slot, ZeroParamStatus, replicas, shape_of, slot_of, slots_of, source_among
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "gather_rows", "register_external_parameter"]
 
@@ -247,12 +247,13 @@ def _broadcast_replicas(params: Iterable[torch.Tensor | None], source: int) -> N
     found = {
         param: replicas[param] for param in params if param is not None and param in replicas and not slot_of(param)
     }
-    for schedule in sorted({schedule for schedule, _ in found.values()}, key=lambda s: s.transport.host.ranks):
+    for schedule in sorted({schedule for schedule, *_ in found.values()}, key=lambda s: s.transport.host.ranks):
         mine = sorted((param for param in found if found[param][0] is schedule), key=lambda param: found[param][1])
         schedule.meet("the end of GatheredParameters", (f"modifier_rank={source}", *(found[p][1] for p in mine)))
         for param in mine if schedule.transport.size > 1 else ():
             values = param.detach().to(schedule.device).contiguous()
-            schedule.transport.broadcast(values, source).wait()
+            holders = found[param][2]
+            holders.broadcast(values, source_among(source, schedule.transport, holders)).wait()
             param.detach().copy_(values)
 
 
@@ -276,7 +277,7 @@ def gather_rows(param: torch.Tensor, rows: torch.Tensor | Sequence[int]) -> torc
         low, high = max(row * width, slot.start), min((row + 1) * width, slot.stop)
         if low < high:
             out[low - row * width : high - row * width] = slot.shard[low - slot.start : high - slot.start]
-    slot.schedule.transport.merge(result).wait()
+    slot.transport.merge(result).wait()
     return result.view(*index.shape, *shape[1:])
 
 

@@ -69,7 +69,9 @@ class _Load:
         }
         self.keys = LoadedKeys(
             [key for key in inventory.entries if key not in self.tensors and key not in tied],
-            _unexpected(module, (key for key in entries if key not in inventory.entries)),
+            _unexpected(
+                module, (key for key in entries if key not in inventory.entries and not inventory.is_elsewhere(key))
+            ),
         )
         problems = {"Wrong shape": inventory.misshapen(self.tensors)}
         if strict:
@@ -83,7 +85,7 @@ class _Load:
                 _fill(parameter, self.tensors[keys[-1]])
         for buffer in self.inventory.module.buffers():
             if buffer.is_meta and any(self.inventory.entries.get(key) is buffer for key in self.tensors):
-                _give_memory(buffer)
+                give_memory(buffer)
         wanted = self.inventory.buffers.keys() | self.inventory.extra.keys()
         if rest := {key: tensor.read() for key, tensor in self.tensors.items() if key in wanted}:
             self.inventory.load_rest(rest)
@@ -93,7 +95,7 @@ def _fill(parameter: LiveParameter, source: StoredTensor) -> None:
     slot = parameter.slot
     if slot is None:
         if parameter.param.is_meta:
-            _give_memory(parameter.param)
+            give_memory(parameter.param)
         source.read_into(parameter.param)
         return
     if slot.whole is None:
@@ -103,7 +105,7 @@ def _fill(parameter: LiveParameter, source: StoredTensor) -> None:
     slot.mark_written()
 
 
-def _give_memory(tensor: torch.Tensor) -> None:
+def give_memory(tensor: torch.Tensor) -> None:
     """Move a meta tensor to the CPU. It stays the same object, so ties hold."""
     real = torch.empty_like(tensor, device="cpu")
     if isinstance(tensor, torch.nn.Parameter):

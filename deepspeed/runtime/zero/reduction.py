@@ -8,6 +8,7 @@ back (accumulation below stage 2, `no_sync`, `ds_grad_is_ready`) only means leav
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -47,8 +48,9 @@ class Reducer:
     def add(self, flats: Sequence[Flat]) -> None:
         """Reduce these flats' gradients from now on. They are given in the order of the forward pass."""
         limit, buckets = self.model.config.zero_config.reduce_bucket_size, []
-        for kind in dict.fromkeys((flat.dtype, flat.placement) for flat in flats):
-            alike = [(flat, flat.numel) for flat in flats if (flat.dtype, flat.placement) == kind]
+        kind_of = operator.attrgetter("dtype", "placement", "transport")
+        for kind in dict.fromkeys(map(kind_of, flats)):
+            alike = [(flat, flat.numel) for flat in flats if kind_of(flat) == kind]
             buckets += [Bucket(run, self) for run in runs(alike, limit)]
         self.buckets += buckets
         for bucket in buckets:
@@ -65,24 +67,23 @@ class Reducer:
             slot.param.requires_grad_()
             node = slot.accumulator = torch.autograd.graph.get_gradient_edge(slot.param).node
             arrived = functools.partial(self._arrived, slot.bucket, slot)
-            self._hooks[slot] = node.register_prehook(self._rescale), node.register_hook(arrived)
+            rescale = functools.partial(self._rescale, slot.bucket.arrival_factor)
+            self._hooks[slot] = node.register_prehook(rescale), node.register_hook(arrived)
             slot.param.requires_grad_(trainable)
 
-    def _rescale(self, grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor, ...] | None:
+    def _rescale(self, factor: float, grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor, ...] | None:
         """Apply what engine.backward() would have applied to the loss."""
-        driver = Reducer.driver
-        if driver is self or grads[0] is None:
+        driver, window = Reducer.driver, self.window
+        if (driver is self and factor == 1) or grads[0] is None:
             return None
-        window = self.window
         if not driver and not window.loss_was_scaled and window.scaler.cur_scale != 1:
             warn_once("small fp16 gradients underflow in a plain loss.backward(); call engine.backward(loss)")
-        factor = window.loss_factor / driver.window.loss_factor if driver else window.plain_backward_factor()
+        factor *= window.loss_factor / driver.window.loss_factor if driver else window.plain_backward_factor()
         return None if factor == 1 else (grads[0] * factor,)
 
     def _arrived(self, bucket: Bucket, slot: Slot, *_: Any) -> None:
         if not self._active:
-            self._begin()
-            after_backward(self._end)
+            self._join_backward()
         with plain_tensor_ops():
             grad = slot.param.grad
             if grad is None or not self._reducing or not is_ready(slot):
@@ -110,7 +111,22 @@ class Reducer:
     def _due(self, bucket: Bucket, can_wait: bool = False) -> None:
         bucket.missing = None
         self._unfinished.pop(bucket, None)
-        self.schedule.due(bucket, can_wait or self.model.stage < 2)
+        if self.model.fenced:
+            self.schedule.hold(bucket)
+        else:
+            self.schedule.due(bucket, can_wait or self.model.stage < 2)
+
+    def fence(self) -> None:
+        """From inside backward, ahead of an exchange between experts."""
+        if self.model.trains:
+            self._join_backward()
+            if self._reducing:
+                self.schedule.fence("the backward of a layer of experts")
+
+    def _join_backward(self) -> None:
+        if not self._active:
+            self._begin()
+            after_backward(self._end)
 
     def _begin(self, flush: bool = False) -> None:
         self._reducing = flush or self.window.reduces_now(self.model.reduces_every_backward)

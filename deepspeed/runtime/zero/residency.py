@@ -309,7 +309,8 @@ class Residency:
         self._live -= unit.numel
         if self._backward_follows and (node := unit.model.node):
             unit.wait()
-            new = (flat for flat in unit.buffers if flat not in self._node_shards)
+            among = self._schedule.transport  # The ranks of a node may hold different experts.
+            new = (flat for flat in unit.buffers if flat not in self._node_shards and flat.transport is among)
             self._node_shards |= {flat: node.chunk(unit.buffers[flat]).clone() for flat in new}
         unit.drop()
         if unit is self.current:

@@ -11,6 +11,9 @@ so at a vote all ranks have issued the same collectives, and they can agree on t
 
 Ranks that agree pay two votes for a pass, each an exchange of one number. The order belongs to the process group,
 so all engines on a group share one schedule.
+
+A rank that waits in a collective of the model's own cannot vote. A model that knows where those are may have an empty
+plan instead, and put a *fence* before each: one vote, at which what any rank has ready is reduced.
 """
 
 import collections
@@ -67,6 +70,7 @@ class Ballot(NamedTuple):
     edits: tuple[Edit, ...] = ()
     loaded: tuple[int, ...] = ()
     stale: bool = False
+    fence: bool = False
 
 
 def _digest(value: object) -> int:
@@ -200,8 +204,7 @@ class Schedule:
         """A bucket's gradients are ready. It goes out at its turn in the plan."""
         assert self._plan is not None and self._trace is not None
         self._trace.append(bucket.key)
-        if bucket not in self._waiting:
-            self._waiting.append(bucket)
+        self.hold(bucket)
         self._run_waiting()
         while not can_wait and len(self._waiting) > _MOST_WAITING:
             turns = [at for b in self._waiting if (at := self._plan.find(b, self._cursor)) is not None]
@@ -209,6 +212,14 @@ class Schedule:
                 self._run_through(min(turns))
             else:
                 self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
+
+    def hold(self, bucket: "Bucket") -> None:
+        """A bucket's gradients are ready. It goes out at the next fence, or at the end of the pass."""
+        if bucket not in self._waiting:
+            self._waiting.append(bucket)
+
+    def fence(self, place: str) -> None:
+        self._vote_until_done(Ballot(place, fence=True))
 
     def is_waiting(self, bucket: "Bucket") -> bool:
         return bucket in self._waiting
@@ -247,7 +258,10 @@ class Schedule:
             ballots = self._vote(wish)
             if needs := sorted({key for ballot in ballots for key in ballot.needs}):
                 self._serve([self.lookup(key) for key in needs], wish.needs)
-                if wish.needs:
+                if wish.needs or wish.fence:
+                    break
+            elif any(ballot.fence for ballot in ballots):
+                if wish.fence:
                     break
             elif self._plan is not None and not any(ballot.inside for ballot in ballots):
                 self._close(ballots)

@@ -20,13 +20,15 @@ from deepspeed.utils.torch_internals import (
 )
 
 if TYPE_CHECKING:
+    from deepspeed.comm.transport import Transport
+
     from .bucket import Bucket
     from .flat import Flat
     from .loans import Loan
     from .schedule import Schedule
 
 _ids = itertools.count()
-# Parameters that an engine keeps as they are, with no slot, each with its schedule and a key.
+# Parameters that an engine keeps as they are, with no slot, each with its schedule, a key and its transport.
 replicas = WeakIdKeyDictionary()
 
 
@@ -54,6 +56,7 @@ class Slot:
 
     def __init__(self, param: torch.Tensor, schedule: "Schedule", name: str) -> None:
         self.param, self.schedule, self.name = param, schedule, name
+        self.transport = schedule.transport  # Among the ranks that have this parameter: for an expert's, only some.
         self.key = schedule.register(self)
         self.own_class = type(param)
         self.describe(param)
@@ -85,8 +88,8 @@ class Slot:
             ds_persist=self.whole is not None,
             ds_status=ZeroParamStatus.AVAILABLE if self.bound else ZeroParamStatus.NOT_AVAILABLE,
             ds_active_sub_modules=set(),
-            ds_process_group=self.schedule.transport.group,
-            partition_numel=lambda: -(-self.numel // self.schedule.transport.size),
+            ds_process_group=self.transport.group,
+            partition_numel=lambda: -(-self.numel // self.transport.size),
             all_gather=self._all_gather,
             partition=self._partition,
         )
@@ -202,6 +205,12 @@ def own_storage(view: torch.Tensor) -> torch.Tensor:
     """The same memory under a storage of its own, so that saving one weight does not save its neighbours."""
     standard = view.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
     return torch.from_dlpack(torch.utils.dlpack.to_dlpack(view)) if standard and view.numel() else view
+
+
+def source_among(source: int, among: "Transport", holders: "Transport") -> int:
+    """A rank of `among`, as a rank of `holders`. Those who hold another expert than it does follow their first."""
+    rank = among.host.ranks[source]
+    return holders.host.ranks.index(rank) if rank in holders.host.ranks else 0
 
 
 def slot_of(param: object) -> Slot | None:

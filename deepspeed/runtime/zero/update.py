@@ -9,10 +9,11 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from deepspeed import comm
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.optimizer import OnePassOptimizer
+from deepspeed.ops.whole import WholeTensorOptimizer
 from deepspeed.runtime.utils import counts_in_norm
 from deepspeed.utils.logging import log_dist
 
@@ -106,12 +107,14 @@ class Updater:
 
     def _in_slabs(self, chunk: Chunk) -> bool:
         """Other optimizers get one call a step where they can, as some keep totals over all parameters."""
+        if isinstance(self.optimizer, WholeTensorOptimizer):  # It reaches what is swapped through the mapping.
+            return False
         return chunk.swapped or bool(chunk.offload and chunk.has_twin and isinstance(self.optimizer, OnePassOptimizer))
 
     def empty_state(self, master: torch.Tensor, key: str, dtype: torch.dtype) -> torch.Tensor:
         """Room for an element-wise state of a master, where it belongs."""
         slot = slot_of(self._originals.get(master))
-        if slot and self._in_slabs(chunk := self._chunk(slot)):
+        if slot and ((chunk := self._chunk(slot)).swapped or self._in_slabs(chunk)):
             return chunk.owned(slot, chunk.state(key, dtype))
         with torch.inference_mode(False):
             return torch.empty(master.shape, dtype=dtype, device=master.device)
@@ -180,15 +183,17 @@ class Updater:
         else:
             self._streams.epoch += 1  # No copy needs a wait, but what was read ahead will be stale.
             squares = self._squares(grads, transport.device)
-            if self.model.stage and transport.size > 1:
+            if (self.model.stage or self.model.experts) and transport.size > 1:
                 transport.all_reduce(squares).wait()
         if mpu is not None:
-            dist.all_reduce(squares, group=mpu.get_model_parallel_group())
+            comm.all_reduce(squares, group=mpu.get_model_parallel_group())
         return math.sqrt(squares.item())
 
     def _squares(self, grads: dict[Slot, torch.Tensor], device: torch.device | str) -> torch.Tensor:
         total, mpu = torch.zeros(1, dtype=torch.float64, device=device), self._mpu
         counted = grads if mpu is None else {s: grad for s, grad in grads.items() if counts_in_norm(s.param, mpu)}
+        if self.model.experts and not self.model.stage:  # The ranks add up, though each has its gradients whole.
+            counted = {slot: grad for slot, grad in counted.items() if slot.transport.rank == 0}
         if counted:
             total += sum_of_squares(list(counted.values()))
         if len(counted) < len(grads):  # They add nothing, unless they are not finite.

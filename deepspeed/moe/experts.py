@@ -1,0 +1,36 @@
+"""One rank's experts."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from deepspeed.comm.experts import ExpertList, group_name
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+
+# Megatron's marks on the parameters that it has split. A copy of a parameter has none of the original's attributes.
+_MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
+
+
+def first_output(output: Any) -> Tensor:
+    """Megatron's layers return their bias too."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+class Experts(nn.Module):
+    def __init__(self, expert: nn.Module, num_local_experts: int = 1, *, ep_size: int = 1) -> None:
+        super().__init__()
+        # zero.Init would shard the copies among ranks that are to hold different experts. Gathered, they are plain.
+        with GatheredParameters(expert.parameters(), enabled=ep_size > 1):
+            copies = [copy.deepcopy(expert) for _ in range(num_local_experts)]
+        self.deepspeed_experts, self.num_local_experts = ExpertList(copies), num_local_experts
+        self.deepspeed_experts.ep_size = ep_size
+        for each in copies:
+            for param, original in zip(each.parameters(), expert.parameters(), strict=True):
+                marks = {name: value for name, value in vars(original).items() if name in _MARKS}
+                vars(param).update(marks, allreduce=False, group_name=group_name(ep_size))
+
+    def forward(self, batches: Sequence[Tensor]) -> list[Tensor]:
+        """An expert with no tokens runs too. So all ranks gather and reduce alike, between the layer's exchanges."""
+        return [first_output(expert(batch)) for expert, batch in zip(self.deepspeed_experts, batches, strict=True)]

@@ -1,0 +1,88 @@
+"""The mixture-of-experts layer."""
+
+from torch import Tensor, nn
+
+from deepspeed.comm.experts import ExpertList, divide, group_name, latest_groups
+from deepspeed.comm.grid import Grid
+from deepspeed.comm.host import host_group
+from deepspeed.utils import groups
+
+from .experts import Experts, first_output
+from .gating import TopKGate
+from .sharded_moe import MOELayer
+
+
+class MoE(nn.Module):
+    """Sends each token to `k` of `num_experts` copies of `expert`, which are divided among `ep_size` ranks.
+
+    See docs/experts.md. `use_tutel` and `enable_expert_tensor_parallelism` are hints without effect.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        expert: nn.Module,
+        num_experts: int = 1,
+        ep_size: int = 1,
+        k: int = 1,
+        capacity_factor: float = 1.0,
+        eval_capacity_factor: float = 1.0,
+        min_capacity: int = 4,
+        use_residual: bool = False,
+        noisy_gate_policy: str | None = None,
+        drop_tokens: bool = True,
+        use_rts: bool = True,
+        use_tutel: bool = False,
+        enable_expert_tensor_parallelism: bool = False,
+        top2_2nd_expert_sampling: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(expert, nn.Module):
+            raise TypeError(f"expert must be an instance of torch.nn.Module, not {expert!r}")
+        if ep_size < 1 or num_experts < 1 or num_experts % ep_size:
+            raise ValueError(f"ep_size is {ep_size}, which does not divide num_experts ({num_experts})")
+        self.num_experts, self.ep_size, self.num_local_experts = num_experts, ep_size, num_experts // ep_size
+        self.use_residual, self.expert_group_name = use_residual, group_name(ep_size)
+        self.enable_expert_tensor_parallelism = enable_expert_tensor_parallelism
+        capacity = (capacity_factor, eval_capacity_factor, min_capacity)
+        choosing = (noisy_gate_policy, drop_tokens, use_rts)
+        sampling = top2_2nd_expert_sampling
+        gate = TopKGate(hidden_size, num_experts, k, *capacity, *choosing, top2_2nd_expert_sampling=sampling)
+        self.deepspeed_moe = MOELayer(gate, Experts(expert, self.num_local_experts, ep_size=ep_size))
+        if use_residual:
+            self.mlp, self.coefficient = expert, nn.Linear(hidden_size, 2)
+
+    def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
+        """Collective. Make the process groups, for use without an engine; `initialize` does it by itself."""
+        join_experts(self, groups.grid or Grid.of(groups.behind(groups.mpu)), use_data_before_expert_parallel_)
+
+    def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the output, the auxiliary loss, and the number of this rank's tokens that chose each expert."""
+        self.deepspeed_moe.experts.deepspeed_experts.check_joined()
+        output, aux_loss, counts = self.deepspeed_moe(hidden_states, used_token)
+        if self.use_residual:
+            routed, dense = self.coefficient(hidden_states).softmax(-1).split(1, -1)
+            output = output * routed + first_output(self.mlp(hidden_states)) * dense
+        return output, aux_loss, counts
+
+
+def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
+    """Collective over all ranks, if the model has experts or is a stage of a pipeline."""
+    lists = [module for module in model.modules() if isinstance(module, ExpertList)]
+    sizes = {experts.ep_size for experts in lists}
+    if grid.pipe:  # Stages with no experts take part in making the others' groups.
+        sizes = sizes.union(*host_group().exchange(sizes))
+    made = {size: divide(grid.replicas, size, data_first) for size in sorted(sizes)}
+    for experts in lists:
+        found = made[experts.ep_size]
+        if experts.groups and experts.groups.parallel.rank() != found.parallel.rank():
+            raise ValueError(
+                "this model's experts are already divided among the ranks in another way; give every use of it the "
+                "same `mpu` and use_data_before_expert_parallelism"
+            )
+        experts.groups = found if experts.ep_size > 1 else None
+    ours = {id(param) for experts in lists for param in experts.parameters()}
+    for name, param in model.named_parameters():
+        named = latest_groups().get(vars(param).get("group_name", ""))
+        if named and named.parallel.size() > 1 and id(param) not in ours:
+            raise NotImplementedError(f"{name} is marked as an expert's, but only deepspeed.moe.layer.MoE has experts")

@@ -1,0 +1,70 @@
+"""Helpers that sort parameters into experts' and others. The engine accepts optimizer groups that mix the two."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from deepspeed.runtime.zero.layout import runs
+from deepspeed.runtime.zero.slot import shape_of
+
+from .layer import MoE
+
+ParamGroup = dict[str, Any]
+
+
+def has_moe_layers(m: nn.Module) -> tuple[bool, int]:
+    """Whether it has any, and the first one's number of experts."""
+    return next(((True, layer.num_experts) for layer in m.modules() if isinstance(layer, MoE)), (False, 0))
+
+
+def is_moe_param(param: Tensor) -> bool:
+    return not getattr(param, "allreduce", True)
+
+
+def is_moe_param_group(param_group: ParamGroup) -> bool:
+    return param_group.get("moe", False)
+
+
+def split_params_into_shared_and_expert_params(params: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    listed = list(params)
+    return [param for param in listed if not is_moe_param(param)], list(filter(is_moe_param, listed))
+
+
+def split_params_grads_into_shared_and_expert_params(group: Iterable[Tensor]) -> tuple[list[Tensor], ...]:
+    kinds = split_params_into_shared_and_expert_params(group)
+    return tuple([param.grad for param in params if param.grad is not None] for params in kinds)
+
+
+def split_params_into_different_moe_groups_for_optimizer(
+    param_groups: ParamGroup | Sequence[ParamGroup], max_group_size: float | None = math.inf
+) -> list[ParamGroup]:
+    """The groups without their experts' parameters, followed by groups of those, with the same options.
+
+    By default no group is cut by size: the number of groups would then depend on `ep_size`, and with it the state of
+    a learning-rate schedule.
+    """
+    given = [param_groups] if isinstance(param_groups, dict) else list(param_groups)
+    if not all(isinstance(group, dict) and "params" in group for group in given):
+        raise ValueError('param_groups must be a dict with the key "params", or a list of such dicts')
+    limit: Any = max_group_size or math.inf
+    added: list[ParamGroup] = []
+    for group in given:
+        group["params"], experts = split_params_into_shared_and_expert_params(group["params"])
+        for name in dict.fromkeys(vars(param)["group_name"] for param in experts):
+            sizes = [(param, shape_of(param).numel()) for param in experts if vars(param)["group_name"] == name]
+            added += [{**group, "name": name, "moe": True, "params": run} for run in runs(sizes, limit)]
+    if isinstance(param_groups, list):  # Callers count on a list being changed in place.
+        param_groups += added
+        return param_groups
+    return given + added
+
+
+def configure_moe_param_groups(model_parameters: Iterable[Any]) -> list[ParamGroup]:
+    """Split parameters, or groups that are not split yet."""
+    given = list(model_parameters)
+    if all(isinstance(each, Tensor) for each in given):
+        given = [{"params": given, "name": "dense-params"}]
+    done = any(isinstance(group, dict) and "moe" in group for group in given)
+    return given if done else split_params_into_different_moe_groups_for_optimizer(given)

@@ -1,0 +1,5 @@
+"""The path under which clients import the pipeline's classes."""
+
+from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSpec
+
+__all__ = ["LayerSpec", "PipelineModule", "TiedLayerSpec"]

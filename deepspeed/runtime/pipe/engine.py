@@ -1,0 +1,353 @@
+"""The engine of a `PipelineModule`. It runs a whole batch at a time, by carrying out a schedule."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from deepspeed import comm
+from deepspeed.runtime.config import DeepSpeedConfigError, parse_config
+from deepspeed.runtime.dataloader import RepeatingLoader
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.utils.logging import warn_once
+
+from . import schedule
+from .module import PipelineError, PipelineModule
+from .p2p import Arrival, Links
+from .topology import PipelineParallelGrid
+
+
+class _Missing(enum.Enum):
+    """Goes down the pipeline in place of a micro-batch, so that all stages learn that the data has run out."""
+
+    DATA = 0
+
+
+@dataclass
+class _Buffer:
+    """One micro-batch on its way through this stage."""
+
+    arrival: Arrival = field(default_factory=lambda: Arrival(None))
+    labels: Any = None
+    output: Any = None  # On the last stage, the loss.
+    sent: list[Tensor] = field(default_factory=list)  # The outputs whose gradients will come back.
+    gradients: Callable[[], dict[Tensor, Tensor]] = dict
+
+
+@dataclass
+class _Batch:
+    size: int
+    buffers: list[_Buffer]
+    compute_loss: bool = True
+    forwards: int = 0  # Of micro-batches that had data.
+    backwards: int = 0
+    results: list[Any] = field(default_factory=list)  # These three are the last stage's.
+    additional: list[Any] = field(default_factory=list)
+    logits: Any = None
+
+
+class PipelineEngine(DeepSpeedEngine):
+    """Made by `deepspeed.initialize`. `has_bool_tensors` is a hint without effect: any dtype may travel."""
+
+    module: PipelineModule
+    grid: PipelineParallelGrid
+    _batch: _Batch
+
+    def __init__(
+        self,
+        has_bool_tensors: bool = False,
+        *,
+        model: PipelineModule,
+        config: Any,
+        args: Any = None,
+        model_parameters: Any = None,
+        training_data: Any = None,
+        mpu: Any = None,
+        **others: Any,
+    ) -> None:
+        parsed = parse_config(config)
+        if parsed.zero_config.stage == 3:
+            raise DeepSpeedConfigError("zero_optimization.stage is 3, but a pipeline works with stages 0, 1 and 2")
+        if parsed.hybrid_engine.enabled:
+            raise DeepSpeedConfigError("hybrid_engine.enabled is true, but a pipeline cannot generate")
+        if mpu is not None and mpu is not model.mpu():
+            raise ValueError("a PipelineModule is its own `mpu`: give it a topology, and pass none to initialize()")
+        if parsed.pipeline.seed_layers and not model.seed_layers:
+            warn_once("pipeline.seed_layers has no effect; give PipelineModule the argument seed_layers=True")
+        if parsed.pipeline.activation_checkpoint_interval:
+            model.set_checkpoint_interval(parsed.pipeline.activation_checkpoint_interval)
+        model.ties.equalize()
+        # A stage with nothing to train needs an optimizer all the same, to take part in the step.
+        trained = list(model.parameters() if model_parameters is None else model_parameters) or [{"params": []}]
+        super().__init__(args, model, model_parameters=trained, mpu=model.mpu(), config=config, **others)
+        self.stage_id, self.num_stages = model.stage_id, model.num_stages
+        self.prev_stage, self.next_stage = self.stage_id - 1, self.stage_id + 1
+        self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, self.dp_world_size > 1
+        self.is_model_parallel = self.grid.model_parallel_size > 1
+        self._links = Links(self.grid.pipe, self.device)
+        self.batch_fn: Callable[[Any], Any] | None = None
+        self.data_iterator: Iterator[Any] | None = None
+        self.agg_train_loss: Any = None
+        self.agg_additional_losses: dict[str, Tensor] | None = None
+        if training_data is not None:  # In order, as upstream's is.
+            self.set_dataloader(RepeatingLoader(self.deepspeed_io(training_data, route="eval")))
+
+    # Batches. Both are collective.
+
+    def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
+        """One update, from `gradient_accumulation_steps` items of `(inputs, labels)`. Returns the mean loss."""
+        self._trainer("train_batch")
+        if not torch.is_grad_enabled():
+            raise PipelineError("train_batch() was called with gradients switched off; use eval_batch()")
+        if data_iter is not None:
+            self.set_dataiterator(data_iter)
+        self.module.train()
+        try:
+            with self.module.ties.collecting(self._config.data_types.grad_accum_dtype):
+                self._exec_schedule(schedule.TrainSchedule(self.micro_batches, self.num_stages, self.stage_id))
+        except StopIteration:
+            self.zero_grad()
+            raise
+        finally:
+            self.set_gradient_accumulation_boundary(None)
+        return self.agg_train_loss
+
+    def eval_batch(
+        self,
+        data_iter: Iterator[Any] | None,
+        return_logits: bool = False,
+        compute_loss: bool = True,
+        reduce_output: str | None = "avg",
+        bcast_loss: bool = True,
+        num_micro_batches: int | None = None,
+    ) -> Any:
+        """The losses, or without `compute_loss` the outputs: their mean, or with `reduce_output=None` a list.
+
+        Only the last stage gets outputs, and losses too without `bcast_loss`; the others get None.
+        return_logits: return a pair, whose second is the last stage's output for the last micro-batch.
+        """
+        count = self.micro_batches if num_micro_batches is None else num_micro_batches
+        if count < 1:
+            raise ValueError(f"num_micro_batches is {count}, but must be 1 or more")
+        if reduce_output is not None and reduce_output.lower() != "avg":
+            raise ValueError(f'reduce_output is {reduce_output!r}, but must be "avg" or None')
+        self.module.eval()
+        training, self.data_iterator = self.data_iterator, self._checked(data_iter)
+        try:
+            with torch.no_grad():
+                plan = schedule.InferenceSchedule(count, self.num_stages, self.stage_id)
+                batch = self._exec_schedule(plan, compute_loss)
+        finally:
+            self.data_iterator = training
+        result = self._mean(batch.results) if reduce_output else batch.results or None
+        if compute_loss and (bcast_loss or self.monitor.enabled):
+            losses = self._from_last_stage(result)
+            result = losses if bcast_loss else result
+            if self.monitor.enabled and self.global_rank == 0 and isinstance(losses, Tensor):
+                self.monitor.write_events([("Train/Samples/eval_loss", losses.mean().item(), self.global_samples)])
+        return (result, batch.logits) if return_logits else result
+
+    def _exec_schedule(self, plan: schedule.PipeSchedule, compute_loss: bool = True) -> _Batch:
+        buffers = [_Buffer() for _ in range(plan.num_pipe_buffers())]
+        batch = self._batch = _Batch(plan.micro_batches, buffers, compute_loss)
+        try:
+            for instruction in (each for step in plan for each in step):
+                if type(instruction) not in self._INSTRUCTION_MAP:
+                    raise PipelineError(f"the schedule has {instruction!r}, which this engine cannot carry out")
+                self._INSTRUCTION_MAP[type(instruction)](self, **instruction.kwargs)
+            self._end_passes()
+        finally:
+            del self._batch
+        return batch
+
+    def _end_passes(self) -> None:
+        self._links.finish_sends()
+        if (done := self._batch.forwards) < self._batch.size:
+            raise StopIteration(
+                f"the data ran out after {done} of a batch's {self._batch.size} micro-batches, so that batch was "
+                "dropped. deepspeed.utils.RepeatingLoader starts a loader again"
+            )
+
+    def _mean(self, results: list[Any]) -> Any:
+        """Over the micro-batches of all data-parallel ranks. A result may be any tree of tensors."""
+
+        def mean(*values: Tensor) -> Tensor:
+            total = torch.stack(values).to(self.device).sum(0, dtype=torch.promote_types(values[0].dtype, torch.float))
+            if self.is_data_parallel:
+                comm.all_reduce(total, group=self.grid.data)
+            return total / (len(values) * self.dp_world_size)
+
+        def leaf(first: Any, *rest: Any) -> Any:
+            return mean(first, *rest) if isinstance(first, Tensor) else first
+
+        return tree_map(leaf, *results) if results else None
+
+    def _from_last_stage(self, value: Any) -> Any:
+        on_host = self._links.host.exchange(tree_map_only(Tensor, Tensor.cpu, value))[-1]
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), on_host)
+
+    # Instructions.
+
+    def _exec_load_micro_batch(self, buffer_id: int) -> None:
+        buffer, first = self._batch.buffers[buffer_id], self.is_first_stage()
+        if not first and buffer.arrival.value is _Missing.DATA:
+            return
+        if self.data_iterator is None and self.batch_fn is None:
+            raise PipelineError("there is no data: pass an iterator, or give initialize() `training_data`")
+        try:
+            item = None if self.data_iterator is None else next(self.data_iterator)
+            item = self.batch_fn(item) if self.batch_fn else item
+        except StopIteration:
+            if not first:
+                raise PipelineError("the last stage's data ran out before the first's; give both the same") from None
+            buffer.arrival = Arrival(_Missing.DATA)
+            return
+        labelled = self.is_last_stage() and self._batch.compute_loss and self.module.loss_fn is not None
+        if not isinstance(item, tuple | list) or len(item) < 1 + labelled:
+            raise PipelineError(f"a micro-batch must be (inputs, labels), not {item!r:.80}; see set_batch_fn()")
+        if first:
+            buffer.arrival = Arrival(self._placed(item[0]))
+        buffer.labels = self._placed(item[1]) if labelled else None
+
+    def _placed(self, data: Any) -> Any:
+        """A copy, since a layer may work in place. Loaders turn tuples into lists, and layers expect tuples."""
+        data = tuple(data) if isinstance(data, list) else data
+        return tree_map_only(Tensor, lambda tensor: tensor.detach().to(self.device, copy=True), data)
+
+    def _exec_forward_pass(self, buffer_id: int) -> None:
+        batch, buffer = self._batch, self._batch.buffers[buffer_id]
+        inputs, buffer.arrival.value = buffer.arrival.value, None
+        if inputs is _Missing.DATA:
+            buffer.output = inputs
+            return
+        batch.forwards += 1
+        buffer.output = DeepSpeedEngine.forward(self, inputs)
+        if self.is_last_stage():
+            batch.logits = None if torch.is_grad_enabled() else buffer.output
+            if batch.compute_loss and self.module.loss_fn is not None:
+                buffer.output, buffer.labels = self.module.loss_fn(buffer.output, buffer.labels), None
+            batch.results.append(tree_map_only(Tensor, Tensor.detach, buffer.output))
+            batch.additional.append(tree_map_only(Tensor, _detached_copy, self.module.get_additional_losses()))
+
+    def _exec_backward_pass(self, buffer_id: int) -> None:
+        batch, buffer = self._batch, self._batch.buffers[buffer_id]
+        loss, buffer.output = buffer.output, None
+        if not self.is_last_stage():
+            roots: dict[Tensor, Any] = buffer.gradients()
+            buffer.sent, buffer.gradients = [], dict
+        elif loss is _Missing.DATA:
+            roots = {}
+        elif isinstance(loss, Tensor) and loss.numel() == 1:
+            roots = {self._scaled(loss / batch.size): None}
+        else:
+            raise PipelineError(f"the loss must be one number, not {loss!r:.80}; give PipelineModule a loss_fn")
+        batch.backwards += 1
+        # The last backward reduces as it goes, unless tied gradients are still to come.
+        self.set_gradient_accumulation_boundary(batch.backwards == batch.size and not self.module.ties)
+        self.sharding.resume()
+        with self._reports.phase("bwd"), self.sharding.reducer.driving():
+            torch.autograd.backward(list(roots), list(roots.values()))
+
+    def _exec_send_activations(self, buffer_id: int) -> None:
+        buffer = self._batch.buffers[buffer_id]
+        buffer.sent, buffer.output = self._links.send_activation(buffer.output), None
+
+    def _exec_recv_activations(self, buffer_id: int) -> None:
+        self._batch.buffers[buffer_id].arrival = self._links.receive_activation()
+
+    def _exec_send_grads(self, buffer_id: int) -> None:
+        buffer = self._batch.buffers[buffer_id]
+        self._links.send_gradients(buffer.arrival)
+        buffer.arrival = Arrival(None)
+
+    def _exec_recv_grads(self, buffer_id: int) -> None:
+        buffer = self._batch.buffers[buffer_id]
+        buffer.gradients = self._links.receive_gradients(buffer.sent)
+
+    def _exec_reduce_tied_grads(self) -> None:
+        self._end_passes()
+        self.module.ties.reduce(self._config.data_types.grad_accum_dtype)
+
+    def _exec_reduce_grads(self) -> None:
+        self._end_passes()
+        self.sharding.reducer.flush()
+
+    def _exec_optimizer_step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        self._end_passes()
+        batch = self._batch
+        means = self._from_last_stage((self._mean(batch.results), self._mean(batch.additional)))
+        self.agg_train_loss, self.agg_additional_losses = means
+        self._reports.note_loss(self.agg_train_loss)
+        self.micro_steps += batch.size - 1
+        self.set_gradient_accumulation_boundary(True)
+        DeepSpeedEngine.step(self, lr_kwargs)
+
+    _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
+        schedule.LoadMicroBatch: _exec_load_micro_batch,
+        schedule.RecvActivation: _exec_recv_activations,
+        schedule.ForwardPass: _exec_forward_pass,
+        schedule.SendActivation: _exec_send_activations,
+        schedule.RecvGrad: _exec_recv_grads,
+        schedule.BackwardPass: _exec_backward_pass,
+        schedule.SendGrad: _exec_send_grads,
+        schedule.ReduceTiedGrads: _exec_reduce_tied_grads,
+        schedule.ReduceGrads: _exec_reduce_grads,
+        schedule.OptimizerStep: _exec_optimizer_step,
+    }
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise PipelineError("a pipeline has no forward(), backward() or step(); call train_batch() or eval_batch()")
+
+    forward = backward = step = _refuse
+
+    # Data, and queries.
+
+    def set_dataloader(self, loader: Iterable[Any]) -> None:
+        self.training_dataloader: Any = loader
+        self.data_iterator = iter(loader) if self.is_first_stage() or self.is_last_stage() else None
+
+    def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
+        self.training_dataloader, self.data_iterator = None, self._checked(iterator)
+
+    @staticmethod
+    def _checked(iterator: Any) -> Iterator[Any] | None:
+        if iterator is not None and not hasattr(iterator, "__next__"):
+            raise TypeError(f"a pipeline needs an iterator, not a {type(iterator).__name__}; pass iter(loader)")
+        return iterator
+
+    def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
+        """`fn` turns an item of the data into `(inputs, labels)`. With no data, it is given None."""
+        self.batch_fn = fn
+
+    def reset_activation_shape(self) -> None:
+        """There is nothing to reset: every message describes itself."""
+
+    def set_has_attention_mask(self, value: bool) -> None:
+        """A hint without effect: a tensor that needs no gradient gets none."""
+
+    def get_additional_losses(self) -> dict[str, Tensor] | None:
+        """The last batch's means of what the module's method of this name gave."""
+        return self.agg_additional_losses
+
+    def is_first_stage(self) -> bool:
+        return self.grid.is_first_stage
+
+    def is_last_stage(self) -> bool:
+        return self.grid.is_last_stage
+
+    def get_pipeline_parallel_rank(self) -> int:
+        return self.stage_id
+
+    def get_tensor_parallel_rank(self) -> int:
+        return self.grid.get_slice_parallel_rank()
+
+    micro_batches = property(DeepSpeedEngine.gradient_accumulation_steps)
+    micro_batch_size = property(DeepSpeedEngine.train_micro_batch_size_per_gpu)
+
+
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()

@@ -1,0 +1,250 @@
+"""A model as a sequence of layers, of which each rank builds and runs one stage."""
+
+import bisect
+import functools
+import operator
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_any_only
+
+from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
+from deepspeed.comm.startup import init_distributed, select_device
+from deepspeed.runtime.activation_checkpointing.checkpointing import checkpoint, non_reentrant_checkpoint
+from deepspeed.utils.logging import log_dist
+
+from .partition import partition_balanced, partition_uniform
+from .specs import LayerSpec, TiedLayerSpec, name_of, trainable_numel
+from .ties import Finder, Ties
+from .topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
+
+__all__ = ["LayerSpec", "PipelineError", "PipelineModule", "TiedLayerSpec"]
+
+
+class PipelineError(RuntimeError):
+    """A pipeline was used in a way in which only a whole model can be."""
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+class PipelineModule(nn.Module):
+    """Each layer gets the one result of the layer before it. Making one is collective; docs/pipeline.md has the rest.
+
+    A layer is named by its place in the whole sequence, so names do not depend on the stages.
+    `dynamic_shape` is a hint without effect: shapes may always change.
+    """
+
+    def __init__(
+        self,
+        layers: Iterable[Any],
+        num_stages: int | None = None,
+        topology: ProcessTopology | None = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        seed_layers: bool = False,
+        seed_fn: Callable[[int], Any] | None = None,
+        base_seed: int = 1234,
+        partition_method: str = "parameters",
+        activation_checkpoint_interval: int = 0,
+        activation_checkpoint_func: Callable[..., Any] = checkpoint,
+        checkpointable_layers: list[str] | None = None,
+        dynamic_shape: bool = False,
+    ) -> None:
+        super().__init__()
+        init_distributed()
+        device = select_device()
+        self._layer_specs = list(layers)
+        for index, layer in enumerate(self._layer_specs):
+            if isinstance(layer, type | PipelineModule) or not (callable(layer) or isinstance(layer, LayerSpec)):
+                raise TypeError(f"layer {index} must be a plain module, a LayerSpec or a function, not {layer!r:.80}")
+        if isinstance(checkpointable_layers, str):
+            raise TypeError("checkpointable_layers must be a list of class names, not one string")
+        self._grid = PipelineParallelGrid(_choose_topology(num_stages, topology))
+        self.global_rank, self.world_size = self._grid.global_rank, self._grid.world_size
+        self.num_stages, self.stage_id = self._grid.pipe_parallel_size, self._grid.stage_id
+        self.seed_layers, self.seed_fn, self.base_seed, self.micro_offset = seed_layers, seed_fn, base_seed, 0
+        self.activation_checkpoint_func, self.checkpointable_layers = activation_checkpoint_func, checkpointable_layers
+        self.set_checkpoint_interval(activation_checkpoint_interval)
+        self.dynamic_shape = dynamic_shape
+        self.parts = self._partition(partition_method)
+        self._local_start, self._local_stop = self.parts[self.stage_id : self.stage_id + 2]
+        self.tied_modules = nn.ModuleDict()
+        self._tied: dict[str, list[tuple[TiedLayerSpec, nn.Module]]] = {}
+        self.forward_funcs = [self._build(index) for index in range(self._local_start, self._local_stop)]
+        if self._grid.is_last_stage:
+            self.loss_fn = loss_fn
+        else:  # A loss that is a module is a part of the last stage alone.
+            vars(self)["loss_fn"] = loss_fn
+        self.to(device)
+        self.ties = Ties(self._grid, [*self._ties_by_key(), *self._ties_by_identity()])
+        self.ties.equalize()
+
+    def _partition(self, method: str) -> list[int]:
+        layers, (kind, _, pattern) = self._layer_specs, method.partition(":")
+        if method.lower() == "uniform":
+            parts = partition_uniform(len(layers), self.num_stages)
+        elif method.lower() == "parameters":
+            parts = partition_balanced(list(map(trainable_numel, layers)), self.num_stages)
+        elif kind.lower() == "type" and pattern:
+            matches = [bool(re.search(pattern, name_of(layer), re.IGNORECASE)) for layer in layers]
+            if not any(matches):
+                raise ValueError(f"partition_method {method!r} matches none of {sorted(set(map(name_of, layers)))}")
+            parts = partition_balanced(matches, self.num_stages)
+        else:
+            raise ValueError(f'partition_method is {method!r}, but must be "parameters", "uniform" or "type:<regex>"')
+        if len(set(found := host_group().exchange(str(parts)))) > 1:
+            raise RanksOutOfStep(f"all ranks must give the same layers, but cut them at:{by_rank(enumerate(found))}")
+        log_dist(f"Pipeline of {self._grid.topology()}: {len(layers)} layers, cut at {parts[1:-1]}", [0])
+        return parts
+
+    def _build(self, index: int) -> Callable[[Any], Any]:
+        layer = spec = self._layer_specs[index]
+        self._seed(self.base_seed + index)
+        if isinstance(spec, TiedLayerSpec) and spec.builds_like(self._specs_of(spec.key)[0][1]):
+            if spec.key not in self.tied_modules:
+                self.tied_modules[spec.key] = spec.build()
+            layer = self.tied_modules[spec.key]
+        elif isinstance(spec, LayerSpec | nn.Module):
+            self.add_module(str(index), layer := spec.build() if isinstance(spec, LayerSpec) else spec)
+        if not isinstance(spec, TiedLayerSpec):
+            return layer
+        uses = self._tied.setdefault(spec.key, [])
+        uses.append((spec, layer))
+        if layer is not uses[0][1]:
+            _share(layer, _named_weights(spec, layer), _named_weights(*uses[0]))
+        return functools.partial(spec.forward_fn, layer) if spec.forward_fn else layer
+
+    def _specs_of(self, key: str) -> list[tuple[int, TiedLayerSpec]]:
+        specs = enumerate(self._layer_specs)
+        return [(index, spec) for index, spec in specs if isinstance(spec, TiedLayerSpec) and spec.key == key]
+
+    def _ties_by_key(self) -> Iterator[tuple[str, set[int], Finder]]:
+        def named(key: str) -> list[Tensor]:
+            return _named_weights(*self._tied[key][0])
+
+        def rest(key: str, without_named: bool) -> list[Tensor]:
+            left_out = set(named(key) if without_named else ())
+            return [param for param in self.tied_modules[key].parameters() if param not in left_out]
+
+        for key in dict.fromkeys(spec.key for spec in self._layer_specs if isinstance(spec, TiedLayerSpec)):
+            specs = self._specs_of(key)
+            alike = [index for index, spec in specs if spec.builds_like(specs[0][1])]
+            if mixed := len(alike) < len(specs):
+                yield repr(key), {self.stage_owner(index) for index, _ in specs}, functools.partial(named, key)
+            yield repr(key), set(map(self.stage_owner, alike)), functools.partial(rest, key, mixed)
+
+    def _ties_by_identity(self) -> Iterator[tuple[str, set[int], Finder]]:
+        """Layers that were given as modules may share a parameter."""
+        found: dict[Tensor, tuple[str, set[int]]] = {}
+        for index, layer in enumerate(self._layer_specs):
+            for name, param in layer.named_parameters(str(index)) if isinstance(layer, nn.Module) else ():
+                found.setdefault(param, (name, set()))[1].add(self.stage_owner(index))
+        for shared, (name, stages) in found.items():
+            yield name, stages, [shared].copy
+
+    def _seed(self, seed: int) -> None:
+        if self.seed_layers:
+            (self.seed_fn or _seed_everything)(seed)
+
+    def forward(self, forward_input: Any) -> Any:
+        self.micro_offset += 1
+        value, count = forward_input, len(self.forward_funcs)
+        interval = self.activation_checkpoint_interval if torch.is_grad_enabled() else 0
+        for start in range(0, count, interval or count or 1):
+            layers = range(start, min(start + (interval or count), count))
+            spread = type(value) is tuple
+            run = functools.partial(self._run, layers, self.base_seed * (self.micro_offset + 1), spread)
+            wrap = self._checkpointer(layers, value) if interval else None
+            arguments = value if spread else (value,)
+            value = wrap(run, *arguments) if wrap else run(*arguments)
+        return value
+
+    def _run(self, layers: range, seed: int, spread: bool, *arguments: Any) -> Any:
+        value = arguments if spread else arguments[0]
+        for local in layers:
+            self.curr_layer = self._local_start + local
+            self._seed(seed + self.curr_layer)
+            value = self.forward_funcs[local](value)
+        return value
+
+    def _checkpointer(self, layers: range, value: Any) -> Callable[..., Any] | None:
+        if not self._is_checkpointable([self.forward_funcs[local] for local in layers]):
+            return None
+        if self.activation_checkpoint_func in (checkpoint, non_reentrant_checkpoint):
+            return non_reentrant_checkpoint  # It passes a result on as it is.
+        # Another may be reentrant, and would then give its layers no gradient unless an input needs one.
+        return self.activation_checkpoint_func if tree_any_only(Tensor, lambda t: t.requires_grad, value) else None
+
+    def _is_checkpointable(self, funcs: list[Any]) -> bool:
+        if self.checkpointable_layers is not None:
+            return all(type(layer).__name__ in self.checkpointable_layers for layer in funcs)
+        return any(isinstance(layer, nn.Module) and next(layer.parameters(), None) is not None for layer in funcs)
+
+    def set_checkpoint_interval(self, interval: int) -> None:
+        if interval < 0:
+            raise ValueError(f"activation_checkpoint_interval is {interval}; give a number of layers, or 0 for none")
+        self.activation_checkpoint_interval = interval
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Layer by layer, since the loop around them keeps counts."""
+        for layer in self.forward_funcs:
+            if isinstance(layer, nn.Module):
+                layer.compile(*args, **kwargs)
+
+    def get_additional_losses(self) -> dict[str, Tensor] | None:
+        """A subclass may report more values for the micro-batch whose loss the last stage has just computed."""
+        return None
+
+    def stage_owner(self, layer_idx: int) -> int:
+        if not 0 <= layer_idx < len(self._layer_specs):
+            raise IndexError(f"there is no layer {layer_idx} among {len(self._layer_specs)}")
+        return bisect.bisect_right(self.parts, layer_idx) - 1
+
+    def partitions(self) -> list[int]:
+        return self.parts
+
+    def num_pipeline_stages(self) -> int:
+        return self.num_stages
+
+    def topology(self) -> ProcessTopology:
+        return self._grid.topology()
+
+    def mpu(self) -> PipelineParallelGrid:
+        return self._grid
+
+
+def _choose_topology(stages: int | None, topology: ProcessTopology | None) -> ProcessTopology:
+    if topology is not None:
+        if stages not in (None, topology.get_dim("pipe") or 1):
+            raise ValueError(f"num_stages is {stages}, but the topology is {topology}")
+        return topology
+    if stages is None:
+        raise ValueError("a PipelineModule needs num_stages or a topology")
+    if stages < 1 or dist.get_world_size() % stages:
+        raise ValueError(f"num_stages is {stages}, which does not divide the {dist.get_world_size()} rank(s)")
+    return PipeDataParallelTopology(stages, dist.get_world_size() // stages)
+
+
+def _named_weights(spec: TiedLayerSpec, module: nn.Module) -> list[Tensor]:
+    try:
+        return [operator.attrgetter(name)(module) for name in spec.tied_weight_attr]
+    except AttributeError as error:
+        raise ValueError(f"tied_weight_attr of {spec.key!r} is {spec.tied_weight_attr}, but {error}") from None
+
+
+def _share(module: nn.Module, own: list[Tensor], shared: list[Tensor]) -> None:
+    if [weight.shape for weight in own] != [weight.shape for weight in shared]:
+        raise ValueError(f"the tied weights of {type(module).__name__} differ in shape from those of its key")
+    replacements = dict(zip(own, shared, strict=True))
+    for part in module.modules():
+        for name, param in list(part.named_parameters(recurse=False)):
+            setattr(part, name, replacements.get(param, param))

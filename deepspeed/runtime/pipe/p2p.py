@@ -1,0 +1,140 @@
+"""Activations and their gradients, between neighbouring stages.
+
+Each message has a header, which goes from host to host and so never waits for a device. An activation's header has all
+of it but the tensors' values; so it may be any structure that pickles, and may change at any time. A gradient's header
+says which outputs got none. The values follow on the pipeline's process group, in the order of the schedule.
+"""
+
+import collections
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from deepspeed import comm
+from deepspeed.comm.grid import Group
+from deepspeed.comm.host import host_group
+from deepspeed.comm.transport import as_bytes
+
+Wait = Callable[[], list[Tensor]]
+
+
+@dataclass
+class Arrival:
+    """What a stage has received."""
+
+    value: Any
+    expected: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)  # Of the gradients to send back.
+    grads: list[Tensor | None] = field(default_factory=list)
+
+
+class _Entry(torch.autograd.Function):
+    """Makes received tensors the start of a graph. Unlike leaves they may be changed in place, and need no copy."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, grads: list[Tensor | None], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.grads = grads
+        ctx.mark_dirty(*tensors)
+        ctx.set_materialize_grads(False)
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        for index, (old, new) in enumerate(zip(ctx.grads, grads, strict=True)):
+            ctx.grads[index] = new if old is None else old if new is None else old + new
+        return None, None, *(None for _ in grads)
+
+
+def _take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
+    """A pickle with numbers in place of the tensors. One that occurs twice is listed once."""
+    numbers: dict[Tensor, int] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> int | None:
+            return numbers.setdefault(thing, len(numbers)) if isinstance(thing, Tensor) else None
+
+    try:
+        Pickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(f"a stage's last layer must return tensors, and things that pickle: {error}") from error
+    return file.getvalue(), list(numbers)
+
+
+def _put_together(frame: bytes, tensors: Sequence[Tensor]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Tensor:
+            return tensors[number]
+
+    return Unpickler(io.BytesIO(frame)).load()
+
+
+class Links:
+    """One stage's ends of its two links. Making them is collective over the pipeline."""
+
+    def __init__(self, pipe: Group, device: torch.device) -> None:
+        self._pipe, self._device, self.host = pipe, device, host_group(pipe)
+        self._previous, self._next = pipe.rank() - 1, pipe.rank() + 1
+        self._wire = device if "nccl" in dist.get_backend_config(pipe) else torch.device("cpu")  # All that gloo sends.
+        self._sends: collections.deque[tuple[list[Any], list[Tensor]]] = collections.deque()
+
+    def send_activation(self, value: Any) -> list[Tensor]:
+        """Returns the tensors whose gradients will come back."""
+        frame, tensors = _take_apart(value)
+        needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+        self._send((frame, [(tuple(t.shape), t.dtype) for t in tensors], needs), tensors, self._next)
+        return [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
+
+    def receive_activation(self) -> Arrival:
+        frame, kinds, needs = self.host.receive(self._previous)
+        tensors = self._receive(kinds, self._previous)()
+        wanted = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
+        grads: list[Tensor | None] = [None] * len(wanted)
+        if wanted:
+            _Entry.apply(torch.empty(0, device=self._device, requires_grad=True), grads, *wanted)
+        return Arrival(_put_together(frame, tensors), [(tensor.shape, tensor.dtype) for tensor in wanted], grads)
+
+    def send_gradients(self, arrival: Arrival) -> None:
+        """Zeros stand in for those that are missing, since the receive may have begun."""
+        if arrival.expected:
+            tensors = [
+                torch.zeros(shape, dtype=dtype, device=self._wire) if grad is None else grad
+                for (shape, dtype), grad in zip(arrival.expected, arrival.grads, strict=True)
+            ]
+            self._send([grad is not None for grad in arrival.grads], tensors, self._previous)
+
+    def receive_gradients(self, outputs: list[Tensor]) -> Callable[[], dict[Tensor, Tensor]]:
+        """Returns what waits for them, and gives those that exist."""
+        wait = self._receive([(output.shape, output.dtype) for output in outputs], self._next)
+
+        def finish() -> dict[Tensor, Tensor]:
+            present = self.host.receive(self._next) if outputs else []
+            return {output: grad for output, grad, real in zip(outputs, wait(), present, strict=True) if real}
+
+        return finish
+
+    def finish_sends(self, leaving: int = 0) -> None:
+        while len(self._sends) > leaving:
+            self.host.wait(self._sends.popleft()[0])
+
+    def _send(self, header: Any, tensors: Sequence[Tensor], to: int) -> None:
+        works = self.host.send(header, to)
+        dense = (tensor.detach().to_dense().resolve_conj().to(self._wire).contiguous() for tensor in tensors)
+        raw = [as_bytes(tensor.as_strided((tensor.numel(),), (1,))) for tensor in dense if tensor.numel()]
+        self._sends.append((works + [comm.isend(each, self.host.ranks[to], self._pipe) for each in raw], raw))
+        self.finish_sends(leaving=self.host.size)  # Each holds its memory. No schedule runs further ahead.
+
+    def _receive(self, kinds: Sequence[tuple[Any, torch.dtype]], source: int) -> Wait:
+        tensors = [torch.empty(shape, dtype=dtype, device=self._wire) for shape, dtype in kinds]
+        sender = self.host.ranks[source]
+        works = [comm.irecv(as_bytes(tensor.detach()), sender, self._pipe) for tensor in tensors if tensor.numel()]
+
+        def wait() -> list[Tensor]:
+            self.host.wait(works)
+            return [tensor.to(self._device) for tensor in tensors]
+
+        return wait

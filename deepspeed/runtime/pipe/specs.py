@@ -1,0 +1,65 @@
+"""Layers that are described, and built only by the stage that runs them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed.utils.logging import logger
+
+
+class LayerSpec:
+    def __init__(self, typename: type[nn.Module], *module_args: Any, **module_kwargs: Any) -> None:
+        if not (isinstance(typename, type) and issubclass(typename, nn.Module)):
+            raise TypeError(f"a LayerSpec needs a subclass of torch.nn.Module and its arguments, not {typename!r:.80}")
+        self.typename, self.module_args, self.module_kwargs = typename, module_args, module_kwargs
+
+    def __repr__(self) -> str:
+        arguments = [*map(repr, self.module_args), *(f"{key}={value!r}" for key, value in self.module_kwargs.items())]
+        return f"{self.typename.__name__}({', '.join(arguments)})"
+
+    def build(self, log: bool = False) -> nn.Module:
+        if log:
+            logger.info(f"Building {self!r}")
+        return self.typename(*self.module_args, **self.module_kwargs)
+
+    def builds_like(self, other: "LayerSpec") -> bool:
+        try:
+            arguments = (self.module_args, self.module_kwargs) == (other.module_args, other.module_kwargs)
+        except (RuntimeError, ValueError):  # Distinct tensors or arrays.
+            return False
+        return arguments and self.typename is other.typename
+
+
+class TiedLayerSpec(LayerSpec):
+    """The specs with one `key` are one module, wherever they lie. `forward_fn(module, inputs)` replaces its call.
+
+    A spec whose class or arguments differ from the first's is a module of its own, and shares only `tied_weight_attr`.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        typename: type[nn.Module],
+        *module_args: Any,
+        forward_fn: Callable[..., Any] | None = None,
+        tied_weight_attr: str | Sequence[str] = ("weight",),
+        **module_kwargs: Any,
+    ) -> None:
+        super().__init__(typename, *module_args, **module_kwargs)
+        self.key, self.forward_fn = key, forward_fn
+        self.tied_weight_attr = [tied_weight_attr] if isinstance(tied_weight_attr, str) else list(tied_weight_attr)
+
+
+def name_of(layer: Any) -> str:
+    return getattr(layer.typename if isinstance(layer, LayerSpec) else layer, "__name__", type(layer).__name__)
+
+
+def trainable_numel(layer: Any) -> int:
+    if isinstance(layer, LayerSpec):
+        with contextlib.suppress(RuntimeError, NotImplementedError), torch.device("meta"):
+            return trainable_numel(layer.build())
+        layer = layer.build()  # Its constructor needs values.
+    return sum(p.numel() for p in layer.parameters() if p.requires_grad) if isinstance(layer, nn.Module) else 0

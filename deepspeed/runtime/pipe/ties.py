@@ -1,0 +1,79 @@
+"""Parameters that several stages have. The copies start equal and get the same gradient, so they stay equal.
+
+Stages shard their gradients differently, so a tied one is kept whole, out of ZeRO's sight, until it has been summed.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from deepspeed import comm
+from deepspeed.comm.grid import group_of
+from deepspeed.comm.host import by_rank, host_group
+
+from .topology import PipelineParallelGrid
+
+Finder = Callable[[], list[Tensor]]  # Asked each time, since an adapter may have been added.
+
+
+class Ties:
+    def __init__(self, grid: PipelineParallelGrid, wanted: Sequence[tuple[str, set[int], Finder]]) -> None:
+        """Collective. Every rank lists each tie: its name, its stages, and what finds the parameters on those."""
+        self._ties = []
+        self._sums: dict[Tensor, Tensor] = {}
+        groups = {}
+        for name, stages, find in wanted:
+            key, mine = tuple(sorted(stages)), grid.stage_id in stages
+            if len(key) > 1 and key not in groups:
+                groups[key] = group_of(map(grid.pp_group.__getitem__, key) if mine else grid.pp_group)
+            if len(key) > 1 and mine:
+                self._ties.append((name, groups[key], find))
+
+    def __bool__(self) -> bool:
+        return bool(self._ties)
+
+    def equalize(self) -> None:
+        """Collective. Take the values of the first stage that has each."""
+        for name, group, find in self._ties:
+            host, params = host_group(group), find()
+            found = host.exchange(str([(tuple(param.shape), param.dtype, param.requires_grad) for param in params]))
+            if len(set(found)) > 1:
+                where = by_rank(zip(host.ranks, found, strict=True))
+                raise ValueError(f"the copies of {name} differ in shape, dtype or requires_grad:{where}")
+            for param in params:
+                comm.broadcast(values := param.detach().contiguous(), host.ranks[0], group)
+                param.detach().copy_(values)
+
+    @contextlib.contextmanager
+    def collecting(self, dtype: torch.dtype | None) -> Iterator[None]:
+        """Around a batch. Gradients add up in `dtype`, if one is given."""
+
+        def take(param: Tensor) -> None:
+            grad, param.grad = param.grad, None
+            if grad is not None and param in self._sums:
+                self._sums[param].add_(grad)
+            elif grad is not None:
+                self._sums[param] = grad.to_dense().to(dtype if dtype and grad.is_floating_point() else grad.dtype)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._sums.clear)
+            for _, group, find in self._ties:
+                for param in find():
+                    vars(param)["ds_pipe_replicated"] = group.rank() > 0  # The norm counts the first copy alone.
+                    if param.requires_grad:
+                        stack.enter_context(param.register_post_accumulate_grad_hook(take))
+            yield
+
+    def reduce(self, dtype: torch.dtype | None) -> None:
+        """Collective. Leave the sums in `param.grad`. One that no stage has used keeps None."""
+        for _, group, find in self._ties:
+            params = find()
+            used = zip(*host_group(group).exchange([param in self._sums for param in params]), strict=True)
+            for param, anywhere in zip(params, map(any, used), strict=True):
+                if anywhere:
+                    wide = dtype if dtype and param.is_floating_point() else param.dtype
+                    total = self._sums.pop(param) if param in self._sums else torch.zeros_like(param, dtype=wide)
+                    comm.all_reduce(total := total.contiguous(), group=group)
+                    param.grad = total.to(param.dtype)

@@ -1,0 +1,136 @@
+"""Experts under every stage, against one process that has them all."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from moe.kit import compare, engine_for, one_pass, own_share, recipe_for
+from oracle import MODES, STAGE_3, STAGES, assert_same, in_each_mode, loss_of, unwrap, whole_weights
+from torch.utils.checkpoint import checkpoint
+
+import deepspeed
+from deepspeed.moe.utils import configure_moe_param_groups
+from deepspeed.utils import groups, safe_get_full_fp32_param, safe_get_full_grad
+
+
+def check(recipe, ep_sizes, modes=STAGES, world=2, tolerance=2e-5, options=(), **config):
+    def rank(mode):
+        engine = recipe.train(engine_for(recipe, mode, ep_sizes, options, **config))
+        compare(engine, recipe.plain().train(), tolerance)
+
+    in_each_mode(rank, modes, world)
+
+
+@pytest.mark.parametrize("world, ep_sizes", [(2, (2, 1)), (4, (2, 4))])
+def test_every_stage(world, ep_sizes, transport):
+    options = {"k": 2, "min_capacity": 1, "use_residual": True}
+    check(recipe_for(**options).but(gas=2, steps=2), ep_sizes, MODES, world, options=options)
+
+
+def test_neighbours_may_hold_the_same_experts():
+    recipe = recipe_for(drop_tokens=False).but(trained=lambda net: configure_moe_param_groups(net.parameters()))
+
+    def rank(mode):
+        engine = engine_for(recipe, mode, (2, 2), {"drop_tokens": False}, use_data_before_expert_parallelism=True)
+        places = groups._get_expert_parallel_rank("ep_size_2"), groups._get_expert_data_parallel_rank("ep_size_2")
+        assert places == divmod(dist.get_rank(), 2)
+        compare(recipe.train(engine), recipe.plain().train())
+
+    in_each_mode(rank, ["1", "3 tight"], world=4)
+
+
+def test_ranks_that_have_or_get_no_tokens(transport):
+    def micro(net, backward, turn):
+        same = turn.x[:1].expand(4, -1)  # One expert gets them all.
+        loss, aux = net(same if turn.rank == turn.step % 4 else same[:0])
+        backward(loss + aux)
+
+    check(recipe_for().but(micro=micro), (4, 2), world=4)
+
+
+@pytest.mark.parametrize("plain_backward", [False, True])
+def test_ranks_that_use_different_dense_layers(plain_backward, transport):
+    def micro(net, backward, turn):
+        parts, x, skipped = unwrap(net), turn.x, (turn.rank + turn.step) % 3
+        x = parts.a(x.requires_grad_() if skipped == 0 else parts.inner(x))[0]
+        x = x if skipped == 1 else parts.outer(x)
+        x = x + parts.b(x)[0] if turn.rank < 2 or turn.step else x  # One group of experts skips a whole layer.
+        loss = loss_of(x if skipped == 2 else parts.outer(x))
+        loss.backward() if plain_backward and net is not parts else backward(loss)
+
+    check(recipe_for().but(micro=micro, gas=2, zero={"reduce_bucket_size": 10}), (2, 2), STAGES[:3], world=4)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.008), (torch.float16, 0.001)])
+def test_16_bits(dtype, tolerance):
+    recipe = recipe_for(k=4).but(dtype=dtype, gas=2, steps=5)  # With every expert chosen, rounding changes no route.
+    check(recipe, (2, 2), tolerance=tolerance, options={"k": 4})
+
+
+def test_an_overflow_in_one_expert_skips_the_step_everywhere():
+    def rank(mode):
+        recipe = recipe_for().but(dtype=torch.float16)
+        engine = engine_for(recipe, mode, (2, 2))
+        before = whole_weights(engine)
+        weight = engine.module.a.deepspeed_moe.experts.deepspeed_experts[0][0].weight
+        weight.register_hook(lambda grad: grad + (torch.inf if dist.get_rank() else 0))
+        assert recipe.train(engine, [0]).skipped_steps == 1
+        assert_same(whole_weights(engine), before)
+
+    in_each_mode(rank, STAGES)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_and_gradients_that_are_reduced_twice(reentrant):
+    def micro(net, backward, turn):
+        one_pass(net, backward, turn)
+        loss, aux = checkpoint(net, -turn.x.requires_grad_(), use_reentrant=reentrant)
+        backward(loss + aux)
+
+    check(recipe_for().but(micro=micro, steps=2), (2, 2), world=4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"under_init": True},
+        {"zero": {"zero_hpz_partition_size": 2}},
+        {"zero": {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}},
+    ],
+)
+def test_other_features_of_stage_3(changes):
+    check(recipe_for().but(steps=2, **changes), (2, 4), STAGE_3[1:], world=4)
+
+
+def test_frozen_and_thawed_experts():
+    def freeze(module, optimizer, step):
+        module.a.deepspeed_moe.experts.requires_grad_(step > 0)
+
+    def rank(mode):
+        recipe = recipe_for().but(before_step=freeze)
+        trained = lambda module: freeze(module, None, 0) or list(module.parameters())
+        compare(recipe.train(engine_for(recipe.but(trained=trained), mode, (2, 2))), recipe.plain().train())
+
+    in_each_mode(rank, STAGES, world=4)
+
+
+def test_each_rank_reads_and_edits_its_own_experts():
+    def rank(mode):
+        recipe, me = recipe_for(), dist.get_rank()
+        engine, plain = engine_for(recipe, mode, (2, 2)), recipe.plain()
+        name = "a.deepspeed_moe.experts.deepspeed_experts.1.0.weight"
+        weight = engine.module.get_parameter(name)
+        one_pass(engine, engine.backward, recipe.turn(engine, 0))
+        for other in range(4):
+            one_pass(plain.module, plain.backward, recipe.turn(engine, 0)._replace(rank=other))
+        expected = own_share(plain.module.state_dict(keep_vars=True), engine.module)[name]
+        assert_same(safe_get_full_grad(weight), expected.grad, atol=1e-6)
+        engine.step()
+        with deepspeed.zero.GatheredParameters(weight), torch.no_grad():
+            weight.fill_(me % 2)
+        assert safe_get_full_fp32_param(weight).unique().item() == me % 2
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=3), torch.no_grad():
+            weight.add_(5 * (me == 3))
+        assert safe_get_full_fp32_param(weight).unique().item() == 6 * (me % 2)
+        recipe.train(engine, [1])
+
+    in_each_mode(rank, STAGES, world=4)
