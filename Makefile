@@ -5,7 +5,7 @@ BENCH_ARGS ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
 
-.PHONY: demo test test-gpu lint peer bench
+.PHONY: demo test test-gpu lint peer bench drift upstream-reports
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
@@ -27,6 +27,14 @@ peer: .venv-peer/.installed
 bench: .venv/.installed .venv-peer/.installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python benchmarks/run.py $(BENCH_ARGS)
 
+# Where the newest release of upstream differs from this package, apart from what tools/drift/differences.txt records.
+drift: .venv/.installed .venv-drift/.installed
+	.venv-drift/bin/python -I -m pip install --no-build-isolation --upgrade deepspeed
+	.venv/bin/python tools/drift/compare.py .venv-drift/bin/python
+
+upstream-reports: .venv/.installed .venv-peer/.installed
+	.venv/bin/python docs/upstream/run.py
+
 define environment
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -r requirements/torch.txt
@@ -47,4 +55,10 @@ endef
 	$(environment)
 	$(@D)/bin/python -m pip install safetensors setuptools wheel
 	$(@D)/bin/python -I -m pip install --no-build-isolation deepspeed==0.20.3
+	touch $@
+
+# All that upstream needs to build. `make drift` upgrades upstream itself on every run.
+.venv-drift/.installed: requirements/torch.txt
+	$(environment)
+	$(@D)/bin/python -m pip install safetensors setuptools wheel
 	touch $@
