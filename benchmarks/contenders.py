@@ -8,6 +8,7 @@ from typing import Any
 import parallelism
 import torch
 import torch.distributed as dist
+from pipeline import PipelineStep
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -35,13 +36,16 @@ def can_run(name: str, work: Workload) -> bool:
     if work.task == "generate":
         return name in ("floor", "fsdp2") or stage_of(name) == 3
     if work.parallel or work.tiles:  # DDP runs the plain model, to check the losses.
-        return name == "ddp" or stage_of(name) == (3 if work.parallel == "hierarchical" else 2)
+        stage = {"hierarchical": 3, "pipeline": 1}.get(work.parallel, 2)
+        return (name == "ddp" and work.parallel != "experts") or stage_of(name) == stage
     return not work.offload or name in ("floor", "ddp") or bool(stage_of(name))
 
 
 def zero_config(work: Workload, stage: int) -> dict[str, Any]:
+    micro_batches = work.rows if work.parallel == "pipeline" else 1
     return {
-        "train_micro_batch_size_per_gpu": work.rows,
+        "train_micro_batch_size_per_gpu": work.rows // micro_batches,
+        "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": work.bf16},
         "optimizer": {"type": "AdamW", "params": {"lr": work.lr, "weight_decay": _DECAY}},
@@ -61,6 +65,12 @@ def zero_config(work: Workload, stage: int) -> dict[str, Any]:
 def prepare(name: str, work: Workload, model: Model, device: torch.device) -> tuple[Step, Callable[[], None]]:
     """The step, and what frees its memory afterwards."""
     stage = stage_of(name)
+    if stage is not None and work.parallel == "pipeline":
+        pipeline = PipelineStep(model)
+        engine = _engine(name, stage, work, pipeline.module, device)
+        step: Any = functools.partial(pipeline, engine)
+        step.bubble = pipeline.watch.bubble
+        return step, engine.destroy
     if stage is not None:
         engine = _engine(name, stage, work, model, device)
         step = _generate(engine, work) if work.task == "generate" else functools.partial(engine_step, engine)
@@ -88,11 +98,15 @@ def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.d
     import deepspeed
 
     config, optimizer = zero_config(work, stage), None
+    mpu, params = parallelism.prepare(work, model, config), _trained(model)
+    if work.parallel == "experts":
+        from deepspeed.moe.utils import configure_moe_param_groups
+
+        params = configure_moe_param_groups(params)
     if name.startswith("upstream") and device.type == "cuda" and not work.offload:
         del config["optimizer"]  # Upstream's FusedAdam would have to be compiled first, and torch's does the same job.
-        optimizer = _adamw(_trained(model), work)
-    arguments = {"mpu": parallelism.prepare(work, model, config), "optimizer": optimizer, "config": config}
-    return deepspeed.initialize(model=model, model_parameters=_trained(model), **arguments)[0]
+        optimizer = _adamw(params, work)
+    return deepspeed.initialize(model=model, model_parameters=params, mpu=mpu, optimizer=optimizer, config=config)[0]
 
 
 def engine_step(engine: Any, ids: Tensor) -> Tensor:

@@ -99,6 +99,7 @@ def _measure(job: Job, device: torch.device) -> dict[str, Any]:
     return {
         "ms": 1000 * statistics.median(seconds[job.warmup :]),
         "each_ms": [round(1000 * each, 3) for each in seconds[job.warmup :]],
+        **({"bubble": step.bubble(job.warmup)} if hasattr(step, "bubble") else {}),
         "setup_s": setup,
         "peak_mib": peak / 2**20,
         "losses": losses,

@@ -1,4 +1,4 @@
-"""The workloads of docs/parallelism.md. Ours and upstream go through the same public calls."""
+"""The workloads of docs/parallelism.md and docs/experts.md. Ours and upstream go through the same public calls."""
 
 from typing import Any
 
@@ -22,9 +22,27 @@ def prepare(work: Workload, model: Model, config: dict[str, Any]) -> Any:
         config["zero_optimization"]["zero_hpz_partition_size"] = 2
     elif work.parallel == "sequence":
         return _split_sequence(model)
+    elif work.parallel == "experts":
+        for layer in model.layers:
+            _add_experts(layer, work)
     elif work.tiles:
         _tile(model, work.tiles)
     return None
+
+
+class _MLP(nn.Module):
+    forward = Layer.mlp
+
+
+def _add_experts(layer: Layer, work: Workload) -> None:
+    from deepspeed.moe.layer import MoE
+
+    expert, ranks = _MLP(), dist.get_world_size()
+    for name in ("gate", "expand", "contract"):
+        expert.add_module(name, getattr(layer, name))
+        delattr(layer, name)
+    layer.moe = MoE(work.width, expert, 2 * ranks, ranks, k=2, top2_2nd_expert_sampling=False)
+    layer.mlp = lambda x: layer.moe(x)[0]
 
 
 def _split_sequence(model: Model) -> Any:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", KINETO_LOG_LEVEL="6")
-if __name__ == "__main__":  # In place of this folder, whose kernels.py would hide a package that transformers imports.
+if __name__ == "__main__":  # It borrows the tests' ranks and their stand-in for a device.
     sys.path[0] = str(Path(__file__).resolve().parents[1] / "tests")
 
 import torch

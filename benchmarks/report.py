@@ -27,7 +27,8 @@ TARGETS = [
     ("large", "ours3", "16 bytes a parameter, shared", "peak_mib", 1.35),
     ("large", "ours3", "fsdp2", "peak_mib", 1.0),
     ("large", "ours2", "upstream2", "peak_mib", 0.85),
-    *((workload, "ours2", "upstream2", "ms", 1.0) for workload in ("tensor", "sequence", "tiled-8")),
+    *((workload, "ours2", "upstream2", "ms", 1.0) for workload in ("tensor", "sequence", "tiled-8", "experts")),
+    ("pipeline", "ours1", "upstream1", "ms", 1.0),
     ("hierarchical", "ours3", "upstream3", "ms", 1.0),
     ("adam", "ours-adam", "floor", "ms", 1.1),
     ("generate", "ours3", "floor", "ms", 1.25),
@@ -39,7 +40,8 @@ def summarise(rounds: Sequence[Row]) -> Row:
     for result in rounds:
         if "failed" in result:
             return dict(result)
-    medians = {key: statistics.median(result[key] for result in rounds) for key in ("ms", "setup_s", "peak_mib")}
+    keys = rounds[0].keys() & {"ms", "setup_s", "peak_mib", "bubble"}
+    medians = {key: statistics.median(result[key] for result in rounds) for key in keys}
     return {**rounds[0], **medians, "each_ms": [ms for result in rounds for ms in result["each_ms"]]}
 
 
@@ -73,7 +75,7 @@ def markdown(machine: str, rows: Rows, workloads: dict[str, Workload], ranks: in
     for name, by_contender in rows.items():
         lines = [_line(contender, by_contender) for contender in by_contender]
         parts += [f"## {name}", _describe(workloads[name], by_contender), table(head, lines)]
-    if targets := list(_targets(rows, ranks)):
+    if targets := [*_targets(rows, ranks), *_bubbles(rows, workloads, ranks)]:
         parts += ["## Targets", table(["Workload", "Measure", "Ratio", "At most", "Met"], targets)]
     return "\n\n".join(parts) + "\n"
 
@@ -110,6 +112,16 @@ def _targets(rows: Rows, ranks: int) -> Iterator[list[Any]]:
             ratio = sound[contender][figure] / sound[base][figure]
             measure = f"{'time' if figure == 'ms' else 'peak memory'} of {contender} over {base}"
             yield [workload, measure, f"{ratio:.2f}", most, "yes" if ratio <= most else "**no**"]
+
+
+def _bubbles(rows: Rows, workloads: dict[str, Workload], ranks: int) -> Iterator[list[Any]]:
+    """The aim is within 10 points of the schedule's own."""
+    for workload, by_contender in rows.items():
+        most = (ranks - 1) / (workloads[workload].rows + ranks - 1) + 0.1
+        for contender, row in by_contender.items():
+            if is_sound(row) and (bubble := row.get("bubble")) is not None:
+                met = "yes" if bubble <= most else "**no**"
+                yield [workload, f"idle share of {contender}", f"{bubble:.3f}", f"{most:.3f}", met]
 
 
 def chart(machine: str, rows: Rows, path: Path) -> None:

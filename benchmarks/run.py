@@ -37,11 +37,12 @@ from workloads import WORKLOADS
 
 ROOT = OUR_PACKAGE.parent
 DEFAULT_WORKLOADS = {
-    "cpu": "wide deep lora batch large generate adam tensor sequence hierarchical tiled-8",
+    "cpu": "wide deep lora batch large generate adam tensor sequence hierarchical tiled-8 pipeline experts",
     "cuda": "wide deep lora batch generate",
 }
 DEFAULT_CONTENDERS = {
-    "cpu": "floor ddp fsdp2 ours0 ours2 ours3 ours3-torch upstream0 upstream2 upstream3 ours-adam upstream-adam",
+    "cpu": """floor ddp fsdp2 ours0 ours1 ours2 ours3 ours3-torch upstream0 upstream1 upstream2 upstream3 ours-adam
+        upstream-adam""",
     "cuda": "floor ddp fsdp2 ours0 ours2 ours3 upstream2 upstream3 ours-adam upstream-adam",
 }
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+SHARING = ("tensor", "sequence", "pipeline")  # All ranks work on one batch.
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -21,7 +23,7 @@ class Workload:
     length: int = 64  # When generating, the number of new tokens.
     lora: int = 0  # The rank of the adapters, which are then all that trains.
     offload: bool = False
-    parallel: str = ""  # "tensor" or "sequence", where all ranks share one batch; or "hierarchical".
+    parallel: str = ""  # One of SHARING, "hierarchical" or "experts".
     tiles: int = 0
     bf16: bool = False
     lr: float = 1e-4
@@ -48,6 +50,8 @@ def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Wor
         "tensor": replace(shared, about="the layers are split among all ranks", parallel="tensor"),
         "sequence": replace(shared, about="the sequences are split among all ranks", parallel="sequence"),
         "hierarchical": replace(wide, about="a second copy is kept on each pair of ranks", parallel="hierarchical"),
+        "pipeline": replace(shared, about="a micro-batch for each row", parallel="pipeline", rows=8, vocab=512),
+        "experts": replace(shared, about="top-2 routing, with 2 experts a rank", parallel="experts", layers=4),
         "long": long,
         **{f"tiled-{tiles}": replace(long, about=f"`long` in {tiles} tiles", tiles=tiles) for tiles in (2, 8, 32)},
         "deep-x10": replace(deep, about="`deep` with ten times the layers", layers=10 * deep.layers),
@@ -55,6 +59,8 @@ def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Wor
         "tiny-generate": replace(tiny, task="generate", length=4, live=whole, reuse=whole),
         "tiny-tensor": replace(tiny, parallel="tensor"),
         "tiny-sequence": replace(tiny, parallel="sequence"),
+        "tiny-pipeline": replace(tiny, parallel="pipeline", rows=4),
+        "tiny-experts": replace(tiny, parallel="experts"),
         "tiny-tiled": replace(tiny, tiles=2),
         "tiny-bf16": replace(tiny, bf16=True, lora=4),
     }
@@ -143,7 +149,7 @@ class Layer(nn.Module):
         self.expand = _linear(work.width, work.inner)
         self.contract = _linear(work.inner, work.width)
 
-    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
         x = x + self.mix(self._attend(self.first_norm(x), cache))
         return x + self.mlp(self.second_norm(x))
 
@@ -194,5 +200,5 @@ def build(work: Workload, device: torch.device) -> Model:
 
 def batch(work: Workload, rank: int, step: int, device: torch.device) -> Tensor:
     """Two batches take turns, so that the loss falls quickly, and a wrong update shows in it."""
-    seed = torch.Generator().manual_seed((0 if work.parallel in ("tensor", "sequence") else 2 * rank) + step % 2)
+    seed = torch.Generator().manual_seed((0 if work.parallel in SHARING else 2 * rank) + step % 2)
     return torch.randint(work.vocab, (work.rows, work.length + 1), generator=seed).to(device)

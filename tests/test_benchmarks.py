@@ -74,6 +74,15 @@ def test_a_simulated_rank_follows_the_zero_arithmetic(tmp_path):
             assert least * expected <= found <= 1.01 * expected, label
 
 
+def test_the_pipeline_and_the_experts_learn(tmp_path):
+    options = "--workloads tiny-pipeline tiny-experts --contenders ddp ours1 ours2 --warmup 2 --steps 1"
+    done = script("run.py", options, "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    pipeline, experts = results(tmp_path).values()
+    assert pipeline["ours1"]["loss_equal"] and 0 < pipeline["ours1"]["bubble"] < 1 and "idle share" in done.stdout
+    assert experts["ours2"]["losses"][2] < experts["ours2"]["losses"][0] - 0.1
+
+
 def test_the_parallel_workloads_compute_what_ddp_does(tmp_path):
     options = "--workloads tiny-tensor tiny-sequence tiny-tiled --contenders ddp ours2 --warmup 2 --steps 1"
     done = script("run.py", options, "--output", tmp_path)

@@ -144,3 +144,16 @@ def test_every_kind_of_parallelism_prints_the_same_losses(capfd):
     runs = torch.tensor([float(loss) for loss in re.findall(r"loss ([\d.]+)", capfd.readouterr().out)]).view(5, 10)
     torch.testing.assert_close(runs, runs[0].expand(5, 10), atol=2e-3, rtol=0)
     assert runs[0, -1] < runs[0, 0] - 1
+
+
+@pytest.mark.parametrize("script, option", [("pipeline.py", "--stages"), ("experts.py", "--ep_size")])
+def test_stages_and_ep_size_do_not_change_the_losses(script, option, capfd):
+    def run():
+        for size in "12":
+            sys.argv = [script, option, size]
+            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+
+    run_ranks(run)
+    runs = torch.tensor([float(loss) for loss in re.findall(r"loss ([\d.]+)", capfd.readouterr().out)]).view(2, 10)
+    torch.testing.assert_close(runs[0], runs[1], atol=2e-3, rtol=0)
+    assert runs[0, -1] < runs[0, 0] - 1

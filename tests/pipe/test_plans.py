@@ -19,7 +19,7 @@ def programs(kind, stages, micro_batches):
 
 
 def finishes(lists):
-    """Under the strictest order that NCCL may keep: a rank does one thing at a time, and a send waits for its receive."""
+    """The strictest order that NCCL may keep: a rank does one thing at a time, and a send waits for its receive."""
     queues, moved = [[type(each) for each in reversed(program)] for program in lists], True
     while moved:
         moved = False

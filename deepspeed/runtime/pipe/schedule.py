@@ -10,26 +10,14 @@ from typing import Any
 
 
 class PipeInstruction:
+    name: str
+    kwargs: dict[str, Any]
+
     def __init__(self, **kwargs: Any) -> None:
         vars(self).update(kwargs, name=type(self).__name__, kwargs=kwargs)
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.kwargs.items())})"
-
-    name: str
-    kwargs: dict[str, Any]
-
-
-class OptimizerStep(PipeInstruction):
-    """Clip, update, and clear the gradients."""
-
-
-class ReduceGrads(PipeInstruction):
-    """Finish averaging the gradients over the stage's data-parallel ranks."""
-
-
-class ReduceTiedGrads(PipeInstruction):
-    """Sum the gradients of tied parameters over the stages that have them."""
 
 
 class BufferOpInstruction(PipeInstruction):
@@ -37,6 +25,10 @@ class BufferOpInstruction(PipeInstruction):
 
     def __init__(self, buffer_id: int, **kwargs: Any) -> None:
         super().__init__(buffer_id=buffer_id, **kwargs)
+
+
+class RecvActivation(BufferOpInstruction):
+    """Receive the inputs from the previous stage."""
 
 
 class LoadMicroBatch(BufferOpInstruction):
@@ -47,24 +39,32 @@ class ForwardPass(BufferOpInstruction):
     """Run the layers, and on the last stage the loss."""
 
 
-class BackwardPass(BufferOpInstruction):
-    """Wait for the outputs' gradients, and add the parameters'."""
-
-
 class SendActivation(BufferOpInstruction):
     """Start sending the outputs to the next stage."""
 
 
-class RecvActivation(BufferOpInstruction):
-    """Receive the inputs from the previous stage."""
+class RecvGrad(BufferOpInstruction):
+    """Start receiving the outputs' gradients from the next stage."""
+
+
+class BackwardPass(BufferOpInstruction):
+    """Wait for the outputs' gradients, and add the parameters'."""
 
 
 class SendGrad(BufferOpInstruction):
     """Start sending the inputs' gradients to the previous stage."""
 
 
-class RecvGrad(BufferOpInstruction):
-    """Start receiving the outputs' gradients from the next stage."""
+class ReduceTiedGrads(PipeInstruction):
+    """Sum the gradients of tied parameters over the stages that have them."""
+
+
+class ReduceGrads(PipeInstruction):
+    """Finish averaging the gradients over the stage's data-parallel ranks."""
+
+
+class OptimizerStep(PipeInstruction):
+    """Clip, update, and clear the gradients."""
 
 
 Step = list[PipeInstruction]

@@ -1,6 +1,6 @@
 """Time the optimizer and norm kernels beside a copy of as many bytes, and beside torch's own operations.
 
-    python benchmarks/kernels.py [--device cuda] [--threads 1] [--elements N] [--tensors N]
+    python benchmarks/optimizers.py [--device cuda] [--threads 1] [--elements N] [--tensors N]
 
 The limit is a copy that reads and writes, in all, as many bytes as the kernel must. On a CPU it is done in place, as
 the kernels' writes are: a write to fresh memory would cost a hidden read.
