@@ -76,7 +76,7 @@ def _whole_model(engine: "DeepSpeedEngine", team: Team, exclude_frozen: bool) ->
             if team.rank == rank:
                 peers.wait(peers.send(content[key], 0))
             elif team.rank == 0:
-                content[key] = peers.receive(rank)
+                content[key] = peers.listen(rank)()
         taken.update(keys)
     return content if team.rank == 0 else None
 

@@ -18,7 +18,7 @@ from deepspeed.utils.torch_internals import default_store, group_timeout
 
 _ROLL_CALL_SECONDS = 2.0
 _ENVELOPE = 1024  # Bytes. A receiver must know a length in advance, so a longer message comes in two parts.
-_MESSAGE_TAG = 0  # `unanimous` uses the powers of two.
+_HEAD, _REST = 3, 5  # Their tags. `unanimous` uses the powers of two.
 _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, HostGroup]" = weakref.WeakKeyDictionary()
 _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter]" = weakref.WeakKeyDictionary()
 
@@ -93,21 +93,30 @@ class HostGroup:
         """Start a message to one rank. `wait` for the result some time after that rank may have received it."""
         message = pickle.dumps(value)
         message = len(message).to_bytes(8, "little") + message
-        parts = filter(None, (message[:_ENVELOPE].ljust(_ENVELOPE, b"\0"), message[_ENVELOPE:]))
-        tensors = [torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts]
-        return self._explained(lambda: [self._gloo.send([tensor], to, _MESSAGE_TAG) for tensor in tensors])
+        parts = {_HEAD: message[:_ENVELOPE].ljust(_ENVELOPE, b"\0"), _REST: message[_ENVELOPE:]}
+        tensors = {tag: torch.frombuffer(bytearray(part), dtype=torch.uint8) for tag, part in parts.items() if part}
+        return self._explained(lambda: [self._gloo.send([tensor], to, tag) for tag, tensor in tensors.items()])
 
-    def receive(self, source: int) -> Any:
-        """The next message from one rank."""
+    def listen(self, source: int) -> Callable[[], Any]:
+        """Start receiving the next message from one rank. Returns what waits for it."""
 
-        def read(count: int) -> bytes:
+        def start(count: int, tag: int) -> Callable[[], bytes]:
             tensor = torch.empty(count, dtype=torch.uint8, device="cpu")
-            self._wait(lambda: [self._gloo.recv([tensor], source, _MESSAGE_TAG)])
-            return tensor.numpy().tobytes()
+            works = self._explained(lambda: [self._gloo.recv([tensor], source, tag)])
 
-        head = read(_ENVELOPE)
-        rest = 8 + int.from_bytes(head[:8], "little") - _ENVELOPE
-        return pickle.loads(head[8:] + (read(rest) if rest > 0 else b""))
+            def read() -> bytes:
+                self.wait(works)
+                return tensor.numpy().tobytes()
+
+            return read
+
+        def finish() -> Any:
+            head = read_head()
+            rest = 8 + int.from_bytes(head[:8], "little") - _ENVELOPE
+            return pickle.loads(head[8:] + (start(rest, _REST)() if rest > 0 else b""))
+
+        read_head = start(_ENVELOPE, _HEAD)
+        return finish
 
     def wait(self, works: list[Any]) -> None:
         self._recent.append(works)

@@ -43,6 +43,7 @@ class _Batch:
     size: int
     buffers: list[_Buffer]
     compute_loss: bool = True
+    arrivals: int = 0
     forwards: int = 0  # Of micro-batches that had data.
     backwards: int = 0
     results: list[Any] = field(default_factory=list)  # These three are the last stage's.
@@ -257,7 +258,9 @@ class PipelineEngine(DeepSpeedEngine):
         buffer.sent, buffer.output = self._links.send_activation(buffer.output), None
 
     def _exec_recv_activations(self, buffer_id: int) -> None:
-        self._batch.buffers[buffer_id].arrival = self._links.receive_activation()
+        batch = self._batch
+        batch.arrivals += 1
+        batch.buffers[buffer_id].arrival = self._links.receive_activation(more_follow=batch.arrivals < batch.size)
 
     def _exec_send_grads(self, buffer_id: int) -> None:
         buffer = self._batch.buffers[buffer_id]

@@ -81,6 +81,7 @@ class Links:
         self._previous, self._next = pipe.rank() - 1, pipe.rank() + 1
         self._wire = device if "nccl" in dist.get_backend_config(pipe) else torch.device("cpu")  # All that gloo sends.
         self._sends: collections.deque[tuple[list[Any], list[Tensor]]] = collections.deque()
+        self._next_header: Callable[[], Any] | None = None  # A receive that is posted late costs a round trip.
 
     def send_activation(self, value: Any) -> list[Tensor]:
         """Returns the tensors whose gradients will come back."""
@@ -89,9 +90,11 @@ class Links:
         self._send((frame, [(tuple(t.shape), t.dtype) for t in tensors], needs), tensors, self._next)
         return [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
 
-    def receive_activation(self) -> Arrival:
-        frame, kinds, needs = self.host.receive(self._previous)
-        tensors = self._receive(kinds, self._previous)()
+    def receive_activation(self, more_follow: bool) -> Arrival:
+        frame, kinds, needs = (self._next_header or self.host.listen(self._previous))()
+        wait = self._receive(kinds, self._previous)
+        self._next_header = self.host.listen(self._previous) if more_follow else None
+        tensors = wait()
         wanted = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
         grads: list[Tensor | None] = [None] * len(wanted)
         if wanted:
@@ -110,9 +113,10 @@ class Links:
     def receive_gradients(self, outputs: list[Tensor]) -> Callable[[], dict[Tensor, Tensor]]:
         """Returns what waits for them, and gives those that exist."""
         wait = self._receive([(output.shape, output.dtype) for output in outputs], self._next)
+        header = self.host.listen(self._next) if outputs else list
 
         def finish() -> dict[Tensor, Tensor]:
-            present = self.host.receive(self._next) if outputs else []
+            present = header()
             return {output: grad for output, grad, real in zip(outputs, wait(), present, strict=True) if real}
 
         return finish
