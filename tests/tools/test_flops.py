@@ -179,3 +179,15 @@ def test_layers_and_products():
 def test_bad_arguments(given):
     with pytest.raises(ValueError, match="mode" if "mode" in given else "input_shape"):
         get_model_profile(nn.Linear(1, 1), **given)
+
+
+def test_overlapping_profilers_restore_the_settings_in_any_order():
+    profilers = [FlopsProfiler(nn.Linear(2, 2)) for _ in range(2)]
+    for profiler in profilers:
+        profiler.start_profile()
+    for profiler in profilers:
+        profiler.stop_profile()
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    assert graphs
+    assert torch.backends.mha.get_fastpath_enabled()

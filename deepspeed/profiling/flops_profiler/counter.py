@@ -57,6 +57,26 @@ def uncompiled() -> contextlib.AbstractContextManager:
     return torch.compiler.set_stance("force_eager")
 
 
+_settings, _users = contextlib.ExitStack(), 0
+
+
+@contextlib.contextmanager
+def _operators_shown() -> Iterator[None]:
+    """These settings are the process's, and profilers may stop in any order, so the last one restores them."""
+    global _users
+    if not _users:
+        _settings.enter_context(uncompiled())
+        _settings.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)  # It makes one opaque operator of a whole layer.
+    _users += 1
+    try:
+        yield
+    finally:
+        _users -= 1
+        if not _users:
+            _settings.close()
+
+
 @contextlib.contextmanager
 def counting(running: list[Any]) -> Iterator[dict[Any, dict[Any, int]]]:
     """Charge each operator to all that is in `running` at the time. Yields the FLOPs by account and operator."""
@@ -65,10 +85,5 @@ def counting(running: list[Any]) -> Iterator[dict[Any, dict[Any, int]]]:
     known = {getattr(torch.ops.aten, name): rule for name, rule in _FORMULAS.items() if hasattr(torch.ops.aten, name)}
     counter = FlopCounterMode(display=False, custom_mapping=known)
     counter.mod_tracker = _Accounts(running)  # type: ignore[assignment]
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # It makes one opaque operator of a whole layer.
-    try:
-        with uncompiled(), counter:
-            yield counter.flop_counts
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    with _operators_shown(), counter:
+        yield counter.flop_counts
