@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from deepspeed.comm import get_world_group
 from deepspeed.utils.torch_internals import group_timeout
@@ -124,3 +125,16 @@ class Grid:
     get_tensor_model_parallel_group = get_model_parallel_group
     get_tensor_model_parallel_world_size = get_model_parallel_world_size
     get_tensor_model_parallel_rank = get_model_parallel_rank
+
+
+def counts_in_norm(param: Tensor, mpu: Any) -> bool:
+    """A parameter that tensor-parallel ranks do not split is the same on all of them, and only the first counts it.
+
+    Of a parameter that is tied across pipeline stages, only the first stage's copy counts.
+    """
+    if getattr(param, "ds_pipe_replicated", False):
+        return False
+    if getattr(param, "model_parallel", False) or getattr(param, "tensor_model_parallel", False):
+        return True
+    getters = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
+    return next(getattr(mpu, name) for name in getters if hasattr(mpu, name))() == 0

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from deepspeed.checkpoint.errors import CheckpointError, listed
-from deepspeed.runtime.zero.pretrained import load_pretrained
+from deepspeed.checkpoint.pretrained import load_pretrained
 from deepspeed.utils.logging import warn_once
 
 

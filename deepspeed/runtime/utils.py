@@ -12,24 +12,12 @@ from torch.utils._pytree import tree_map
 
 from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.grid import counts_in_norm
 from deepspeed.comm.splits import Split
 from deepspeed.runtime.pipe.partition import partition_balanced, partition_uniform  # noqa: F401
 from deepspeed.runtime.zero.slot import slot_of
 from deepspeed.utils.logging import print_dist
 from deepspeed.utils.timer import SynchronizedWallClockTimer
-
-
-def counts_in_norm(param: torch.Tensor, mpu: Any) -> bool:
-    """A parameter that tensor-parallel ranks do not split is the same on all of them, and only the first counts it.
-
-    Of a parameter that is tied across pipeline stages, only the first stage's copy counts.
-    """
-    if getattr(param, "ds_pipe_replicated", False):
-        return False
-    if getattr(param, "model_parallel", False) or getattr(param, "tensor_model_parallel", False):
-        return True
-    getters = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank", "get_model_parallel_rank")
-    return next(getattr(mpu, name) for name in getters if hasattr(mpu, name))() == 0
 
 
 @torch.no_grad()

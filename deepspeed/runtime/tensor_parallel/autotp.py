@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from deepspeed import comm
+from deepspeed.checkpoint.pretrained import give_memory
 from deepspeed.comm.grid import Grid
 from deepspeed.comm.host import RanksOutOfStep, host_group
 from deepspeed.comm.splits import Split, splits
@@ -18,7 +19,6 @@ from deepspeed.runtime.zero.loans import shard_alone
 from deepspeed.runtime.zero.model import whole_values
 from deepspeed.runtime.zero.parameter import released_class
 from deepspeed.runtime.zero.partition_parameters import settle
-from deepspeed.runtime.zero.pretrained import give_memory
 from deepspeed.runtime.zero.schedule import Schedule, schedule_for
 from deepspeed.runtime.zero.slot import Slot, shape_of, slot_of
 from deepspeed.utils.module_utils import Overlay

@@ -8,7 +8,7 @@ __getattr__, __dir__ = lazy_names(
         ".partition_parameters": "Init GatheredParameters ZeroParamStatus gather_rows register_external_parameter "
         "unwrap_model_for_generation",
         ".parameter_offload": "DeepSpeedZeRoOffload",
-        ".pretrained": "load_pretrained",
+        "deepspeed.checkpoint.pretrained": "load_pretrained",
         ".tiling": "TiledLinear TiledLinearReturnBias",
     },
 )

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from deepspeed import comm
+from deepspeed.comm.grid import counts_in_norm
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
-from deepspeed.runtime.utils import counts_in_norm
 from deepspeed.utils.logging import log_dist
 
 from .chunk import Chunk, call_optimizer

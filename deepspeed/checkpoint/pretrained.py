@@ -17,10 +17,9 @@ from deepspeed.checkpoint.resplit import sliced
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.tensorfile import open_tensors
 from deepspeed.checkpoint.torchfile import TorchFile
+from deepspeed.runtime.zero.partition_parameters import settle
+from deepspeed.runtime.zero.slot import slots_of
 from deepspeed.utils.logging import warn_once
-
-from .partition_parameters import settle
-from .slot import slots_of
 
 # What `save_pretrained` writes, in the order in which it is preferred.
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
