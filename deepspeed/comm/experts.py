@@ -57,6 +57,7 @@ class ExpertList(nn.ModuleList):
 
     ep_size = 1
     groups: ExpertGroups | None = None  # None if one rank has them all.
+    position: int | None = None  # In its row. A pickle keeps it, and so cannot pass for another rank's experts.
 
     def check_joined(self) -> None:
         if self.ep_size > 1 and self.groups is None:
@@ -68,7 +69,7 @@ class ExpertList(nn.ModuleList):
     @property
     def first(self) -> int:
         """The global number of the first."""
-        return self.groups.parallel.rank() * len(self) if self.groups else 0
+        return (self.position or 0) * len(self)
 
 
 # What the engine that trains some experts wants called in backward, ahead of their exchanges.

@@ -75,12 +75,12 @@ def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
     made = {size: divide(grid.replicas, size, data_first) for size in sorted(sizes)}
     for experts in lists:
         found = made[experts.ep_size]
-        if experts.groups and experts.groups.parallel.rank() != found.parallel.rank():
+        if experts.position not in (None, found.parallel.rank()):
             raise ValueError(
-                "this model's experts are already divided among the ranks in another way; give every use of it the "
-                "same `mpu` and use_data_before_expert_parallelism"
+                f"this model has the experts of rank {experts.position} of a group, and is now on its rank "
+                f"{found.parallel.rank()}. To move experts between ranks, save and load a checkpoint"
             )
-        experts.groups = found if experts.ep_size > 1 else None
+        experts.groups, experts.position = found if experts.ep_size > 1 else None, found.parallel.rank()
     ours = {id(param) for experts in lists for param in experts.parameters()}
     for name, param in model.named_parameters():
         named = latest_groups().get(vars(param).get("group_name", ""))

@@ -115,6 +115,9 @@ def test_a_divided_layer_needs_its_groups_and_can_be_copied():
         layer.set_deepspeed_parallelism()
         (restored := pickle.loads(pickle.dumps(layer))).set_deepspeed_parallelism()
         assert_same([copy.deepcopy(layer)(x), restored(x)], [layer(x)] * 2)
+        torch.distributed.all_gather_object(both := [None, None], layer)
+        with pytest.raises(ValueError, match="has the experts of rank"):
+            both[1 - torch.distributed.get_rank()].set_deepspeed_parallelism()
 
     run_ranks(rank)
 

@@ -124,6 +124,17 @@ def test_stages_with_different_optimizer_groups_resume_their_own(tmp_path):
     run_ranks(rank)
 
 
+def test_seeded_dropout_goes_on_after_a_resume(tmp_path):
+    def rank():
+        pipeline = RESUMING.but(layers=lambda: [linear(), nn.Dropout(), linear(), nn.Dropout()])
+        first, second = (engine_at("1", stages, 1, pipeline) for stages in (2, 1))
+        pipeline.train(first, [0]).save_checkpoint(tmp_path)
+        second.load_checkpoint(tmp_path)
+        assert_same(pipeline.train(second, [1, 2]).losses, pipeline.train(first, [1, 2]).losses, atol=1e-6)
+
+    run_ranks(rank)
+
+
 def save_fixture():
     RESUMING.train(engine_at("1", 2), range(2)).save_checkpoint(FIXTURE)
 

@@ -197,6 +197,16 @@ def test_data_that_runs_out_stops_every_stage_and_loses_only_that_batch():
     in_each_mode(rank, ZERO, world=3)
 
 
+def test_data_that_runs_out_in_one_replica_stops_all():
+    def rank(mode):
+        engine = (pipeline := Pipeline()).engine(mode, 2)
+        with pytest.raises(StopIteration, match="after 2 of"):
+            engine.train_batch(iter([pair(Turn(9, 0, 0))] * (2 + engine.get_data_parallel_rank())))
+        pipeline.compare(pipeline.train(engine))
+
+    in_each_mode(rank, ZERO, world=4)
+
+
 def test_training_data_batch_fn_a_new_batch_size_and_additional_losses():
     class Reporting(PipelineModule):
         def get_additional_losses(self):
@@ -245,7 +255,7 @@ def test_mistakes_are_named():
     def rank():
         pipeline = Pipeline()
         engine, alone = pipeline.engine("0", 2), pipeline.engine("0", 1)
-        x = noise(4, WIDTH)
+        x, uneven = noise(4, WIDTH), lambda params: torch.optim.SGD(params, lr=dist.get_rank())
         mistakes = {
             "num_stages or a topology": lambda: PipelineModule(blocks()),
             "does not divide the 2": lambda: PipelineModule(blocks(), 3),
@@ -260,6 +270,7 @@ def test_mistakes_are_named():
             "not a PipelineModule": lambda: pipeline.but(config={"pipeline": {"stages": 2}}).engine(
                 "0", module=Chain(blocks())
             ),
+            "would drift apart": lambda: pipeline.train(pipeline.but(layers=tied, optimizer=uneven).engine("1", 2)),
             "call train_batch": lambda: engine(x),
             r"pass iter\(loader\)": lambda: engine.train_batch([(x, x)]),
             "there is no data": alone.train_batch,

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from deepspeed import comm
+from deepspeed.comm.host import host_group
 from deepspeed.runtime.config import DeepSpeedConfigError, parse_config
 from deepspeed.runtime.dataloader import RepeatingLoader
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero.slot import slot_of
 from deepspeed.utils.logging import warn_once
 
 from . import schedule
@@ -46,6 +48,7 @@ class _Batch:
     arrivals: int = 0
     forwards: int = 0  # Of micro-batches that had data.
     backwards: int = 0
+    ended: bool = False
     results: list[Any] = field(default_factory=list)  # These three are the last stage's.
     additional: list[Any] = field(default_factory=list)
     logits: Any = None
@@ -107,6 +110,7 @@ class PipelineEngine(DeepSpeedEngine):
         if data_iter is not None:
             self.set_dataiterator(data_iter)
         self.module.train()
+        self.module.micro_offset = self.micro_steps  # So that `seed_layers` draws the same after a resume.
         try:
             with self.module.ties.collecting(self._config.data_types.grad_accum_dtype):
                 self._exec_schedule(schedule.TrainSchedule(self.micro_batches, self.num_stages, self.stage_id))
@@ -166,10 +170,15 @@ class PipelineEngine(DeepSpeedEngine):
         return batch
 
     def _end_passes(self) -> None:
+        batch, replicas = self._batch, host_group(self.grid.data)
+        if batch.ended:
+            return
+        batch.ended = True
         self._links.finish_sends()
-        if (done := self._batch.forwards) < self._batch.size:
+        done = batch.forwards if replicas.unanimous(batch.forwards) else min(replicas.exchange(batch.forwards))
+        if done < batch.size:
             raise StopIteration(
-                f"the data ran out after {done} of a batch's {self._batch.size} micro-batches, so that batch was "
+                f"the data ran out after {done} of a batch's {batch.size} micro-batches, so that batch was "
                 "dropped. deepspeed.utils.RepeatingLoader starts a loader again"
             )
 
@@ -273,7 +282,16 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_reduce_tied_grads(self) -> None:
         self._end_passes()
-        self.module.ties.reduce(self._config.data_types.grad_accum_dtype)
+        self.module.ties.reduce(self._config.data_types.grad_accum_dtype, self._options_of)
+
+    def _options_of(self, param: Tensor) -> str:
+        updater = self._trainer("train_batch")
+        master = updater.masters.get(slot) if (slot := slot_of(param)) else None
+        for group in updater.optimizer.param_groups:
+            if any(each is master for each in group["params"]):
+                options = {key: group.get(key) for key in getattr(updater.optimizer, "defaults", ())}
+                return str(tree_map_only(Tensor, Tensor.tolist, options))
+        return "not trained"
 
     def _exec_reduce_grads(self) -> None:
         self._end_passes()

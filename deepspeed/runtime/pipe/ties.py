@@ -66,13 +66,19 @@ class Ties:
                         stack.enter_context(param.register_post_accumulate_grad_hook(take))
             yield
 
-    def reduce(self, dtype: torch.dtype | None) -> None:
+    def reduce(self, dtype: torch.dtype | None, options_of: Callable[[Tensor], str]) -> None:
         """Collective. Leave the sums in `param.grad`. One that no stage has used keeps None."""
-        for _, group, find in self._ties:
-            params = find()
-            used = zip(*host_group(group).exchange([param in self._sums for param in params]), strict=True)
-            for param, anywhere in zip(params, map(any, used), strict=True):
-                if anywhere:
+        for name, group, find in self._ties:
+            host, params = host_group(group), find()
+            reports = host.exchange([(param in self._sums, options_of(param)) for param in params])
+            if len(set(map(len, reports))) > 1:
+                raise ValueError(f"the copies of {name} no longer have the same parameters; change them on every stage")
+            for param, *copies in zip(params, *reports, strict=True):
+                used, options = zip(*copies, strict=True)
+                if len(set(options)) > 1:
+                    where = by_rank(zip(host.ranks, options, strict=True))
+                    raise ValueError(f"the copies of {name} would drift apart, as their optimizers differ:{where}")
+                if any(used):
                     wide = dtype if dtype and param.is_floating_point() else param.dtype
                     total = self._sums.pop(param) if param in self._sums else torch.zeros_like(param, dtype=wide)
                     comm.all_reduce(total := total.contiguous(), group=group)
