@@ -15,6 +15,7 @@ __getattr__, __dir__ = lazy_names(
     {
         ".accelerator": "get_accelerator",
         ".comm": "init_distributed",
+        ".constants": "TORCH_DISTRIBUTED_DEFAULT_PORT",
         ".inference.config": "DeepSpeedInferenceConfig default_inference_config",
         ".inference.engine": "InferenceEngine init_inference",
         ".runtime.arguments": "add_config_arguments",

@@ -5,9 +5,11 @@ import importlib.metadata
 import importlib.util
 import operator
 import pickle
+import random
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,23 +27,50 @@ _SAFE = [
 ]
 PUBLIC = {
     "": """DeepSpeedConfig DeepSpeedConfigError DeepSpeedDataLoader DeepSpeedEngine OnDevice __version__
-        add_config_arguments get_accelerator init_distributed initialize log_dist logger version""",
-    "accelerator": "get_accelerator is_current_accelerator_supported",
+        add_config_arguments get_accelerator init_distributed initialize log_dist logger version
+        DeepSpeedHybridEngine DeepSpeedInferenceConfig InferenceEngine PipelineEngine PipelineModule
+        TORCH_DISTRIBUTED_DEFAULT_PORT default_inference_config init_inference""",
+    "accelerator": "DeepSpeedAccelerator get_accelerator is_current_accelerator_supported",
     "accelerator.abstract_accelerator": "DeepSpeedAccelerator.device_count DeepSpeedAccelerator.memory_allocated",
     "accelerator.real_accelerator": "get_accelerator",
     "checkpoint.ds_to_universal": "main",
     "checkpoint.utils": "clone_tensors_for_torch_save get_model_ckpt_name_for_rank",
     "checkpointing": "checkpoint configure get_cuda_rng_tracker is_configured model_parallel_cuda_manual_seed reset",
     "comm": "all_gather all_reduce barrier destroy_process_group get_rank get_world_size init_distributed",
+    "comm.comm": "all_reduce allgather_fn inference_all_reduce init_distributed reduce_scatter_fn",
     "compression.helper": "recursive_getattr recursive_setattr",
+    "constants": "TORCH_DISTRIBUTED_DEFAULT_PORT default_pg_timeout",
+    "env_report": "cli_main main",
     "git_version_info": "accelerator_name installed_ops torch_info version",
+    "inference.config": "DeepSpeedInferenceConfig DeepSpeedTPConfig",
+    "inference.engine": "InferenceEngine",
     "launcher.runner": "DEEPSPEED_ENVIRONMENT_NAME EXPORT_ENVS main",
+    "moe.experts": "Experts",
+    "moe.layer": "MoE",
+    "moe.sharded_moe": "MOELayer TopKGate",
+    "moe.utils": """configure_moe_param_groups has_moe_layers is_moe_param is_moe_param_group
+        split_params_grads_into_shared_and_expert_params split_params_into_different_moe_groups_for_optimizer
+        split_params_into_shared_and_expert_params""",
+    "monitor.comet": "CometMonitor",
+    "monitor.config": "DeepSpeedMonitorConfig get_monitor_config",
+    "monitor.csv_monitor": "csvMonitor",
+    "monitor.monitor": "Monitor MonitorMaster",
+    "monitor.tensorboard": "TensorBoardMonitor",
+    "monitor.wandb": "WandbMonitor",
     "ops": "__compatible_ops__",
     "ops.adagrad": "DeepSpeedCPUAdagrad",
+    "ops.adagrad.cpu_adagrad": "DeepSpeedCPUAdagrad",
     "ops.adam": "DeepSpeedCPUAdam FusedAdam",
+    "ops.lamb": "FusedLamb",
+    "ops.lamb.fused_lamb": "FusedLamb",
     "ops.lion": "DeepSpeedCPULion FusedLion",
+    "ops.lion.cpu_lion": "DeepSpeedCPULion",
+    "ops.lion.fused_lion": "FusedLion",
     "ops.op_builder": "CPUAdamBuilder FusedAdamBuilder",
     "ops.op_builder.builder": "OpBuilder.is_rocm_pytorch",
+    "pipe": "LayerSpec PipelineModule TiedLayerSpec",
+    "profiling.flops_profiler": """FlopsProfiler duration_to_string flops_to_string get_model_profile macs_to_string
+        number_to_string params_to_string""",
     "runtime.activation_checkpointing.checkpointing": "checkpoint",
     "runtime.base_optimizer": "DeepSpeedOptimizer",
     "runtime.bf16_optimizer": "BF16_Optimizer",
@@ -51,7 +80,11 @@ PUBLIC = {
     "runtime.fp16.fused_optimizer": "FP16_Optimizer",
     "runtime.fp16.unfused_optimizer": "FP16_UnfusedOptimizer",
     "runtime.lr_schedules": "LRRangeTest OneCycle VALID_LR_SCHEDULES WarmupCosineLR WarmupDecayLR WarmupLR",
-    "runtime.utils": "clip_grad_norm_ move_to_device see_memory_usage",
+    "runtime.pipe": "LayerSpec PipelineModule ProcessTopology TiedLayerSpec",
+    "runtime.pipe.engine": "PipelineEngine",
+    "runtime.pipe.schedule": "DataParallelSchedule InferenceSchedule PipeSchedule TrainSchedule",
+    "runtime.pipe.topology": "PipeDataParallelTopology PipeModelDataParallelTopology PipelineParallelGrid",
+    "runtime.utils": "clip_grad_norm_ get_global_norm move_to_device see_memory_usage set_random_seed",
     "runtime.zero": "GatheredParameters ZeroParamStatus unwrap_model_for_generation",
     "runtime.zero.config": """DeepSpeedZeroConfig DeepSpeedZeroOffloadOptimizerConfig DeepSpeedZeroOffloadParamConfig
         ZeroStageEnum""",
@@ -60,14 +93,18 @@ PUBLIC = {
     "runtime.zero.partition_parameters": """ZeroParamStatus.INFLIGHT _orig_torch_arange get_accelerator
         zero_wrapper_for_fp_tensor_constructor""",
     "runtime.zero.partitioned_param_coordinator": "PartitionedParameterCoordinator._invalidate_trace",
-    "runtime.zero.stage3": "DeepSpeedZeroOptimizer_Stage3.check_overflow",
-    "runtime.zero.stage_1_and_2": "DeepSpeedZeroOptimizer.check_overflow",
+    "runtime.zero.stage3": """DeepSpeedZeroOptimizer_Stage3.check_overflow unwrap_model_for_generation
+        estimate_zero3_model_states_mem_needs_all_cold estimate_zero3_model_states_mem_needs_all_live""",
+    "runtime.zero.stage_1_and_2": """DeepSpeedZeroOptimizer.check_overflow
+        estimate_zero2_model_states_mem_needs_all_cold estimate_zero2_model_states_mem_needs_all_live""",
     "runtime.zero.tiling": "TiledLinear TiledLinearReturnBias",
-    "runtime.zero.utils": "ZeRORuntimeException",
+    "runtime.zero.utils": "ZeRORuntimeException is_zero_param",
+    "sequence": "DistributedAttention",
     "utils": f"""RepeatingLoader get_z3_leaf_modules groups logger safe_update_full_grad_vectorized
         set_log_level_from_string set_z3_leaf_modules set_z3_leaf_modules_by_name set_z3_leaf_modules_by_suffix
-        unset_z3_leaf_modules z3_leaf_module {" ".join(_SAFE)}""",
-    "utils.logging": "logger print_dist",
+        get_model_parallel_group get_tensor_model_parallel_group get_tensor_model_parallel_rank
+        get_tensor_model_parallel_world_size unset_z3_leaf_modules z3_leaf_module {" ".join(_SAFE)}""",
+    "utils.logging": "logger print_dist warning_once",
     "utils.timer": "SynchronizedWallClockTimer.Timer ThroughputTimer",
     "utils.torch": "required_torch_version",
     "utils.zero_to_fp32": """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
@@ -90,6 +127,14 @@ def test_names_can_be_imported():
         assert all(operator.attrgetter(name)(module) is not None for name in names.split())
     assert deepspeed.version == importlib.metadata.version("deepspeed") and deepspeed.version.startswith("0.20.3+")
     assert not hasattr(deepspeed, "no_such_name") and importlib.util.find_spec("deepspeed.moe.no_such_module") is None
+
+
+@pytest.mark.parametrize(
+    "path", ["adagrad.DeepSpeedCPUAdagrad", "lamb.FusedLamb", "lion.DeepSpeedCPULion", "lion.FusedLion"]
+)
+def test_pickles_that_name_an_optimizer_by_its_package_load(path):
+    package, name = path.split(".")
+    assert pickle.loads(f"cdeepspeed.ops.{package}\n{name}\n.".encode()).__name__ == name
 
 
 @pytest.mark.parametrize("feature, path, names", MISSING, ids=[path for _, path, _ in MISSING])
@@ -138,6 +183,10 @@ def test_getters_give_the_config(tmp_path):
             "zero_nvme_offload_optimizer": False,
         }
         assert {name: answers[name] for name in expected} == expected
+        parsed = deepspeed.DeepSpeedConfig(config | {"scheduler": {"type": "OneCycle", "params": {"cycle_min_lr": 1}}})
+        assert (parsed.optimizer_name, parsed.optimizer_params) == ("adamw", config["optimizer"]["params"])
+        assert (parsed.scheduler_name, parsed.scheduler_params) == ("OneCycle", {"cycle_min_lr": 1})
+        assert parsed.float16_config.initial_scale_power == 4 and not parsed.bfloat16_config.enabled
         assert engine.config is config and engine.communication_data_type is torch.half
         engine.optimizer.set_lr(0.5)
         assert engine.get_lr() == [engine.optimizer.get_lr()] == [0.5]
@@ -151,6 +200,7 @@ def test_getters_give_the_config(tmp_path):
         groups = deepspeed.utils.groups
         assert (groups.get_data_parallel_rank(), groups.get_data_parallel_world_size()) == (dist.get_rank(), 2)
         assert groups.get_model_parallel_world_size() == groups._get_sequence_parallel_world_size() == 1
+        assert deepspeed.utils.get_tensor_model_parallel_world_size() == 1
 
     run_ranks(rank)
 
@@ -198,6 +248,18 @@ def test_the_accelerator():
         assert device.get_op_builder("CPUAdamBuilder") is deepspeed.ops.op_builder.CPUAdamBuilder
         assert device.communication_backend_name() == ("gloo" if device.device_name() == "cpu" else "nccl")
 
+        on_cpu = device.device_name() == "cpu"
+        assert device.is_synchronized_device() == device.use_host_timers() == on_cpu and device.is_fp64_supported()
+        assert not (on_cpu and device.is_triton_supported())
+        assert not device.is_pinned(torch.ones(1)) and device.is_pinned(device.pin_memory(torch.ones(1))) != on_cpu
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            for name in ("outer", "inner"):
+                device.range_push(name)
+            for _ in range(3):  # One too many.
+                device.range_pop()
+        if on_cpu:
+            assert [event.cpu_parent.name for event in profile.events() if event.name == "inner"] == ["outer"]
+
     run_ranks(rank, world=1)
 
 
@@ -214,3 +276,21 @@ def test_small_helpers():
     assert required(min_version=2.6) and not required(min_version="2.0", max_version="2.5")
     repeating = deepspeed.utils.RepeatingLoader([1, 2])
     assert [next(repeating) for _ in range(5)] == [1, 2, 1, 2, 1]
+    assert deepspeed.runtime.utils.get_global_norm([3, torch.tensor(4.0)]) == 5
+
+
+def test_set_random_seed_seeds_all_three_generators():
+    def draw(seed):
+        deepspeed.runtime.utils.set_random_seed(seed)
+        return random.random(), numpy.random.rand(), torch.rand(1).item()
+
+    assert draw(2**70 + 1) == draw(2**70 + 1) and not set(draw(1)) & set(draw(2))
+
+
+def test_warning_once(monkeypatch):
+    records = []
+    monkeypatch.setattr(deepspeed.logger, "handle", records.append)
+    for number in (1, 1, 2):
+        deepspeed.utils.logging.warning_once("number %d", number)
+        deepspeed.logger.warning_once("number %d", number)
+    assert [record.getMessage() for record in records] == ["number 1", "number 2"]

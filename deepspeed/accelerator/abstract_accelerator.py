@@ -85,6 +85,14 @@ class DeepSpeedAccelerator(abc.ABC):
     @abc.abstractmethod
     def available_memory(self, device_index: int | None = None) -> int: ...
 
+    @abc.abstractmethod
+    def range_push(self, msg: str, domain: Any = None, category: Any = None) -> None:
+        """Open a named range in a profile. `domain` and `category` are hints without effect."""
+
+    @abc.abstractmethod
+    def range_pop(self, domain: Any = None) -> None:
+        """Close the innermost range, if there is one."""
+
     def current_device_name(self) -> str:
         return self.device_name(self.current_device())
 
@@ -96,6 +104,20 @@ class DeepSpeedAccelerator(abc.ABC):
 
     def is_fp16_supported(self) -> bool:
         return True
+
+    is_fp64_supported = is_fp16_supported
+
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def is_synchronized_device(self) -> bool:
+        """Whether an operation is over when its call returns."""
+        return self._name == "cpu"
+
+    use_host_timers = is_synchronized_device
+
+    def is_triton_supported(self) -> bool:
+        return self._name == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16, *([torch.bfloat16] if self.is_bf16_supported() else [])]

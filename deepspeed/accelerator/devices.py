@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 import torch
@@ -39,6 +40,12 @@ class CudaAccelerator(DeepSpeedAccelerator):
     def available_memory(self, device_index: int | None = None) -> int:
         return torch.cuda.mem_get_info(device_index)[0]
 
+    def range_push(self, msg: str, domain: Any = None, category: Any = None) -> None:
+        torch.cuda.nvtx.range_push(msg)
+
+    def range_pop(self, domain: Any = None) -> None:
+        torch.cuda.nvtx.range_pop()
+
 
 class CpuAccelerator(DeepSpeedAccelerator):
     """Each local rank counts as a device, and memory figures are the process's resident size."""
@@ -47,6 +54,7 @@ class CpuAccelerator(DeepSpeedAccelerator):
 
     def __init__(self) -> None:
         self._peak = 0
+        self._ranges: list[torch.profiler.record_function] = []
 
     def device_name(self, device_index: int | str | None = None) -> str:
         return "cpu"
@@ -108,3 +116,10 @@ class CpuAccelerator(DeepSpeedAccelerator):
 
     def available_memory(self, device_index: int | None = None) -> int:
         return psutil.virtual_memory().available
+
+    def range_push(self, msg: str, domain: Any = None, category: Any = None) -> None:
+        self._ranges.append(torch.profiler.record_function(msg).__enter__())
+
+    def range_pop(self, domain: Any = None) -> None:
+        if self._ranges:
+            self._ranges.pop().__exit__(None, None, None)

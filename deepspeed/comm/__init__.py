@@ -1,11 +1,13 @@
 """Stands in for torch.distributed: any name that is not defined here is torch's own."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
 
+from .keywords import with_upstreams_keywords
 from .logger import OPERATIONS, comms_logger, logged
 from .startup import init_distributed
 
@@ -17,7 +19,12 @@ _RENAMED = {
     "reduce_scatter_tensor": "reduce_scatter_single",
 }
 _LOGGED = {name: logged(name, _RENAMED[name] if hasattr(dist, _RENAMED.get(name, "")) else name) for name in OPERATIONS}
+_LOGGED = {name: with_upstreams_keywords(name, function) for name, function in _LOGGED.items()}
 _LOGGED |= {new: _LOGGED[name] for name, new in _RENAMED.items()}
+
+comm = sys.modules[f"{__name__}.comm"] = sys.modules[__name__]  # Clients import from `deepspeed.comm.comm` too.
+allgather_fn, reduce_scatter_fn = _LOGGED["all_gather_into_tensor"], _LOGGED["reduce_scatter_tensor"]
+inference_all_reduce = _LOGGED["all_reduce"]
 
 
 def __getattr__(name: str) -> Any:
@@ -56,6 +63,14 @@ def log_summary(show_straggler: bool = False, return_dict: bool = False) -> Any:
 
 reset_log, has_comm_data = comms_logger.reset_data, comms_logger.has_data
 get_comm_operation_count, get_logged_comm_ops = comms_logger.get_total_operations, comms_logger.get_operation_names
+
+
+def has_all_gather_into_tensor() -> bool:
+    """Every torch that this package supports has it, and the three below."""
+    return True
+
+
+has_all_reduce_coalesced = has_coalescing_manager = has_reduce_scatter_tensor = has_all_gather_into_tensor
 
 
 def get_local_rank() -> int:

@@ -178,6 +178,30 @@ class ParsedConfig(Section):
         return self.zero_optimization
 
     @property
+    def float16_config(self) -> sections.FP16Config:
+        return self.fp16
+
+    @property
+    def bfloat16_config(self) -> sections.BF16Config:
+        return self.bf16
+
+    @property
+    def optimizer_name(self) -> str | None:
+        return self.optimizer.type.lower() if self.optimizer else None
+
+    @property
+    def optimizer_params(self) -> dict[str, Any] | None:
+        return self.optimizer.params if self.optimizer else None
+
+    @property
+    def scheduler_name(self) -> str | None:
+        return self.scheduler.type if self.scheduler else None
+
+    @property
+    def scheduler_params(self) -> dict[str, Any] | None:
+        return self.scheduler.params if self.scheduler else None
+
+    @property
     def monitor_config(self) -> tools.DeepSpeedMonitorConfig:
         return tools.DeepSpeedMonitorConfig.of(self)
 

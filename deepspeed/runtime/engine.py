@@ -16,6 +16,7 @@ from deepspeed.comm import get_local_rank, init_distributed
 from deepspeed.comm.grid import Grid
 from deepspeed.comm.startup import select_device
 from deepspeed.moe.layer import join_experts
+from deepspeed.moe.utils import has_moe_layers
 from deepspeed.utils import groups
 from deepspeed.utils.logging import log_dist, warn_once
 
@@ -25,6 +26,7 @@ from .config import DeepSpeedConfig, parse_config
 from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import build_scheduler
 from .optimizers import build_optimizer, client_view
+from .pipe.module import PipelineModule
 from .queries import Queries
 from .reports import Reports
 from .tensor_parallel import autotp
@@ -33,6 +35,7 @@ from .zero.intercepts import Intercepts, updater_of
 from .zero.model import ShardedModel
 from .zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
 from .zero.parameter_offload import DeepSpeedZeRoOffload
+from .zero.partition_parameters import GatheredParameters
 from .zero.reduction import Lease
 from .zero.schedule import schedule_for
 from .zero.stage3 import Stage3Model
@@ -79,6 +82,8 @@ class DeepSpeedEngine(Queries, nn.Module):
             raise TypeError("this model is already an engine; pass its `.module` to wrap it again")
         init_distributed(dist_init_required=dist_init_required)
         self.module, self.collate_fn = model, collate_fn
+        self.client_optimizer, self.client_lr_scheduler, self.training_data = optimizer, lr_scheduler, training_data
+        self.pipeline_parallelism, self.has_moe_layers = isinstance(model, PipelineModule), has_moe_layers(model)[0]
         self.global_rank, self.world_size, self.local_rank = dist.get_rank(), dist.get_world_size(), get_local_rank()
         self.device, parsed = select_device(getattr(args, "device_rank", None)), parse_config(config)
         tensor_parallel = autotp.wanted_for(model, parsed.tensor_parallel)
@@ -257,7 +262,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         if not self.sharding.window.holding:
             self._trainer("coalesce_grad_reduction").settle("the end of coalesce_grad_reduction()")
 
-    def allreduce_gradients(self) -> None:
+    def allreduce_gradients(self, bucket_size: int = 500_000_000) -> None:
+        """Collective. `bucket_size` is a hint without effect: `reduce_bucket_size` has laid the buckets out."""
         self._trainer("allreduce_gradients").settle("allreduce_gradients()")
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
@@ -403,3 +409,20 @@ class DeepSpeedEngine(Queries, nn.Module):
             if exclude_frozen_parameters and not param.requires_grad:
                 state.pop(prefix + name, None)
         return state
+
+    def load_module_state_dict(
+        self,
+        checkpoint: dict[str, Any],
+        strict: bool = True,
+        custom_load_fn: Callable[..., Any] | None = None,
+        fetch_z3_params: bool = False,
+    ) -> None:
+        """Load the whole weights in `checkpoint["module"]`. With `fetch_z3_params`, stage 3 takes the first rank's."""
+        if sharded := self.sharding.stage == 3:
+            self.sharding.settle("load_module_state_dict()")  # Ranks that lag still read this one's shards.
+        gathers = sharded and (fetch_z3_params or custom_load_fn is not None)
+        with GatheredParameters(self.module.parameters(), 0 if fetch_z3_params else None, enabled=gathers):
+            if custom_load_fn is None:
+                self.module.load_state_dict(checkpoint["module"], strict=strict)
+            else:
+                custom_load_fn(src=checkpoint["module"], dst=self.module)

@@ -43,6 +43,10 @@ class Queries:
     dump_state = _setting("dump_state")
     gradient_predivide_factor = _setting("gradient_predivide_factor")
     dataloader_drop_last = _setting("dataloader_drop_last")
+    optimizer_name = _setting("optimizer_name")
+    optimizer_params = _setting("optimizer_params")
+    scheduler_name = _setting("scheduler_name")
+    scheduler_params = _setting("scheduler_params")
     fp16_enabled = _setting("fp16.enabled")
     fp16_auto_cast = _setting("fp16.auto_cast")
     loss_scale = _setting("fp16.loss_scale")
@@ -131,18 +135,6 @@ class Queries:
 
     def dynamic_loss_scale(self) -> bool:
         return self.sharding.window.scaler.dynamic
-
-    def optimizer_name(self) -> str | None:
-        return self._config.optimizer.type.lower() if self._config.optimizer else None
-
-    def optimizer_params(self) -> dict[str, Any] | None:
-        return self._config.optimizer.params if self._config.optimizer else None
-
-    def scheduler_name(self) -> str | None:
-        return self._config.scheduler.type if self._config.scheduler else None
-
-    def scheduler_params(self) -> dict[str, Any] | None:
-        return self._config.scheduler.params if self._config.scheduler else None
 
     def get_batch_info(self) -> tuple[int, int, int]:
         return self.train_batch_size(), self.train_micro_batch_size_per_gpu(), self.gradient_accumulation_steps()

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -37,6 +39,18 @@ def clip_grad_norm_(
         norm = total if largest else total ** (1 / norm_type)
     torch.nn.utils.clip_grads_with_norm_(params, max_norm, norm)
     return norm
+
+
+def get_global_norm(norm_list: Iterable[float]) -> float:
+    """The 2-norm of a whole, from those of its parts."""
+    return math.hypot(*norm_list)
+
+
+def set_random_seed(seed: int) -> None:
+    """Seed Python, NumPy and torch. The last two take only so many bits."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

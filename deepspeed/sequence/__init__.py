@@ -2,4 +2,4 @@
 
 from deepspeed._lazy import lazy_names
 
-__getattr__, __dir__ = lazy_names(__name__, {})
+__getattr__, __dir__ = lazy_names(__name__, {".layer": "DistributedAttention"})

@@ -8,7 +8,8 @@ __getattr__, __dir__ = lazy_names(
         "..runtime.dataloader": "RepeatingLoader",
         ".init_on_device": "OnDevice",
         ".groups": """get_data_parallel_group get_data_parallel_rank get_data_parallel_world_size
-            get_model_parallel_rank get_model_parallel_world_size""",
+            get_model_parallel_group get_model_parallel_rank get_model_parallel_world_size
+            get_tensor_model_parallel_group get_tensor_model_parallel_rank get_tensor_model_parallel_world_size""",
         ".logging": "log_dist logger set_log_level_from_string",
         ".module_utils": "recursive_getattr recursive_setattr",
         ".nvtx": "instrument_w_nvtx",

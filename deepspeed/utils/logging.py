@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 logger = logging.getLogger("DeepSpeed")
 logger.setLevel(logging.INFO)
@@ -40,6 +41,15 @@ def print_dist(message: str, ranks: Sequence[int] | None = None) -> None:
 def warn_once(message: str) -> None:
     """Warn on rank 0, the first time that this message comes up."""
     log_dist(message, [0], logging.WARNING)
+
+
+@functools.cache
+def warning_once(*args: Any, **kwargs: Any) -> None:
+    """`logger.warning`, the first time that these arguments come up on this rank."""
+    logger.warning(*args, **kwargs)
+
+
+vars(logger)["warning_once"] = warning_once
 
 
 def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:

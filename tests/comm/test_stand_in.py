@@ -35,6 +35,30 @@ def test_collectives_and_groups():
     run_ranks(main, world=3)
 
 
+@pytest.mark.parametrize("logging", [False, True])
+def test_upstreams_keywords_and_helpers(logging):
+    def main():
+        comm.configure(enabled=logging)
+        rank, (part, whole, other) = comm.get_rank(), (torch.empty(size, device=device()) for size in (1, 2, 2))
+        comm.all_gather_into_tensor(output_tensor=whole, tensor=part.fill_(rank + 1), debug="main")
+        comm.allgather_fn(output_tensor=other, input_tensor=part, async_op=True).wait()
+        assert whole.tolist() == other.tolist() == [1, 2]
+        comm.reduce_scatter_fn(output_tensor=part, tensor=whole)
+        assert part.item() == 2 * (rank + 1)
+        comm.reduce_scatter_tensor(output=part, input=other, op=comm.ReduceOp.MAX)
+        comm.inference_all_reduce(part, debug="main")
+        assert part.item() == 3
+        comm.all_to_all_single(output=whole, tensor=other + 10 * rank)
+        assert whole.tolist() == [rank + 1, rank + 11]
+        with pytest.raises(TypeError, match="multiple values.*input"):
+            comm.all_to_all_single(whole, tensor=other, input=other)
+        assert comm.has_all_gather_into_tensor() and comm.has_reduce_scatter_tensor() and comm.comm is comm
+        assert (comm.isend is dist.isend) == (comm.irecv is dist.irecv) == (not logging)
+        assert comm.get_comm_operation_count() == 6 * logging
+
+    run_ranks(main)
+
+
 def test_before_there_is_a_group():
     assert not comm.is_initialized()
     with pytest.raises(RuntimeError, match="init_distributed"):

@@ -7,12 +7,14 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import STAGES, Net, Recipe, assert_same, config_for, in_each_mode, linear, loss_of, mlp, sgd
+from oracle import STAGES, Net, Recipe, assert_same, config_for, in_each_mode, linear, loss_of, mlp, sgd, whole_weights
 from ranks import run_ranks
 from torch import nn
 
 import deepspeed
+from deepspeed.moe.layer import MoE
 from deepspeed.runtime.config import DeepSpeedConfigError
+from deepspeed.runtime.zero.utils import is_zero_param
 
 
 def test_train_and_eval_return_the_engine_and_reach_the_model():
@@ -105,6 +107,55 @@ def test_a_compiled_loop_may_use_its_layers_weights():
         recipe.compare(recipe.train(engine))
 
     in_each_mode(check, ["3 tight"], world=1)
+
+
+def test_the_engine_tells_what_it_was_given():
+    def check(mode):
+        def schedule(optimizer):
+            return torch.optim.lr_scheduler.StepLR(optimizer, 1)
+
+        data = [torch.ones(1)] * 8
+        engine = Recipe().engine(mode, optimizer=sgd, lr_scheduler=schedule, training_data=data)
+        assert (engine.client_optimizer, engine.client_lr_scheduler) == (sgd, schedule) and engine.training_data is data
+        assert engine.pipeline_parallelism is engine.has_moe_layers is False
+        assert is_zero_param(engine.module[0].weight) == (mode == "3") and not is_zero_param(None)
+        if mode == "0":
+            assert Recipe().engine(mode, MoE(4, nn.Linear(4, 4), num_experts=2)).has_moe_layers
+            stages = deepspeed.PipelineModule([linear(), linear()], num_stages=1)
+            assert Recipe().engine(mode, stages).pipeline_parallelism
+
+    in_each_mode(check, ["0", "3"])
+
+
+def test_the_bucket_size_of_allreduce_gradients_changes_nothing():
+    def micro(net, backward, turn):
+        backward(loss_of(net(turn.x)))
+        if isinstance(net, deepspeed.DeepSpeedEngine):
+            net.allreduce_gradients(bucket_size=3)
+
+    in_each_mode(Recipe(micro=micro, gas=2).check, STAGES)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_load_module_state_dict_sets_the_weights_that_training_goes_on_from(dtype):
+    def copy(src, dst):
+        for name, param in dst.named_parameters():
+            param.data.copy_(src[name].view(param.shape))
+
+    def check(mode):
+        recipe = Recipe(dtype=dtype, steps=1)
+        weights, expected = recipe.model().state_dict(), whole_weights(recipe.train(recipe.engine(mode)))
+        for options in ({}, {"custom_load_fn": copy}, {"fetch_z3_params": True}):
+            engine = recipe.engine(mode, mlp())
+            ignored = "fetch_z3_params" in options and mode.startswith("3") and dist.get_rank()
+            engine.load_module_state_dict({"module": mlp().state_dict() if ignored else weights}, **options)
+            assert_same(whole_weights(engine), {name: value.to(dtype) for name, value in weights.items()})
+            assert_same(whole_weights(recipe.train(engine)), expected, atol=0.0 if dtype is torch.float32 else 4e-3)
+        engine.load_module_state_dict({"module": {}}, strict=False)
+        with pytest.raises(RuntimeError, match="Missing key"):
+            engine.load_module_state_dict({"module": {}})
+
+    in_each_mode(check, [*STAGES, "3 mixed"])
 
 
 def test_clients_find_exclude_frozen_parameters_in_the_signatures():

@@ -22,6 +22,7 @@ from .module_hooks import Gate, accept_whole_weights
 from .offload import Offload
 from .packing import group_by_module
 from .parameter_offload import DeepSpeedZeRoOffload
+from .partition_parameters import unwrap_model_for_generation  # noqa: F401  (clients import it from here)
 from .residency import Limits, Unit
 from .schedule import Schedule, schedule_for
 from .slot import slot_of

@@ -1,4 +1,4 @@
-"""Which optimizers can be sharded."""
+"""Which optimizers can be sharded, and which parameters are."""
 
 import torch
 
@@ -12,6 +12,11 @@ _NEED_WHOLE_TENSORS = ("adafactor", "galore", "lamb", "lars", "lbfgs", "muon", "
 
 class ZeRORuntimeException(RuntimeError):
     pass
+
+
+def is_zero_param(parameter: object) -> bool:
+    """Whether stage 3 or `zero.Init` manages it."""
+    return isinstance(parameter, torch.Tensor) and hasattr(parameter, "ds_id")
 
 
 def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> None:

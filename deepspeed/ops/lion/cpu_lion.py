@@ -1,0 +1,20 @@
+"""Lion with the arguments of the CPU optimizers."""
+
+from torch.optim.optimizer import ParamsT
+
+from deepspeed.ops.lion.fused_lion import OnePassLion
+
+
+class DeepSpeedCPULion(OnePassLion):
+    """`fp32_optimizer_states` keeps the momentum of 16-bit parameters in fp32."""
+
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0,
+        fp32_optimizer_states: bool = True,
+    ) -> None:
+        super().__init__(model_params, dict(lr=lr, betas=betas, weight_decay=weight_decay))
+        self.fp32_optimizer_states = fp32_optimizer_states
