@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,29 @@ from deepspeed.checkpoint.pretrained import load_pretrained
 from deepspeed.utils.logging import warn_once
 
 
+def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """What `from_pretrained` would leave so. Other models' code may not expect mixed dtypes."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype is torch.float16)]
+    for module in model.modules():
+        if hasattr(module, "base_model_prefix"):
+            kept = "|".join(["inv_freq", *(name for each in lists for name in getattr(module, each, None) or ())])
+            tensors = (*module.named_parameters(), *module.named_buffers())
+            yield from (tensor for name, tensor in tensors if re.search(rf"(^|[._])({kept})($|\.)", name))
+
+
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
     """As `model.to(dtype)`, but for what transformers keeps in fp32, such as rotary tables."""
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype is torch.float16)]
-    kept = "|".join(["inv_freq", *(name for each in lists for name in getattr(model, each, None) or ())])
+    kept = {tensor for tensor in _kept_in_fp32(model, dtype) if tensor.dtype is torch.float32 or tensor.is_meta}
 
-    def changes(name: str, tensor: torch.Tensor) -> bool:
-        if tensor.dtype is torch.float32 and re.search(rf"(^|[._])({kept})($|\.)", name):
-            return False
+    def changes(tensor: torch.Tensor) -> bool:
         # Below 16 bits a float is a quantized weight, which only its own module can interpret.
-        return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.dtype is not dtype
+        wanted = torch.float32 if tensor in kept else dtype
+        return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.dtype is not wanted
 
     # A model that is in this dtype already has chosen its buffers' precision itself.
-    if any(changes(name, param) for name, param in model.named_parameters()):
-        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            if changes(name, tensor):
-                tensor.data = tensor.data.to(dtype)
+    others = (*model.parameters(), *model.buffers()) if any(map(changes, set(model.parameters()) - kept)) else ()
+    for tensor in filter(changes, (*kept, *others)):
+        tensor.data = tensor.data.to(torch.float32 if tensor in kept else dtype)
 
 
 def compute_buffers(module: nn.Module, initialise: Any = None, prefix: str = "") -> None:

@@ -66,6 +66,24 @@ def test_one_process_casts_and_starts_no_group():
     run_ranks(alone, world=1, start=False)
 
 
+def test_only_what_transformers_keeps_in_fp32_escapes_the_cast(tmp_path):
+    def alone():
+        build("t5").save_pretrained(tmp_path)
+        expected = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path, dtype=torch.half).to(device())
+        with deepspeed.OnDevice(torch.half):
+            empty = blank("t5")
+        loaded = deepspeed.init_inference(empty, checkpoint=tmp_path).module
+        wrapped = deepspeed.init_inference(nn.Sequential(build("t5"))).module[0]
+        for model in (loaded, wrapped):
+            torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+        own = nn.Linear(2, 2)  # In fp32, its table would promote the activations, which the next layer refuses.
+        own.register_buffer("inv_freq", torch.ones(2))
+        assert deepspeed.init_inference(own).inv_freq.dtype is torch.half
+
+    run_ranks(alone, world=1)
+
+
 def test_split_families_generate_the_plain_tokens():
     def rank():
         for name in CONFIGS:
