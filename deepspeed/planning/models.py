@@ -77,6 +77,13 @@ def _parse(source: str, trust_remote_code: bool, failure: str, **options: Any) -
 
 
 def build_model(config: Any, dtype: torch.dtype, attention: str | None = None, trust_remote_code: bool = False) -> Any:
+    if config._attn_implementation not in (None, "eager", "sdpa"):  # It need not be installed here: sdpa stands in.
+        config._attn_implementation = None
+    text = config.get_text_config()
+    if isinstance(layers := getattr(text, "num_hidden_layers", None), int) and layers < 1:
+        raise PlanError(f"the config gives {layers} as the number of layers")
+    if getattr(text, "pad_token_id", 0) is None:  # A classifier needs one, which programs take from the tokenizer.
+        text.pad_token_id = 0
     model = _construct(config, dtype, attention, trust_remote_code).to(dtype)
     if getattr(config, "has_own_head", False) and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))

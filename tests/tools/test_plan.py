@@ -173,6 +173,7 @@ def test_a_models_own_code_runs_only_when_trusted(plan, monkeypatch, tmp_path):
         ("", {"zero_optimization": {}}, "a.json", 'has no "model_type"'),
         ("", {"model_type": "lama"}, "a.json", "lama"),
         ("", {**WIDE, "hidden_size": "wide"}, "a.json", "hidden_size"),
+        ("", {**WIDE, "num_hidden_layers": -1}, "a.json", "-1 as the number of layers"),
         ("", {"model_type": "whisper"}, "a.json", "with --activation_memory"),
         ("--num_gpus 0", WIDE, "a.json", "'0' is not a whole number"),
         ("--gpu_memory 81920", WIDE, "a.json", "add the unit"),
@@ -190,6 +191,19 @@ def test_other_kinds_of_model_are_traced(kind):
     model = build_model(config, torch.float16)
     one, two, three = (max(arrival.peak for arrival in trace(model, 64 * batch, 128)) for batch in (1, 2, 3))
     assert two - one == pytest.approx(three - two, rel=0.01) and two > 1.9 * one > 64 * 128 * 128 * 2
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"attn_implementation": "flash_attention_2"},
+        {"_attn_implementation": "flash_attention_2"},
+        {"architectures": ["LlamaForSequenceClassification"]},
+    ],
+)
+def test_a_config_needs_neither_its_kernel_nor_a_padding_token(plan, more):
+    text = plan("--gpu_memory 80 --seq_len 8 --micro_batch 2", WIDE | more)
+    assert "sdpa attention" in text and "Wrote" in text
 
 
 def test_a_head_that_the_file_unties_is_counted(plan):
