@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Inventory:
         self.entries = module.state_dict(keep_vars=True) if keeps else module.state_dict()
         self._metadata = getattr(self.entries, "_metadata", None)
         if self._experts:
+            self._find_experts_in_keys()
             self.entries = OrderedDict((self._renumbered(key, 1), value) for key, value in self.entries.items())
         self.buffers: dict[str, torch.Tensor] = {}
         self.extra: dict[str, Any] = {}
@@ -82,6 +84,16 @@ class Inventory:
             else:
                 self.extra[key] = value
         self.parameters = list(found.values())
+
+    def _find_experts_in_keys(self) -> None:
+        """Wrappers take their own names out of the keys, which then differ from the paths of the modules."""
+        owners = {id(tensor): each for each in self._experts.values() for tensor in each.parameters()}
+        by_memory = {_memory(param): param for param in self.module.parameters() if _memory(param)}
+        for key, value in self.entries.items():
+            if (experts := owners.get(id(_parameter_behind(value, by_memory)))) is not None:
+                if not (found := re.match(r"(.*deepspeed_experts\.)\d+\.", key)):
+                    raise CheckpointError(f"The state dict has an expert's parameter as {key}, without its number")
+                self._experts[found[1]] = experts
 
     def _expert_of(self, key: str) -> tuple[str, ExpertList, int, str] | None:
         for prefix, experts in self._experts.items():

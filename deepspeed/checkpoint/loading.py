@@ -208,7 +208,7 @@ class _Load:
                     f"scheduler, which has {listed(self.scheduler, 4)}: pass load_lr_scheduler_states=False"
                 )
         if self.optimizer and self.optimizer.regrouped and isinstance(self.scheduler, dict):
-            count = len(self.optimizer.saved.groups)
+            count = self.optimizer.saved.scheduled or len(self.optimizer.saved.groups)
             if keys := [key for key, value in self.scheduler.items() if type(value) is list and len(value) == count]:
                 raise CheckpointError(
                     f"The optimizer's groups have changed, and the scheduler's {listed(keys)} know them by position. "

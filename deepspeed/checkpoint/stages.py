@@ -14,16 +14,21 @@ _BY_NAME = ("parameters", "aliases", "buffers", "extra", "unlisted", "slices")
 def join_stages(stages: Sequence[SavedState], own: int, groups: list[list[str]] | None) -> SavedState:
     """What has no name, such as the client's state, is that of stage `own`. `groups` are the reader's optimizer's."""
 
+    own_first = [stages[own], *stages[:own], *stages[own + 1 :]]
+
     def first_wins(field: str) -> dict[str, Any]:
-        return {name: value for stage in reversed(stages) for name, value in getattr(stage, field).items()}
+        return {name: value for stage in reversed(own_first) for name, value in getattr(stage, field).items()}
+
+    def fit(saved: SavedOptimizer) -> int:
+        if groups is None or len(saved.groups) != len(groups):
+            return -1
+        return sum(len(set(names).intersection(live)) for (names, _), live in zip(saved.groups, groups, strict=True))
 
     @functools.cache
     def optimizers() -> list[tuple[SavedState, SavedOptimizer]]:
-        """First the one that fits the reader best, since a scheduler knows the groups by position."""
-        found = [
-            (stage, saved) for stage in (stages[own], *stages[:own], *stages[own + 1 :]) if (saved := stage.optimizer())
-        ]
-        return sorted(found, key=lambda pair: groups is not None and len(pair[1].groups) != len(groups))
+        """First the one whose groups are most like the reader's, since a scheduler knows them by position."""
+        found = [(stage, saved) for stage in own_first if (saved := stage.optimizer())]
+        return sorted(found, key=lambda pair: -fit(pair[1]))
 
     def optimizer() -> SavedOptimizer | None:
         return _join_optimizers([saved for _, saved in optimizers()], groups) if optimizers() else None
@@ -32,6 +37,7 @@ def join_stages(stages: Sequence[SavedState], own: int, groups: list[list[str]] 
         stages[own],
         keys=list(dict.fromkeys(key for stage in stages for key in stage.keys)),
         excluded=[key for stage in stages for key in stage.excluded],
+        staged=True,
         optimizer=optimizer,
         scheduler=lambda: (optimizers()[0][0] if groups and optimizers() else stages[own]).scheduler(),
         **{field: first_wins(field) for field in _BY_NAME},  # type: ignore[arg-type]
@@ -53,4 +59,4 @@ def _join_optimizers(saved: list[SavedOptimizer], wanted: list[list[str]] | None
                 else:
                     home += names
     state = {name: entry for each in reversed(saved) for name, entry in each.state.items()}
-    return dataclasses.replace(saved[0], groups=groups, state=state)
+    return dataclasses.replace(saved[0], groups=groups, state=state, scheduled=len(saved[0].groups))

@@ -36,6 +36,7 @@ class SavedOptimizer:
     values: dict[Any, Any]
     scaler: dict[str, Any]
     extra: dict[str, Any] = field(default_factory=dict)
+    scheduled: int | None = None  # The saved scheduler knows only so many groups; the rest are other stages'.
 
 
 @dataclass
@@ -63,6 +64,7 @@ class SavedState:
     unlisted: dict[str, SavedParameter] = field(default_factory=dict)
     excluded: list[str] = field(default_factory=list)
     slices: dict[str, Slice] = field(default_factory=dict)  # Of the parameters that tensor parallelism had split.
+    staged: bool = False  # Joined from the stages of a pipeline.
 
     def parameter(self, key: str) -> SavedParameter | None:
         return self.parameters.get(self.aliases.get(key, key))

@@ -71,8 +71,20 @@ class ExpertList(nn.ModuleList):
         """The global number of the first."""
         return (self.position or 0) * len(self)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Given more experts than it has, it takes its own by their global numbers."""
+        parts = {key: key.removeprefix(prefix).partition(".") for key in state_dict if key.startswith(prefix)}
+        numbers = {key: int(number) for key, (number, *_) in parts.items() if number.isdigit()}
+        if len(self) <= max(numbers.values(), default=0) < len(self) * self.ep_size:
+            self.check_joined()
+            values = {key: state_dict.pop(key) for key in numbers}
+            for key, number in numbers.items():
+                if 0 <= number - self.first < len(self):
+                    state_dict[f"{prefix}{number - self.first}.{parts[key][2]}"] = values[key]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-# What the engine that trains some experts wants called in backward, ahead of their exchanges.
+
+# What the engine that trains some experts wants called in backward, ahead of each of their exchanges.
 fences: "weakref.WeakKeyDictionary[ExpertList, weakref.WeakMethod]" = weakref.WeakKeyDictionary()
 
 

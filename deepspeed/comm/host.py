@@ -119,7 +119,6 @@ class HostGroup:
         return finish
 
     def wait(self, works: list[Any]) -> None:
-        self._recent.append(works)
         self._explained(lambda: [work.wait() for work in works])
 
     def _all_gather(self, mine: torch.Tensor) -> torch.Tensor:
@@ -128,7 +127,8 @@ class HostGroup:
         return rows
 
     def _wait(self, start: Callable[[], list[Any]]) -> None:
-        self.wait(self._explained(start))
+        self._recent.append(works := self._explained(start))
+        self.wait(works)
 
     def _explained(self, call: Callable[[], Any]) -> Any:
         if self.failure:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepspeed.comm.experts import ExpertList, group_name
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Init
 
 # Megatron's marks on the parameters that it has split. A copy of a parameter has none of the original's attributes.
 _MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
@@ -24,6 +24,8 @@ class Experts(nn.Module):
         # zero.Init would shard the copies among ranks that are to hold different experts. Gathered, they are plain.
         with GatheredParameters(expert.parameters(), enabled=ep_size > 1):
             copies = [copy.deepcopy(expert) for _ in range(num_local_experts)]
+        for param in (param for each in copies for param in each.parameters()) if ep_size > 1 else ():
+            param.data = param.data.to(Init.dtype_for(param.dtype))
         self.deepspeed_experts, self.num_local_experts = ExpertList(copies), num_local_experts
         self.deepspeed_experts.ep_size = ep_size
         for each in copies:

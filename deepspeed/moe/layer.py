@@ -81,8 +81,11 @@ def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
                 f"{found.parallel.rank()}. To move experts between ranks, save and load a checkpoint"
             )
         experts.groups, experts.position = found if experts.ep_size > 1 else None, found.parallel.rank()
-    ours = {id(param) for experts in lists for param in experts.parameters()}
-    for name, param in model.named_parameters():
+        for param in experts.parameters():  # Adapters may have been added.
+            vars(param).update(allreduce=False, group_name=group_name(experts.ep_size))
+    inside = {module for experts in lists for module in experts.modules()}
+    outside = ((path, module) for path, module in model.named_modules() if module not in inside)
+    for name, param in (pair for path, module in outside for pair in module.named_parameters(path, recurse=False)):
         named = latest_groups().get(vars(param).get("group_name", ""))
-        if named and named.parallel.size() > 1 and id(param) not in ours:
-            raise NotImplementedError(f"{name} is marked as an expert's, but only deepspeed.moe.layer.MoE has experts")
+        if named and named.parallel.size() > 1:
+            raise NotImplementedError(f"{name} is an expert's, or is marked so, but lies outside the experts of a MoE")

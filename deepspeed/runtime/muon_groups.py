@@ -18,6 +18,7 @@ _HALVES = (("muon", MUON_DEFAULTS), ("adam", ADAM_DEFAULTS))
 
 def build_muon(params: Iterable[Any], module: nn.Module | None, options: Group) -> MuonWithAuxAdam:
     for name, param in module.named_parameters() if module is not None else ():
+        name = vars(param).get("ds_tied_as", name)  # All stages of a pipeline must choose alike for it.
         hidden = "embed" not in name.lower() and "lm_head" not in name.lower()
         vars(param).setdefault("use_muon", hidden and len(shape_of(param)) > 1)
     if options.get("per_head_muon"):
@@ -30,6 +31,7 @@ def build_muon(params: Iterable[Any], module: nn.Module | None, options: Group) 
     for index, group in enumerate(given):
         name = group.get("name") or (f"group{index}" if len(given) > 1 else "")
         groups += _halves(group, name and f"{name}-", options)
+    groups = groups or [{"params": [], "use_muon": False}]  # A stage of a pipeline may have nothing to train.
     decoupled = options.get("adam_w_mode", True)
     adam = (torch.optim.AdamW if decoupled else torch.optim.Adam) if options.get("torch_adam") else None
     return MuonWithAuxAdam(groups, adam, adam_w_mode=decoupled)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.experts import latest_groups
 from deepspeed.comm.grid import counts_in_norm
 from deepspeed.comm.splits import Split
 from deepspeed.runtime.pipe.partition import partition_balanced, partition_uniform  # noqa: F401
@@ -26,17 +27,29 @@ from deepspeed.utils.timer import SynchronizedWallClockTimer
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2, mpu: Any = None
 ) -> torch.Tensor:
-    """torch's function of that name, with the norm taken over `mpu`'s model-parallel group."""
+    """torch's function of that name, with the norm taken over all experts and `mpu`'s model-parallel group."""
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if any((slot := slot_of(param)) and slot.bucket and not slot.bucket.in_place for param in params):
         raise RuntimeError('ZeRO holds these gradients, not `.grad`; set "gradient_clipping" in the config instead')
-    grads = [p.grad for p in params if p.grad is not None and (mpu is None or counts_in_norm(p, mpu))]
-    norm = torch.nn.utils.get_total_norm(grads, norm_type).float()
+    largest, device = math.isinf(norm_type), get_accelerator().current_device_name()
+
+    def joined(norm: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        total = (norm if largest else norm**norm_type).to(device)
+        comm.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group)
+        return total if largest else total ** (1 / norm_type)
+
+    known = latest_groups() if dist.is_initialized() else {}
+    grads: dict[str, list[torch.Tensor]] = {"": []}  # By the group of ranks among which experts are divided.
+    for param in params:
+        found = grads.setdefault(name if (name := vars(param).get("group_name", "")) in known else "", [])
+        if param.grad is not None and (mpu is None or counts_in_norm(param, mpu)):
+            found.append(param.grad)
+    norm = torch.nn.utils.get_total_norm(grads.pop(""), norm_type).float()
+    for name in sorted(grads):
+        theirs = joined(torch.nn.utils.get_total_norm(grads[name], norm_type).float(), known[name].parallel)
+        norm = torch.stack([norm.to(device), theirs]).norm(norm_type)
     if mpu is not None:
-        largest = math.isinf(norm_type)
-        total = (norm if largest else norm**norm_type).to(get_accelerator().current_device_name())
-        comm.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, mpu.get_model_parallel_group())
-        norm = total if largest else total ** (1 / norm_type)
+        norm = joined(norm, mpu.get_model_parallel_group())
     torch.nn.utils.clip_grads_with_norm_(params, max_norm, norm)
     return norm
 

@@ -8,15 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from moe.kit import compare, engine_for, expert, one_pass, own_share, recipe_for
+from moe.kit import compare, engine_for, expert, model_of, one_pass, own_share, real_moe, recipe_for
 from oracle import WIDTH, assert_same, whole_weights
 from ranks import run_ranks
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import deepspeed
 from deepspeed.checkpoint.cli import main as ds_checkpoint
 from deepspeed.checkpoint.errors import CheckpointError
+from deepspeed.checkpoint.reading import open_checkpoint
+from deepspeed.checkpoint.state import Reader
+from deepspeed.checkpoint.upstream.export import to_upstream
 from deepspeed.moe.utils import configure_moe_param_groups
-from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint, load_state_dict_from_zero_checkpoint
 
 FIXTURE = Path(__file__).parents[1] / "checkpoint/fixtures/version1-experts"
 
@@ -90,6 +94,28 @@ def test_each_rank_takes_its_experts_from_whole_weights(tmp_path):
             deepspeed.zero.load_pretrained(engine, path)
 
     run_ranks(rank)
+
+
+def test_experts_inside_a_wrapper_that_hides_its_name(tmp_path):
+    def wrapped(module):
+        module.a = checkpoint_wrapper(module.a)
+        return module
+
+    def rank():
+        state, module = RECIPE.model().state_dict(), model_of(*(real_moe(2, **OPTIONS) for _ in "ab"))
+        expected = own_share(state, blank("0", (2, 2)).module)
+        engine = RECIPE.engine("2", wrapped(module))
+        module.load_state_dict(state)
+        assert_same(module.state_dict(), expected)
+        engine.save_checkpoint(tmp_path)
+        assert_same(get_fp32_state_dict_from_zero_checkpoint(tmp_path), state)
+        (other := blank("1", (2, 2))).load_checkpoint(tmp_path)
+        assert_same(other.module.state_dict(), expected)
+        assert_same(load_state_dict_from_zero_checkpoint(blank("0", (2, 2)).module, tmp_path).state_dict(), expected)
+
+    run_ranks(rank)
+    with pytest.raises(CheckpointError, match="has experts"):
+        to_upstream(open_checkpoint(tmp_path / "global_step0", Reader()), tmp_path / "out")
 
 
 def save_fixture():

@@ -3,12 +3,25 @@
 import pytest
 import torch
 import torch.distributed as dist
-from moe.kit import compare, engine_for, one_pass, own_share, recipe_for
-from oracle import MODES, STAGE_3, STAGES, assert_same, in_each_mode, loss_of, unwrap, whole_weights
+from moe.kit import compare, engine_for, one_pass, own_share, real_moe, recipe_for
+from oracle import (
+    MODES,
+    STAGE_3,
+    STAGES,
+    Net,
+    Recipe,
+    assert_same,
+    in_each_mode,
+    linear,
+    loss_of,
+    unwrap,
+    whole_weights,
+)
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed
 from deepspeed.moe.utils import configure_moe_param_groups
+from deepspeed.runtime.utils import clip_grad_norm_
 from deepspeed.utils import groups, safe_get_full_fp32_param, safe_get_full_grad
 
 
@@ -58,6 +71,65 @@ def test_ranks_that_use_different_dense_layers(plain_backward, transport):
         loss.backward() if plain_backward and net is not parts else backward(loss)
 
     check(recipe_for().but(micro=micro, gas=2, zero={"reduce_bucket_size": 10}), (2, 2), STAGES[:3], world=4)
+
+
+def test_a_rank_with_no_tokens_and_no_graph():
+    def micro(net, backward, turn):
+        parts = unwrap(net)
+        output, aux, _ = parts.a(parts.inner(turn.x) if turn.rank else turn.x[:0])
+        backward(output.sum() + aux)
+
+    check(recipe_for().but(micro=micro), (2, 2), STAGES[:3])
+
+
+def test_stage_2_holds_few_whole_gradients_between_exchanges():
+    def rank(mode):
+        dense = torch.nn.Sequential(*(linear() for _ in range(12)))
+        module = Net(lambda net, x: net.moe(net.dense(x))[0], dense=dense, moe=real_moe(2))
+        engine = (recipe := Recipe(zero={"reduce_bucket_size": 42})).engine(mode, module)
+        held, buckets = [], engine.sharding.reducer.buckets
+        for layer in dense:
+            layer.weight.register_hook(lambda _: held.append(sum(each.buffer is not None for each in buckets)))
+        recipe.train(engine)
+        assert len(held) == 36 and max(held) <= 3
+
+    in_each_mode(rank, ["2"])
+
+
+def test_compiled_and_clipped_by_hand():
+    def micro(net, backward, turn):
+        one_pass(net, backward, turn)
+        norms.append(clip_grad_norm_(net.parameters(), 0.3).item())
+
+    def rank(mode):
+        recipe = recipe_for()
+        engine = engine_for(recipe.but(clip=0), mode, (2, 1))
+        engine.compile("eager")
+        recipe.but(micro=micro).train(engine)
+        assert_same(norms, (plain := recipe.plain().train()).norms, rtol=1e-5)
+        assert_same(engine.module.outer.state_dict(), plain.module.outer.state_dict(), atol=2e-5)
+
+    norms = []
+    in_each_mode(rank, ["0"])
+
+
+def test_zero_init_leaves_each_rank_its_own_experts():
+    def rank(mode):
+        torch.manual_seed(dist.get_rank())
+        experts = (layer := real_moe(2)).deepspeed_moe.experts
+        before = whole_weights(experts)
+        deepspeed.zero.Init(module=layer)
+        Recipe().engine(mode, layer)
+        assert_same(whole_weights(experts), before)
+        with deepspeed.zero.Init(dtype=torch.bfloat16):
+            layer = real_moe(2)
+        assert {param.dtype for param in layer.parameters()} == {torch.bfloat16}
+        layer = real_moe(2)
+        layer.tied = layer.deepspeed_moe.experts.deepspeed_experts[0][0].weight
+        with pytest.raises(NotImplementedError, match="tied is an expert's"):
+            Recipe().engine(mode, layer)
+
+    in_each_mode(rank, ["3"])
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.008), (torch.float16, 0.001)])

@@ -124,6 +124,25 @@ def test_stages_with_different_optimizer_groups_resume_their_own(tmp_path):
     run_ranks(rank)
 
 
+def test_a_schedule_follows_its_layers_to_other_stages(tmp_path):
+    def groups(net):
+        rates = {name: 0.001 if name < "2" else 0.1 for name, _ in net.named_parameters()}
+        return [
+            {"params": [net.get_parameter(n) for n in rates if rates[n] == lr], "lr": lr}
+            for lr in sorted(set(rates.values()))
+        ]
+
+    def rank():
+        pipeline = RESUMING.but(layers=lambda: [linear() for _ in range(4)], trained=groups)
+        schedule = lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        first, second = (engine_at("1", stages, 1, pipeline, lr_scheduler=schedule) for stages in (2, 4))
+        pipeline.train(first, [0]).save_checkpoint(tmp_path)
+        second.load_checkpoint(tmp_path)
+        assert pipeline.train(second, [1]).get_lr() == pipeline.train(first, [1]).get_lr()
+
+    run_ranks(rank, world=4)
+
+
 def test_seeded_dropout_goes_on_after_a_resume(tmp_path):
     def rank():
         pipeline = RESUMING.but(layers=lambda: [linear(), nn.Dropout(), linear(), nn.Dropout()])

@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from moe.kit import PlainMoE, own_share, real_moe
-from oracle import STAGES, WIDTH, Net, Turn, assert_same, in_each_mode, linear, noise, whole_weights
+from oracle import STAGES, WIDTH, Net, Turn, assert_same, device, in_each_mode, linear, noise, whole_weights
 from pipe.kit import Chain, Pipeline, blocks, loss_fn, pair, tied
 from ranks import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import deepspeed
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.module import PipelineError
 
@@ -90,7 +91,18 @@ def test_modules_that_share_a_parameter_stay_tied():
         made[3].weight, made[2].bias = made[0].weight, made[1].bias
         return [*made, made[0]]
 
+    def in_a_spec():
+        first = linear()
+        return [first, linear(), LayerSpec(Net, lambda net, x: x @ net.other.weight, other=first)]
+
+    def in_a_closure():
+        first = linear()
+        return [first, lambda x: x @ first.weight]
+
     check(Pipeline(layers=layers), 3, 3)
+    check(Pipeline(layers=in_a_spec), 3, 3, ["2"])
+    with pytest.raises(AssertionError, match=r"uses the parameter 0\.weight"):
+        check(Pipeline(layers=in_a_closure))
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -159,6 +171,23 @@ def test_experts_in_one_stage(tmp_path):
         assert_same(engine.get_global_grad_norm(), plain.norms[-1], rtol=1e-5)
 
     in_each_mode(rank, ZERO, world=4)
+
+
+def test_muon_takes_both_copies_of_a_tie_alike_and_a_stage_with_no_parameters():
+    def rank():
+        layers = lambda: [
+            TiedLayerSpec("embed", nn.Embedding, WIDTH, WIDTH),
+            linear(),
+            TiedLayerSpec("embed", nn.Linear, WIDTH, WIDTH),
+            torch.tanh,
+        ]
+        item = lambda turn: (turn._replace(rank=0).x.argmax(1), turn._replace(rank=0).x)
+        pipeline = Pipeline(
+            layers=layers, item=item, optimizer=None, config={"optimizer": {"type": "Muon", "params": {"lr": 0.02}}}
+        )
+        assert_same(*(pipeline.train(pipeline.engine("1", stages)).losses for stages in (1, 4)), atol=1e-5)
+
+    run_ranks(rank, world=4)
 
 
 def test_evaluation():
@@ -232,23 +261,74 @@ def test_training_data_batch_fn_a_new_batch_size_and_additional_losses():
     run_ranks(rank)
 
 
-def test_a_stage_builds_only_its_own_layers():
+def test_a_stage_builds_its_own_layers_and_one_of_each_kind_to_count():
     class Noted(nn.Linear):
         def __init__(self, width):
             super().__init__(width, width)
-            built.extend([] if self.weight.is_meta else [width])
+            built.append(width)
 
     def rank():
-        layers = [LayerSpec(Noted, width) for width in (9, 2, 3, 4)] + [linear(), torch.tanh]
-        cuts = {"parameters": 1, "uniform": 3, "type:^noted": 2}
-        for method, cut in cuts.items():
+        widths = [9, 2, 2, 2]
+        layers = [LayerSpec(Noted, width) for width in widths] + [linear(), torch.tanh]
+        for method, cut, counted in ("parameters", 1, [9, 2]), ("uniform", 3, []), ("type:^noted", 2, []):
             built.clear()
             module = PipelineModule(layers, 2, partition_method=method)
             assert module.partitions() == [0, cut, 6] and module.stage_owner(cut) == 1
-            assert built == ([9, 2, 3, 4][cut:] if dist.get_rank() else [9, 2, 3, 4][:cut])
+            assert built == counted + (widths[cut:] if dist.get_rank() else widths[:cut])
 
     built = []
     run_ranks(rank)
+
+
+def test_a_failed_batch_leaves_nothing_behind_or_ends_the_pipeline():
+    def failing(engine):
+        yield from pipeline.batches(engine, [9])
+        raise KeyError
+
+    def rank():
+        engine, piped = pipeline.engine("2", 1), pipeline.engine("2", 2)
+        engine.micro_batches = 4
+        with pytest.raises(KeyError):
+            engine.train_batch(failing(engine))
+        engine.micro_batches = 3
+        pipeline.compare(pipeline.train(engine))
+        for error, message in ((TypeError, "iterator"), (PipelineError, "is no data"), (PipelineError, "out of step")):
+            with pytest.raises(error, match=message):
+                piped.train_batch([] if error is TypeError else None)
+            if piped.is_last_stage():
+                break
+
+    pipeline = Pipeline()
+    run_ranks(rank)
+
+
+def test_seeding_layers_leaves_a_shuffling_loader_in_step():
+    def rank():
+        rows = torch.arange(8.0)[:, None]
+        pipeline = Pipeline(
+            layers=lambda: [nn.Identity()] * 2, loss=lambda output, labels: (output - labels).abs().sum()
+        )
+        engine = pipeline.engine("0", 2)
+        loader = deepspeed.utils.RepeatingLoader(
+            torch.utils.data.DataLoader(list(zip(rows, rows, strict=True)), 2, True)
+        )
+        assert engine.eval_batch(loader, num_micro_batches=12) == 0
+
+    run_ranks(rank)
+
+
+def test_layers_that_change_a_dict_or_reuse_their_output():
+    def update(net, values):
+        values["hidden"] = net.layer(values["hidden"]).tanh()
+        return values
+
+    def layers():
+        count = torch.zeros((), device=device())
+        middle = [Net(update, layer=linear()) for _ in range(4)]
+        start = lambda x: {"hidden": x, "count": count.add_(1)}
+        return [start, dict, dict, *middle, dict, lambda values: values["hidden"] + values["count"] / 9]
+
+    check(Pipeline(layers=layers, options={"activation_checkpoint_interval": 1}), 3, 3, ["1"])
 
 
 def test_mistakes_are_named():

@@ -95,6 +95,11 @@ def _new_folder(folder: Path, source: SavedState, pointer: str) -> Iterator[Path
 
 class _Export:
     def __init__(self, state: SavedState, stage: int, world: int) -> None:
+        if state.staged or any(".deepspeed_experts." in key for key in state.keys):
+            raise CheckpointError(
+                f"{state.path.parent} is of a pipeline or has experts, for which upstream has other layouts, so only "
+                "its weights can be exported"
+            )
         optimizer = state.optimizer()
         if optimizer is None:
             raise CheckpointError(

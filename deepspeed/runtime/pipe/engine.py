@@ -60,6 +60,7 @@ class PipelineEngine(DeepSpeedEngine):
     module: PipelineModule
     grid: PipelineParallelGrid
     _batch: _Batch
+    _failure = ""
 
     def __init__(
         self,
@@ -111,14 +112,7 @@ class PipelineEngine(DeepSpeedEngine):
             self.set_dataiterator(data_iter)
         self.module.train()
         self.module.micro_offset = self.micro_steps  # So that `seed_layers` draws the same after a resume.
-        try:
-            with self.module.ties.collecting(self._config.data_types.grad_accum_dtype):
-                self._exec_schedule(schedule.TrainSchedule(self.micro_batches, self.num_stages, self.stage_id))
-        except StopIteration:
-            self.zero_grad()
-            raise
-        finally:
-            self.set_gradient_accumulation_boundary(None)
+        self._exec_schedule(schedule.TrainSchedule(self.micro_batches, self.num_stages, self.stage_id))
         return self.agg_train_loss
 
     def eval_batch(
@@ -157,16 +151,29 @@ class PipelineEngine(DeepSpeedEngine):
         return (result, batch.logits) if return_logits else result
 
     def _exec_schedule(self, plan: schedule.PipeSchedule, compute_loss: bool = True) -> _Batch:
+        if self._failure:
+            raise PipelineError(
+                f"an earlier batch ended in {self._failure}, which has left the stages out of step. Start the job "
+                "again from a checkpoint"
+            )
         buffers = [_Buffer() for _ in range(plan.num_pipe_buffers())]
         batch = self._batch = _Batch(plan.micro_batches, buffers, compute_loss)
         try:
-            for instruction in (each for step in plan for each in step):
-                if type(instruction) not in self._INSTRUCTION_MAP:
-                    raise PipelineError(f"the schedule has {instruction!r}, which this engine cannot carry out")
-                self._INSTRUCTION_MAP[type(instruction)](self, **instruction.kwargs)
-            self._end_passes()
+            with self.module.ties.collecting(self._config.data_types.grad_accum_dtype):
+                for instruction in (each for step in plan for each in step):
+                    if type(instruction) not in self._INSTRUCTION_MAP:
+                        raise PipelineError(f"the schedule has {instruction!r}, which this engine cannot carry out")
+                    self._INSTRUCTION_MAP[type(instruction)](self, **instruction.kwargs)
+                self._end_passes()
+        except BaseException as error:
+            if self.is_pipe_parallel and not batch.ended:
+                self._failure = type(error).__name__
+            elif batch.backwards:
+                self.zero_grad()
+            raise
         finally:
             del self._batch
+            self.set_gradient_accumulation_boundary(None)
         return batch
 
     def _end_passes(self) -> None:
@@ -192,7 +199,7 @@ class PipelineEngine(DeepSpeedEngine):
             return total / (len(values) * self.dp_world_size)
 
         def leaf(first: Any, *rest: Any) -> Any:
-            return mean(first, *rest) if isinstance(first, Tensor) else first
+            return mean(*map(torch.as_tensor, (first, *rest))) if isinstance(first, Tensor | float | int) else first
 
         return tree_map(leaf, *results) if results else None
 
@@ -240,7 +247,7 @@ class PipelineEngine(DeepSpeedEngine):
             batch.logits = None if torch.is_grad_enabled() else buffer.output
             if batch.compute_loss and self.module.loss_fn is not None:
                 buffer.output, buffer.labels = self.module.loss_fn(buffer.output, buffer.labels), None
-            batch.results.append(tree_map_only(Tensor, Tensor.detach, buffer.output))
+            batch.results.append(tree_map_only(Tensor, _detached_copy, buffer.output))
             batch.additional.append(tree_map_only(Tensor, _detached_copy, self.module.get_additional_losses()))
 
     def _exec_backward_pass(self, buffer_id: int) -> None:
@@ -288,7 +295,7 @@ class PipelineEngine(DeepSpeedEngine):
         updater = self._trainer("train_batch")
         master = updater.masters.get(slot) if (slot := slot_of(param)) else None
         for group in updater.optimizer.param_groups:
-            if any(each is master for each in group["params"]):
+            if param.requires_grad and any(each is master for each in group["params"]):
                 options = {key: group.get(key) for key in getattr(updater.optimizer, "defaults", ())}
                 return str(tree_map_only(Tensor, Tensor.tolist, options))
         return "not trained"
@@ -366,7 +373,14 @@ class PipelineEngine(DeepSpeedEngine):
     def get_tensor_parallel_rank(self) -> int:
         return self.grid.get_slice_parallel_rank()
 
-    micro_batches = property(DeepSpeedEngine.gradient_accumulation_steps)
+    @property
+    def micro_batches(self) -> int:
+        return self.gradient_accumulation_steps()
+
+    @micro_batches.setter
+    def micro_batches(self, count: int) -> None:
+        self.set_train_batch_size(count * self.micro_batch_size * self.dp_world_size)
+
     micro_batch_size = property(DeepSpeedEngine.train_micro_batch_size_per_gpu)
 
 

@@ -1,6 +1,9 @@
 """A model as a sequence of layers, of which each rank builds and runs one stage."""
 
 import bisect
+import contextlib
+import copy
+import dataclasses
 import functools
 import operator
 import random
@@ -12,15 +15,16 @@ import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_any_only
+from torch.utils._pytree import tree_any_only, tree_flatten, tree_unflatten
 
 from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
 from deepspeed.comm.startup import init_distributed, select_device
 from deepspeed.runtime.activation_checkpointing.checkpointing import checkpoint, non_reentrant_checkpoint
+from deepspeed.runtime.utils import set_random_seed
 from deepspeed.utils.logging import log_dist
 
 from .partition import partition_balanced, partition_uniform
-from .specs import LayerSpec, TiedLayerSpec, name_of, trainable_numel
+from .specs import LayerSpec, TiedLayerSpec, given_parameters, name_of, trainable_sizes
 from .ties import Finder, Ties
 from .topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
 
@@ -31,10 +35,27 @@ class PipelineError(RuntimeError):
     """A pipeline was used in a way in which only a whole model can be."""
 
 
-def _seed_everything(seed: int) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+@contextlib.contextmanager
+def _keeping_host_generators() -> Iterator[None]:
+    states = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+def _call_repeatably(checkpointer: Callable[..., Any], run: Callable[[Any], Any], value: Any) -> Any:
+    """Layers may change the containers that they are given, so each call gets its own, around the same tensors."""
+    leaves, structure = tree_flatten(value)
+
+    def call(*given: Any) -> Any:
+        return run(
+            tree_unflatten([copy.copy(each) if dataclasses.is_dataclass(each) else each for each in given], structure)
+        )
+
+    return checkpointer(call, *leaves)
 
 
 class PipelineModule(nn.Module):
@@ -79,13 +100,17 @@ class PipelineModule(nn.Module):
         self._local_start, self._local_stop = self.parts[self.stage_id : self.stage_id + 2]
         self.tied_modules = nn.ModuleDict()
         self._tied: dict[str, list[tuple[TiedLayerSpec, nn.Module]]] = {}
-        self.forward_funcs = [self._build(index) for index in range(self._local_start, self._local_stop)]
+        with self._seeding():
+            self.forward_funcs = [self._build(index) for index in range(self._local_start, self._local_stop)]
         if self._grid.is_last_stage:
             self.loss_fn = loss_fn
         else:  # A loss that is a module is a part of the last stage alone.
             vars(self)["loss_fn"] = loss_fn
         self.to(device)
-        self.ties = Ties(self._grid, [*self._ties_by_key(), *self._ties_by_identity()])
+        self._given = given_parameters([*self._layer_specs, loss_fn])
+        own = set(self.parameters())
+        foreign = {param: name for param, name in self._given.items() if param not in own}
+        self.ties = Ties(self._grid, [*self._ties_by_key(), *self._ties_by_identity(foreign)], foreign)
         self.ties.equalize()
 
     def _partition(self, method: str) -> list[int]:
@@ -93,7 +118,7 @@ class PipelineModule(nn.Module):
         if method.lower() == "uniform":
             parts = partition_uniform(len(layers), self.num_stages)
         elif method.lower() == "parameters":
-            parts = partition_balanced(list(map(trainable_numel, layers)), self.num_stages)
+            parts = partition_balanced(trainable_sizes(layers), self.num_stages)
         elif kind.lower() == "type" and pattern:
             matches = [bool(re.search(pattern, name_of(layer), re.IGNORECASE)) for layer in layers]
             if not any(matches):
@@ -119,6 +144,8 @@ class PipelineModule(nn.Module):
             return layer
         uses = self._tied.setdefault(spec.key, [])
         uses.append((spec, layer))
+        for attribute, weight in zip(spec.tied_weight_attr, _named_weights(spec, layer), strict=True):
+            vars(weight)["ds_tied_as"] = f"tied_modules.{spec.key}.{attribute}"
         if layer is not uses[0][1]:
             _share(layer, _named_weights(spec, layer), _named_weights(*uses[0]))
         return functools.partial(spec.forward_fn, layer) if spec.forward_fn else layer
@@ -129,10 +156,10 @@ class PipelineModule(nn.Module):
 
     def _ties_by_key(self) -> Iterator[tuple[str, set[int], Finder]]:
         def named(key: str) -> list[Tensor]:
-            return _named_weights(*self._tied[key][0])
+            return [weight for weight in _named_weights(*self._tied[key][0]) if weight not in self._given]
 
         def rest(key: str, without_named: bool) -> list[Tensor]:
-            left_out = set(named(key) if without_named else ())
+            left_out = {*self._given, *(named(key) if without_named else ())}
             return [param for param in self.tied_modules[key].parameters() if param not in left_out]
 
         for key in dict.fromkeys(spec.key for spec in self._layer_specs if isinstance(spec, TiedLayerSpec)):
@@ -142,38 +169,38 @@ class PipelineModule(nn.Module):
                 yield repr(key), {self.stage_owner(index) for index, _ in specs}, functools.partial(named, key)
             yield repr(key), set(map(self.stage_owner, alike)), functools.partial(rest, key, mixed)
 
-    def _ties_by_identity(self) -> Iterator[tuple[str, set[int], Finder]]:
-        """Layers that were given as modules may share a parameter."""
-        found: dict[Tensor, tuple[str, set[int]]] = {}
-        for index, layer in enumerate(self._layer_specs):
-            for name, param in layer.named_parameters(str(index)) if isinstance(layer, nn.Module) else ():
-                found.setdefault(param, (name, set()))[1].add(self.stage_owner(index))
-        for shared, (name, stages) in found.items():
-            yield name, stages, [shared].copy
+    def _ties_by_identity(self, foreign: dict[Tensor, str]) -> Iterator[tuple[str, set[int], Finder]]:
+        """A parameter that the program made may have ended up in several stages."""
+        held = host_group(self._grid.pipe).exchange([param not in foreign for param in self._given])
+        for (param, name), *holders in zip(self._given.items(), *held, strict=True):
+            if sum(holders) > 1:
+                vars(param)["ds_tied_as"] = name
+                yield name, {stage for stage, holds in enumerate(holders) if holds}, [param].copy
 
     def _seed(self, seed: int) -> None:
         if self.seed_layers:
-            (self.seed_fn or _seed_everything)(seed)
+            (self.seed_fn or set_random_seed)(seed)
+
+    def _seeding(self) -> contextlib.AbstractContextManager:
+        """Left with their last layers' seeds, the first and the last stage would shuffle their data differently."""
+        return _keeping_host_generators() if self.seed_layers else contextlib.nullcontext()
 
     def forward(self, forward_input: Any) -> Any:
         self.micro_offset += 1
-        value, count = forward_input, len(self.forward_funcs)
+        value, count, seed = forward_input, len(self.forward_funcs), self.base_seed * (self.micro_offset + 1)
         interval = self.activation_checkpoint_interval if torch.is_grad_enabled() else 0
         for start in range(0, count, interval or count or 1):
             layers = range(start, min(start + (interval or count), count))
-            spread = type(value) is tuple
-            run = functools.partial(self._run, layers, self.base_seed * (self.micro_offset + 1), spread)
-            wrap = self._checkpointer(layers, value) if interval else None
-            arguments = value if spread else (value,)
-            value = wrap(run, *arguments) if wrap else run(*arguments)
+            run, wrap = functools.partial(self._run, layers, seed), interval and self._checkpointer(layers, value)
+            value = _call_repeatably(wrap, run, value) if wrap else run(value)
         return value
 
-    def _run(self, layers: range, seed: int, spread: bool, *arguments: Any) -> Any:
-        value = arguments if spread else arguments[0]
-        for local in layers:
-            self.curr_layer = self._local_start + local
-            self._seed(seed + self.curr_layer)
-            value = self.forward_funcs[local](value)
+    def _run(self, layers: range, seed: int, value: Any) -> Any:
+        with self._seeding():
+            for local in layers:
+                self.curr_layer = self._local_start + local
+                self._seed(seed + self.curr_layer)
+                value = self.forward_funcs[local](value)
         return value
 
     def _checkpointer(self, layers: range, value: Any) -> Callable[..., Any] | None:

@@ -22,6 +22,11 @@ from deepspeed.comm.host import host_group
 from deepspeed.comm.transport import as_bytes
 
 Wait = Callable[[], list[Tensor]]
+Kind = tuple[tuple[int, ...], torch.dtype, bool]  # A tensor's shape and dtype, and whether it is on the host.
+
+
+def _kind(tensor: Tensor) -> Kind:
+    return tuple(tensor.shape), tensor.dtype, tensor.is_cpu
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Arrival:
     """What a stage has received."""
 
     value: Any
-    expected: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)  # Of the gradients to send back.
+    expected: list[Kind] = field(default_factory=list)  # Of the gradients to send back.
     grads: list[Tensor | None] = field(default_factory=list)
 
 
@@ -87,7 +92,7 @@ class Links:
         """Returns the tensors whose gradients will come back."""
         frame, tensors = _take_apart(value)
         needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-        self._send((frame, [(tuple(t.shape), t.dtype) for t in tensors], needs), tensors, self._next)
+        self._send((frame, list(map(_kind, tensors)), needs), tensors, self._next)
         return [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
 
     def receive_activation(self, more_follow: bool) -> Arrival:
@@ -99,24 +104,24 @@ class Links:
         grads: list[Tensor | None] = [None] * len(wanted)
         if wanted:
             _Entry.apply(torch.empty(0, device=self._device, requires_grad=True), grads, *wanted)
-        return Arrival(_put_together(frame, tensors), [(tensor.shape, tensor.dtype) for tensor in wanted], grads)
+        return Arrival(_put_together(frame, tensors), list(map(_kind, wanted)), grads)
 
     def send_gradients(self, arrival: Arrival) -> None:
         """Zeros stand in for those that are missing, since the receive may have begun."""
         if arrival.expected:
             tensors = [
                 torch.zeros(shape, dtype=dtype, device=self._wire) if grad is None else grad
-                for (shape, dtype), grad in zip(arrival.expected, arrival.grads, strict=True)
+                for (shape, dtype, _), grad in zip(arrival.expected, arrival.grads, strict=True)
             ]
             self._send([grad is not None for grad in arrival.grads], tensors, self._previous)
 
     def receive_gradients(self, outputs: list[Tensor]) -> Callable[[], dict[Tensor, Tensor]]:
         """Returns what waits for them, and gives those that exist."""
-        wait = self._receive([(output.shape, output.dtype) for output in outputs], self._next)
+        wait = self._receive(list(map(_kind, outputs)), self._next)
         header = self.host.listen(self._next) if outputs else list
 
         def finish() -> dict[Tensor, Tensor]:
-            present = header()
+            present: list[bool] = header()
             return {output: grad for output, grad, real in zip(outputs, wait(), present, strict=True) if real}
 
         return finish
@@ -127,18 +132,19 @@ class Links:
 
     def _send(self, header: Any, tensors: Sequence[Tensor], to: int) -> None:
         works = self.host.send(header, to)
-        dense = (tensor.detach().to_dense().resolve_conj().to(self._wire).contiguous() for tensor in tensors)
-        raw = [as_bytes(tensor.as_strided((tensor.numel(),), (1,))) for tensor in dense if tensor.numel()]
+        # Copies, since the next forward may write to a layer's output while it is on its way.
+        full = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
+        raw = [as_bytes(torch.empty(each.shape, dtype=each.dtype, device=self._wire).copy_(each)) for each in full]
         self._sends.append((works + [comm.isend(each, self.host.ranks[to], self._pipe) for each in raw], raw))
         self.finish_sends(leaving=self.host.size)  # Each holds its memory. No schedule runs further ahead.
 
-    def _receive(self, kinds: Sequence[tuple[Any, torch.dtype]], source: int) -> Wait:
-        tensors = [torch.empty(shape, dtype=dtype, device=self._wire) for shape, dtype in kinds]
+    def _receive(self, kinds: Sequence[Kind], source: int) -> Wait:
+        tensors = [torch.empty(shape, dtype=dtype, device=self._wire) for shape, dtype, _ in kinds]
         sender = self.host.ranks[source]
         works = [comm.irecv(as_bytes(tensor.detach()), sender, self._pipe) for tensor in tensors if tensor.numel()]
 
         def wait() -> list[Tensor]:
             self.host.wait(works)
-            return [tensor.to(self._device) for tensor in tensors]
+            return [each.to("cpu" if kind[2] else self._device) for each, kind in zip(tensors, kinds, strict=True)]
 
         return wait

@@ -1,11 +1,11 @@
 """Layers that are described, and built only by the stage that runs them."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from deepspeed.utils.logging import logger
 
@@ -57,9 +57,29 @@ def name_of(layer: Any) -> str:
     return getattr(layer.typename if isinstance(layer, LayerSpec) else layer, "__name__", type(layer).__name__)
 
 
-def trainable_numel(layer: Any) -> int:
-    if isinstance(layer, LayerSpec):
-        with contextlib.suppress(RuntimeError, NotImplementedError), torch.device("meta"):
-            return trainable_numel(layer.build())
-        layer = layer.build()  # Its constructor needs values.
-    return sum(p.numel() for p in layer.parameters() if p.requires_grad) if isinstance(layer, nn.Module) else 0
+def trainable_sizes(layers: Sequence[Any]) -> list[int]:
+    """One spec of each kind is built, and dropped. On the meta device it could leave empty tensors in a cache."""
+    known: list[tuple[LayerSpec, int]] = []
+
+    def size(layer: Any) -> int:
+        if not isinstance(layer, LayerSpec):
+            return sum(p.numel() for p in layer.parameters() if p.requires_grad) if isinstance(layer, nn.Module) else 0
+        found = next((numel for spec, numel in known if spec.builds_like(layer)), None)
+        if found is None:
+            known.append((layer, found := size(layer.build())))
+        return found
+
+    with torch.random.fork_rng(devices=[]):
+        return list(map(size, layers))
+
+
+def given_parameters(layers: Sequence[Any]) -> dict[Tensor, str]:
+    """Those that exist before anything is built, in modules or in the arguments of specs, each with its first name."""
+    found: dict[Tensor, str] = {}
+    for index, layer in enumerate(layers):
+        for part in tree_leaves((layer.module_args, layer.module_kwargs)) if isinstance(layer, LayerSpec) else [layer]:
+            if isinstance(part, nn.Parameter):
+                found.setdefault(part, f"an argument of layer {index}")
+            for name, param in part.named_parameters(str(index)) if isinstance(part, nn.Module) else ():
+                found.setdefault(param, name)
+    return found

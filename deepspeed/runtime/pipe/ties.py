@@ -4,6 +4,7 @@ Stages shard their gradients differently, so a tied one is kept whole, out of Ze
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -18,9 +19,22 @@ from .topology import PipelineParallelGrid
 Finder = Callable[[], list[Tensor]]  # Asked each time, since an adapter may have been added.
 
 
+def _refuse_gradient(name: str, _: Tensor) -> None:
+    raise RuntimeError(
+        f"this stage uses the parameter {name}, but none of its layers has it, so its copy would never be updated. "
+        "Use it in a module that holds it, or through a TiedLayerSpec"
+    )
+
+
 class Ties:
-    def __init__(self, grid: PipelineParallelGrid, wanted: Sequence[tuple[str, set[int], Finder]]) -> None:
-        """Collective. Every rank lists each tie: its name, its stages, and what finds the parameters on those."""
+    def __init__(
+        self, grid: PipelineParallelGrid, wanted: Sequence[tuple[str, set[int], Finder]], foreign: dict[Tensor, str]
+    ) -> None:
+        """Collective. Every rank lists each tie: its name, its stages, and what finds the parameters on those.
+
+        foreign: other stages' parameters that exist in this process too, by name.
+        """
+        self._foreign = foreign
         self._ties = []
         self._sums: dict[Tensor, Tensor] = {}
         groups = {}
@@ -59,6 +73,9 @@ class Ties:
 
         with contextlib.ExitStack() as stack:
             stack.callback(self._sums.clear)
+            for param, name in self._foreign.items():
+                if param.requires_grad:
+                    stack.enter_context(param.register_hook(functools.partial(_refuse_gradient, name)))
             for _, group, find in self._ties:
                 for param in find():
                     vars(param)["ds_pipe_replicated"] = group.rank() > 0  # The norm counts the first copy alone.

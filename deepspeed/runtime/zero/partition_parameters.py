@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from deepspeed.accelerator import get_accelerator  # noqa: F401  (transformers reads it from here)
+from deepspeed.comm.experts import ExpertList
 from deepspeed.comm.grid import Grid
 from deepspeed.comm.startup import init_distributed, select_device
 from deepspeed.runtime.config import parse_config
@@ -89,8 +90,10 @@ class Init(contextlib.ContextDecorator):
             self._shard_existing(module)
 
     def _shard_existing(self, root: nn.Module) -> None:
+        divided = (each for each in root.modules() if isinstance(each, ExpertList) and each.ep_size > 1)
+        experts = {module for each in divided for module in each.modules()}  # Ranks have different ones.
         with self:
-            for module in root.modules():
+            for module in (module for module in root.modules() if module not in experts):
                 for name, param in module.named_parameters(recurse=False):
                     self._register(module, name, param)
 
@@ -145,7 +148,7 @@ class Init(contextlib.ContextDecorator):
         slot = Slot(param, self._schedule, name)
         self._born.append(slot)
         if self._skip:
-            slot.describe(torch.empty(param.shape, dtype=self._final_dtype(slot), device="meta"))
+            slot.describe(torch.empty(param.shape, dtype=self.dtype_for(slot.dtype), device="meta"))
             shard_alone(slot, self._offload)
             slot.release(released_class(slot.own_class))
             slot.unloaded = slot.numel > 0
@@ -153,14 +156,17 @@ class Init(contextlib.ContextDecorator):
             shard_alone(slot, self._offload)
             self._schedule.loans.adopt(slot)
 
-    def _final_dtype(self, slot: Slot) -> torch.dtype:
-        return self._dtype if self._dtype and slot.dtype.is_floating_point and slot.dtype.itemsize > 1 else slot.dtype
+    @staticmethod
+    def dtype_for(dtype: torch.dtype) -> torch.dtype:
+        """What the innermost open block makes of a parameter's dtype."""
+        wanted = Init._active[-1]._dtype if Init._active else None
+        return wanted if wanted and dtype.is_floating_point and dtype.itemsize > 1 else dtype
 
     def _finish(self, born: list[Slot]) -> None:
         self._schedule.settle("the end of zero.Init", f"{len(born)} parameters")
         # Casting last lets every initialiser draw the numbers that it would draw outside the block.
         for slot in born:
-            if slot.flat.lone and not slot.bound and slot.dtype != (dtype := self._final_dtype(slot)):
+            if slot.flat.lone and not slot.bound and slot.dtype != (dtype := self.dtype_for(slot.dtype)):
                 shard = slot.shard
                 slot.bind(torch.empty(0, dtype=dtype, device=self._schedule.device))
                 slot.describe(torch.empty(slot.shape, dtype=dtype, device="meta"))

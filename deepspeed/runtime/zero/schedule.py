@@ -13,7 +13,7 @@ Ranks that agree pay two votes for a pass, each an exchange of one number. The o
 so all engines on a group share one schedule.
 
 A rank that waits in a collective of the model's own cannot vote. A model that knows where those are may have an empty
-plan instead, and put a *fence* before each: one vote, at which what any rank has ready is reduced.
+plan instead, and put a *fence* before each: it serves the other ranks until all have reached a fence or the end.
 """
 
 import collections
@@ -204,7 +204,7 @@ class Schedule:
         """A bucket's gradients are ready. It goes out at its turn in the plan."""
         assert self._plan is not None and self._trace is not None
         self._trace.append(bucket.key)
-        self.hold(bucket)
+        self._add_waiting(bucket)
         self._run_waiting()
         while not can_wait and len(self._waiting) > _MOST_WAITING:
             turns = [at for b in self._waiting if (at := self._plan.find(b, self._cursor)) is not None]
@@ -214,7 +214,12 @@ class Schedule:
                 self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
 
     def hold(self, bucket: "Bucket") -> None:
-        """A bucket's gradients are ready. It goes out at the next fence, or at the end of the pass."""
+        """A bucket's gradients are ready, in a pass with no plan. It goes out at the next vote."""
+        self._add_waiting(bucket)
+        if len(self._waiting) > _MOST_WAITING:
+            self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
+
+    def _add_waiting(self, bucket: "Bucket") -> None:
         if bucket not in self._waiting:
             self._waiting.append(bucket)
 
@@ -258,7 +263,7 @@ class Schedule:
             ballots = self._vote(wish)
             if needs := sorted({key for ballot in ballots for key in ballot.needs}):
                 self._serve([self.lookup(key) for key in needs], wish.needs)
-                if wish.needs or wish.fence:
+                if wish.needs or (wish.fence and all(ballot.fence or not ballot.inside for ballot in ballots)):
                     break
             elif any(ballot.fence for ballot in ballots):
                 if wish.fence:
