@@ -98,6 +98,8 @@ class OptimizerLoad:
         needed = needed_state(self.kind)
         if needed == {"sum"} and tensors.keys() == {"exp_avg_sq"}:  # As upstream's CPU Adagrad calls it.
             tensors = {"sum": tensors["exp_avg_sq"]}
+        if self.kind == "MuonWithAuxAdam" and "exp_avg" in tensors and not self._has_muon(parameter):
+            needed = needed_state("Adam")
         if not self.same_class and (tensors or entry.ranges) and needed - tensors.keys():
             raise CheckpointError(
                 f"{self.kind} needs {listed(sorted(needed))} for {name}, but "
@@ -108,6 +110,10 @@ class OptimizerLoad:
                 raise CheckpointError(f"The optimizer's {key} for {name} has the shape {list(tensor.shape)}")
             tensor.verify(start, stop)
         return SavedParameterState(tensors, values)
+
+    def _has_muon(self, parameter: LiveParameter) -> bool:
+        master, groups = self.updater.masters[parameter.slot], self.optimizer.param_groups
+        return any(group["use_muon"] and any(each is master for each in group["params"]) for group in groups)
 
     def write(self) -> None:
         optimizer = self.optimizer

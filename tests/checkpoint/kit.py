@@ -155,3 +155,26 @@ def everything(engine):
         "epoch": engine.lr_scheduler.last_epoch,
         "counters": [engine.global_steps, engine.global_samples, engine.micro_steps, engine.skipped_steps],
     }
+
+
+def named_engine(kind, stage):
+    """With the optimizer that a config names."""
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(8, 24), torch.nn.Tanh(), torch.nn.Linear(24, 8))
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_clipping": 0,
+        "optimizer": {"type": kind, "params": {"lr": 0.02, "betas": [0.9, 0.95], "eps": 1e-8}},
+        "zero_optimization": {"stage": stage, "reduce_scatter": False},
+    }
+    return deepspeed.initialize(model=net, model_parameters=list(net.parameters()), config=config)[0]
+
+
+def named_losses(engine, steps):
+    losses = []
+    for _ in range(steps):
+        x = torch.randn(4, 8, generator=torch.Generator().manual_seed(2 * engine.global_steps + engine.global_rank))
+        engine.backward(loss := (engine(x := x.to(engine.device)) - x).square().mean())
+        engine.step()
+        losses.append(loss.item())
+    return losses

@@ -33,6 +33,12 @@ def load(folder, engine):
     return {"epoch": client_state.get("epoch"), **finish(engine)}
 
 
+def named(folder, kind, stage):
+    kit.named_losses(engine := kit.named_engine(kind, stage), 4)
+    engine.save_checkpoint(folder)
+    return kit.named_losses(engine, 4)
+
+
 def to_fp32(folder):
     return get_fp32_state_dict_from_zero_checkpoint(folder)
 
@@ -51,7 +57,7 @@ if __name__ == "__main__":
     records = {}
     for name, (action, arguments) in json.loads(jobs.read_text()).items():
         print(f"job {name}", flush=True)
-        records[name] = {"save": save, "load": load, "to_fp32": to_fp32}[action](**arguments)
+        records[name] = {"save": save, "load": load, "named": named, "to_fp32": to_fp32}[action](**arguments)
     if dist.get_rank() == 0:
         torch.save(records, jobs.with_suffix(".pt"))
     dist.barrier()

@@ -234,6 +234,9 @@ def test_what_cannot_be_split_is_named_and_left_whole():
             net = nn.Sequential(nn.Sequential(nn.Linear(WIDTH, 8), between, nn.Linear(8, WIDTH)))
             with pytest.raises(ValueError, match=f"cannot split 0: {words}"):
                 split(Recipe(), 2, **specs(("0.0", "column"), ("0.2", "row"))).engine("3", net)(FIRST.x)
+        reading = nn.Sequential(Net(lambda self, x: self.up(x) @ self.down.weight.T, up=linear(), down=linear()))
+        with pytest.raises(ValueError, match="it computes something else"):
+            split(Recipe(), 2, **specs((".*up", "column"), (".*down", "row"))).engine("1", reading)(FIRST.x)
         block = Net(lambda self, x, scale: self.down(self.up(x) * scale), up=linear(), down=linear())
         net = Net(lambda self, x: self.block(x, self.scale), block=block, scale=nn.Parameter(torch.ones(())))
         with pytest.raises(ValueError, match="block: a trainable value from outside"):

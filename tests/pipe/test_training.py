@@ -326,7 +326,7 @@ def test_layers_that_change_a_dict_or_reuse_their_output():
         count = torch.zeros((), device=device())
         middle = [Net(update, layer=linear()) for _ in range(4)]
         start = lambda x: {"hidden": x, "count": count.add_(1)}
-        return [start, dict, dict, *middle, dict, lambda values: values["hidden"] + values["count"] / 9]
+        return [start, dict.copy, dict.copy, *middle, dict.copy, lambda values: values["hidden"] + values["count"] / 9]
 
     check(Pipeline(layers=layers, options={"activation_checkpoint_interval": 1}), 3, 3, ["1"])
 

@@ -35,6 +35,8 @@ def to_upstream(state: SavedState, folder: Path, stage: int | None = None, world
     if stage not in range(4) or world < 1:
         raise ValueError(f"Cannot export for stage {stage} on {world} ranks")
     export = _Export(state, stage, world)
+    if stage in (1, 2):
+        export.refuse_muon("stages 1 and 2")
     with _new_folder(folder, state, LATEST) as out:
         if stage < 3:
             pickling.save(export.model_content(), out / model_file(0))
@@ -47,6 +49,7 @@ def to_upstream(state: SavedState, folder: Path, stage: int | None = None, world
 def to_universal(state: SavedState, folder: Path) -> None:
     """Write upstream's universal layout, and `latest_universal` beside it."""
     export = _Export(state, 2, 1)
+    export.refuse_muon("universal checkpoints")
     frozen = [name for name, parameter in state.parameters.items() if not parameter.trained]
     if frozen:
         logger.warning(f"Upstream does not restore frozen parameters from a universal checkpoint: {listed(frozen, 3)}")
@@ -112,6 +115,10 @@ class _Export:
         self.flats = flat.Flats(state, optimizer, stage, world, self._section("zero_optimization"))
         dtypes = [parameter.dtype for parameter in state.parameters.values() if parameter.trained]
         self.dtype = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+
+    def refuse_muon(self, layout: str) -> None:
+        if any(options.get("use_muon") for _, options in self.optimizer.groups):
+            raise CheckpointError(f"Muon's state cannot be written for upstream's {layout}; export for stage 0 or 3")
 
     def model_content(self, rank: int = 0, weights: bool = True) -> dict[str, Any]:
         state = self.state

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from deepspeed.checkpoint.errors import CheckpointError, missing
 from deepspeed.checkpoint.folder import names_in
@@ -77,6 +77,11 @@ def _check_one_save(files: list[TorchFile], optimizers: list[dict[str, Any]]) ->
             raise CheckpointError(f"{file.path} and {files[0].path} are from different saves: their steps differ")
 
 
+def _refuse_muon() -> NoReturn:
+    """There a rank's momentum covers whole parameters, and not its slice."""
+    raise CheckpointError("Upstream's state of Muon at stages 1 and 2 cannot be read: pass load_optimizer_states=False")
+
+
 def from_slices(files: list[TorchFile], shapes: Shapes) -> Trained:
     records = [file.content["optimizer_state_dict"] for file in files]
     if "param_groups" not in records[0]["base_optimizer_state"]:
@@ -86,10 +91,12 @@ def from_slices(files: list[TorchFile], shapes: Shapes) -> Trained:
     trained = Trained(
         lambda: files[0].value("optimizer_state_dict", "base_optimizer_state", "param_groups"), _scaler(records[0])
     )
+    if any(group.get("use_muon") for group in inner[0]["param_groups"]):
+        trained.options = _refuse_muon
     gaps = records[0].get("param_alignment_paddings")
     for group, members in enumerate(shapes):
         masters = [record["single_partition_of_fp32_groups"][group] for record in records]
-        states, offset = [each["state"].get(group, {}) for each in inner], 0
+        states, offset = [{} if trained.options is _refuse_muon else each["state"].get(group, {}) for each in inner], 0
         for index, (name, shape) in enumerate(members.items()):
             trained.add(name, group, masters, states, _slice_at(offset, shape))
             offset += math.prod(shape) + (gaps[group][index] if gaps else 0)
@@ -182,7 +189,15 @@ def from_positions(file: TorchFile, groups: list[list[str]]) -> Trained:
             trained.add(name, group, [master], [inner["state"].get(index, {})], lambda tensors: tensors[0])
             if any(t.shape != module[name].shape for t in (master, *_tensors(trained.state.get(name)))):
                 raise misfit
+        _share_step([trained.state[name] for name in names if name in trained.state])
     return trained
+
+
+def _share_step(group: list[SavedParameterState]) -> None:
+    """Upstream's FusedAdam counts a group's steps on its last parameter alone. Moments come only with a step."""
+    counted = [entry.values for entry in group if "exp_avg" in entry.elementwise and "step" in entry.values]
+    for values in counted:
+        values["step"] = values["step"] or max(each["step"] for each in counted)
 
 
 def _tensors(entry: SavedParameterState | None) -> list[StoredTensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from deepspeed.comm.splits import splits
 from deepspeed.utils.torch_internals import unrecorded
@@ -53,7 +53,9 @@ def prove(region: Region, hooks: Any, args: tuple, kwargs: dict) -> None:
 
     def run() -> Tensor:
         outputs.clear()
-        region.owner.forward(*tree_map(_spare, args), **tree_map(_spare, kwargs))
+        result = region.owner.forward(*tree_map(_spare, args), **tree_map(_spare, kwargs))
+        if not outputs:  # The row layer was not called, but its weight may have been read.
+            outputs.extend(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
         return torch.cat([output.flatten().float() for output in outputs])
 
     calm = [(module, "training", False) for module in region.owner.modules()]
