@@ -92,11 +92,11 @@ def from_slices(files: list[TorchFile], shapes: Shapes) -> Trained:
         lambda: files[0].value("optimizer_state_dict", "base_optimizer_state", "param_groups"), _scaler(records[0])
     )
     if any(group.get("use_muon") for group in inner[0]["param_groups"]):
-        trained.options = _refuse_muon
+        trained.options, inner = _refuse_muon, [{"state": {}} for _ in inner]
     gaps = records[0].get("param_alignment_paddings")
     for group, members in enumerate(shapes):
         masters = [record["single_partition_of_fp32_groups"][group] for record in records]
-        states, offset = [{} if trained.options is _refuse_muon else each["state"].get(group, {}) for each in inner], 0
+        states, offset = [each["state"].get(group, {}) for each in inner], 0
         for index, (name, shape) in enumerate(members.items()):
             trained.add(name, group, masters, states, _slice_at(offset, shape))
             offset += math.prod(shape) + (gaps[group][index] if gaps else 0)

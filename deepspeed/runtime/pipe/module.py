@@ -51,9 +51,8 @@ def _call_repeatably(checkpointer: Callable[..., Any], run: Callable[[Any], Any]
     leaves, structure = tree_flatten(value)
 
     def call(*given: Any) -> Any:
-        return run(
-            tree_unflatten([copy.copy(each) if dataclasses.is_dataclass(each) else each for each in given], structure)
-        )
+        fresh = [copy.copy(each) if dataclasses.is_dataclass(each) else each for each in given]
+        return run(tree_unflatten(fresh, structure))
 
     return checkpointer(call, *leaves)
 
@@ -99,7 +98,7 @@ class PipelineModule(nn.Module):
         self.parts = self._partition(partition_method)
         self._local_start, self._local_stop = self.parts[self.stage_id : self.stage_id + 2]
         self.tied_modules = nn.ModuleDict()
-        self._tied: dict[str, list[tuple[TiedLayerSpec, nn.Module]]] = {}
+        self._tied: dict[str, tuple[TiedLayerSpec, nn.Module]] = {}  # Each key's first use in this stage.
         with self._seeding():
             self.forward_funcs = [self._build(index) for index in range(self._local_start, self._local_stop)]
         if self._grid.is_last_stage:
@@ -134,7 +133,7 @@ class PipelineModule(nn.Module):
     def _build(self, index: int) -> Callable[[Any], Any]:
         layer = spec = self._layer_specs[index]
         self._seed(self.base_seed + index)
-        if isinstance(spec, TiedLayerSpec) and spec.builds_like(self._specs_of(spec.key)[0][1]):
+        if isinstance(spec, TiedLayerSpec) and spec.builds_like(first := self._specs_of(spec.key)[0][1]):
             if spec.key not in self.tied_modules:
                 self.tied_modules[spec.key] = spec.build()
             layer = self.tied_modules[spec.key]
@@ -142,12 +141,12 @@ class PipelineModule(nn.Module):
             self.add_module(str(index), layer := spec.build() if isinstance(spec, LayerSpec) else spec)
         if not isinstance(spec, TiedLayerSpec):
             return layer
-        uses = self._tied.setdefault(spec.key, [])
-        uses.append((spec, layer))
-        for attribute, weight in zip(spec.tied_weight_attr, _named_weights(spec, layer), strict=True):
-            vars(weight)["ds_tied_as"] = f"tied_modules.{spec.key}.{attribute}"
-        if layer is not uses[0][1]:
-            _share(layer, _named_weights(spec, layer), _named_weights(*uses[0]))
+        known = self._tied.setdefault(spec.key, (spec, layer))
+        if layer is not known[1]:
+            _share(layer, _named_weights(spec, layer), _named_weights(*known))
+        if not spec.builds_like(first):
+            for attribute, weight in zip(first.tied_weight_attr, _named_weights(spec, layer), strict=False):
+                vars(weight)["ds_tied_as"] = f"tied_modules.{spec.key}.{attribute}"
         return functools.partial(spec.forward_fn, layer) if spec.forward_fn else layer
 
     def _specs_of(self, key: str) -> list[tuple[int, TiedLayerSpec]]:
@@ -156,7 +155,7 @@ class PipelineModule(nn.Module):
 
     def _ties_by_key(self) -> Iterator[tuple[str, set[int], Finder]]:
         def named(key: str) -> list[Tensor]:
-            return [weight for weight in _named_weights(*self._tied[key][0]) if weight not in self._given]
+            return [weight for weight in _named_weights(*self._tied[key]) if weight not in self._given]
 
         def rest(key: str, without_named: bool) -> list[Tensor]:
             left_out = {*self._given, *(named(key) if without_named else ())}
