@@ -144,7 +144,7 @@ class PipelineModule(nn.Module):
         known = self._tied.setdefault(spec.key, (spec, layer))
         if layer is not known[1]:
             _share(layer, _named_weights(spec, layer), _named_weights(*known))
-        if not spec.builds_like(first):
+        if not all(other.builds_like(first) for _, other in self._specs_of(spec.key)):
             for attribute, weight in zip(first.tied_weight_attr, _named_weights(spec, layer), strict=False):
                 vars(weight)["ds_tied_as"] = f"tied_modules.{spec.key}.{attribute}"
         return functools.partial(spec.forward_fn, layer) if spec.forward_fn else layer
