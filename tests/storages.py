@@ -3,6 +3,8 @@
 import gc
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from deepspeed.utils.torch_internals import plain_tensor_ops
 
@@ -12,6 +14,7 @@ def live_bytes():
     gc.collect()
     with plain_tensor_ops():
         tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+        tensors = [each for each in tensors if not isinstance(each, FakeTensor | FunctionalTensor)]  # Left by traces.
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
         storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
     total = end = 0
