@@ -32,7 +32,7 @@ class _Ledger(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten._local_scalar_dense.default and args[0].is_meta and args[0].dtype == torch.bool:
             return True  # Models ask whether all tokens are real, or all belong to one document.
-        if func is aten._grouped_mm.default:  # Its meta kernel knows only bf16.
+        if func.name() == "aten::_grouped_mm":  # Its meta kernel knows only bf16. Older torch lacks it.
             left, right = (operand.to(torch.bfloat16) for operand in args[:2])
             result = func(left, right, *args[2:], **(kwargs or {})).to(args[0].dtype)
         else:

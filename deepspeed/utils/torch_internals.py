@@ -1,6 +1,7 @@
 """Every use of torch's private interface, so that a new torch can break only this file."""
 
 import contextlib
+import ctypes
 import datetime
 import functools
 import sys
@@ -29,9 +30,17 @@ push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
 
+def _read_use_count(address: int) -> int:
+    """torch 2.6 has its own function only in builds with CUDA. The count follows the object's virtual table."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+_storage_use_count = getattr(torch._C, "_storage_Use_Count", _read_use_count)
+
+
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors lie on a storage, counting those that only autograd or a collective holds."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    return _storage_use_count(storage._cdata) - 1
 
 
 def holders_of(tensor: torch.Tensor) -> int:

@@ -62,7 +62,7 @@ def test_without_dynamo_keeps_a_function_out_of_the_graph():
 def test_tensors_on_counts_views_and_what_autograd_holds():
     tensor = torch.ones(4)
     storage, view = tensor.untyped_storage(), tensor[1:]
-    assert internals.tensors_on(storage) == 2
+    assert internals.tensors_on(storage) == 2 == internals._read_use_count(storage._cdata) - 1
     product = tensor * torch.ones((), requires_grad=True)
     del tensor, view
     assert internals.tensors_on(storage) == 1

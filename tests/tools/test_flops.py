@@ -166,7 +166,7 @@ def test_layers_and_products():
         assert flops(nn.GRU(3, 4), (5, 2, 3)) == 2 * 10 * 12 * (3 + 4)
         assert flops(Call(torch.matmul), args=[torch.ones(3, 4), torch.ones(4)]) == 24
         grouped = {"mat_a": torch.ones(6, 8), "mat_b": torch.ones(2, 8, 4), "offs": torch.tensor([2, 6]).int()}
-        assert flops(Call(F.grouped_mm), kwargs=grouped) == 2 * 6 * 8 * 4
+        assert not hasattr(F, "grouped_mm") or flops(Call(F.grouped_mm), kwargs=grouped) == 2 * 6 * 8 * 4
         model = nn.Linear(8, 8)
         model.generate = lambda x: model(model(x))
         assert flops(model, (1, 8), mode="generate") == 2 * 128

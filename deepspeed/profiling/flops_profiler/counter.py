@@ -86,4 +86,6 @@ def counting(running: list[Any]) -> Iterator[dict[Any, dict[Any, int]]]:
     counter = FlopCounterMode(display=False, custom_mapping=known)
     counter.mod_tracker = _Accounts(running)  # type: ignore[assignment]
     with _operators_shown(), counter:
+        # Another profiler may be the one to pop this mode, and torch 2.6 crashes if nothing else holds it by then.
+        _settings.callback(id, counter.mode)
         yield counter.flop_counts
