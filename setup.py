@@ -94,7 +94,7 @@ setup(
             "deepspeed = deepspeed.launcher.runner:main",
             "ds = deepspeed.launcher.runner:main",
             "ds_checkpoint = deepspeed.checkpoint.cli:main",
-            "ds_plan = deepspeed.planning.cli:main",
+            "ds_plan = deepspeed._planning.cli:main",
             "ds_report = deepspeed.env_report:cli_main",
         ]
     },

@@ -1,6 +1,6 @@
 """An independent, drop-in implementation of DeepSpeed. Nothing heavy loads until it is used."""
 
-from . import _absent
+from . import _absent, _paths
 from ._lazy import lazy_names
 from ._version import __version__
 
@@ -9,27 +9,28 @@ __version_major__, __version_minor__, __version_patch__ = map(int, __version__.p
 __git_hash__ = __git_branch__ = "unknown"
 
 _absent.install()
+_paths.install()
 
 __getattr__, __dir__ = lazy_names(
     __name__,
     {
         ".accelerator": "get_accelerator",
-        ".comm": "init_distributed",
+        "._comm.collectives": "init_distributed",
         ".constants": "TORCH_DISTRIBUTED_DEFAULT_PORT",
-        ".inference.config": "DeepSpeedInferenceConfig default_inference_config",
-        ".inference.engine": "InferenceEngine init_inference",
-        ".runtime.arguments": "add_config_arguments",
-        ".runtime.config": "DeepSpeedConfig DeepSpeedConfigError",
-        ".runtime.dataloader": "DeepSpeedDataLoader",
-        ".runtime.engine": "DeepSpeedEngine",
-        ".runtime.base_optimizer": "DeepSpeedOptimizer",
-        ".runtime.hybrid_engine": "DeepSpeedHybridEngine",
-        ".runtime.initialize": "initialize",
-        ".runtime.pipe": "PipelineModule",
+        "._config.inference": "DeepSpeedInferenceConfig default_inference_config",
+        "._inference.engine": "InferenceEngine init_inference",
+        "._engine.arguments": "add_config_arguments",
+        "._config.training": "DeepSpeedConfig DeepSpeedConfigError",
+        "._engine.dataloader": "DeepSpeedDataLoader",
+        "._engine.engine": "DeepSpeedEngine",
+        "._engine.optimizer_wrappers": "DeepSpeedOptimizer",
+        "._engine.hybrid_engine": "DeepSpeedHybridEngine",
+        "._engine.initialize": "initialize",
+        "._parallel.pipeline.module": "PipelineModule",
         ".runtime.pipe.dualpipev": "DualPipeVEngine DualPipeVModule",
-        ".runtime.pipe.engine": "PipelineEngine",
-        ".runtime.tensor_parallel": "tp_model_init",
-        ".utils.init_on_device": "OnDevice",
-        ".utils.logging": "logger log_dist",
+        "._engine.pipeline_engine": "PipelineEngine",
+        "._parallel.tensor.autotp": "tp_model_init",
+        "._utils.init_on_device": "OnDevice",
+        "._utils.logging": "logger log_dist",
     },
 )

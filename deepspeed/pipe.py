@@ -1,5 +1,5 @@
 """The path under which clients import the pipeline's classes."""
 
-from deepspeed.runtime.pipe.module import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed._parallel.pipeline.module import LayerSpec, PipelineModule, TiedLayerSpec
 
 __all__ = ["LayerSpec", "PipelineModule", "TiedLayerSpec"]

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from pydantic.fields import FieldInfo
 
-from deepspeed.runtime import lr_schedules
-from deepspeed.runtime.config import ParsedConfig
-from deepspeed.runtime.config_utils import Section, Status, key_of
+from deepspeed._config.base import Section, Status, key_of
+from deepspeed._config.training import ParsedConfig
+from deepspeed._engine import lr_schedules
 
 PAGE = Path(__file__).with_name("config.md")
 

@@ -6,7 +6,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from deepspeed.utils.torch_internals import plain_tensor_ops
+from deepspeed._utils.torch_internals import plain_tensor_ops
 
 
 def live_bytes():

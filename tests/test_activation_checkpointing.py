@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from ranks import run_ranks
 
+from deepspeed._activations.rng import CudaRNGStatesTracker
+from deepspeed._comm.streams import Streams
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.streams import Streams
 from deepspeed.runtime.activation_checkpointing import checkpointing
-from deepspeed.runtime.activation_checkpointing.rng import CudaRNGStatesTracker
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # From the bottom up. A module is in the first layer that has a pattern for it, and imports nothing from a later one.
 LAYERS = [
-    "_* accelerator* utils.logging utils.torch_internals utils.slices utils.module_utils utils.nvtx utils.timer",
-    "comm comm.* utils.groups",
-    "ops* runtime.config* runtime.*.config runtime.zero.offload_config runtime.fp16.loss_scaler utils.leaf_modules",
-    "runtime.zero* runtime.base_optimizer",
-    "checkpoint checkpoint.* moe* monitor* profiling* runtime.activation_checkpointing*",
-    "runtime.tensor_parallel* runtime.sequence_parallel*",
+    "_absent _lazy _paths _version _utils* accelerator*",
+    "_comm*",
+    "ops* _config*",
+    "_sharding*",
+    "checkpoint checkpoint.* _parallel.expert* _monitor* _profiling* _activations*",
+    "_parallel*",
+    "_*",
     "*",
 ]
 
@@ -32,7 +33,7 @@ def imports_of(node, package, modules):
 
 def layer_of(module):
     name = module.removeprefix("deepspeed.")
-    if name in ("deepspeed", "runtime", "utils"):  # These hold only lazy names.
+    if name == "deepspeed":  # It holds only lazy names.
         return 0
     return next(index for index, layer in enumerate(LAYERS) if any(fnmatch(name, each) for each in layer.split()))
 
@@ -45,6 +46,6 @@ def test_imports_run_one_way():
         names[parts]: modules.intersection(imports_of(ast.parse(path.read_text()), ".".join(parts[:-1]), modules))
         for parts, path in paths.items()
     }
-    assert "deepspeed.runtime.zero.model" in graph["deepspeed.runtime.engine"]
+    assert "deepspeed._engine.engine" in graph["deepspeed._engine.initialize"]
     assert [(one, other) for one in graph for other in graph[one] if layer_of(other) > layer_of(one)] == []
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.

@@ -18,6 +18,7 @@ from torch import nn
 
 import deepspeed
 from deepspeed._absent import ABSENT
+from deepspeed._engine.queries import Queries
 
 _SAFE = [
     f"safe_{verb}_{part}_{thing}"
@@ -160,7 +161,7 @@ def test_getters_give_the_config(tmp_path):
             "zero_optimization": {"stage": 2, "reduce_bucket_size": 1e3},
         }
         engine, *_ = deepspeed.initialize(model=nn.Linear(2, 2), config=config)
-        getters = vars(deepspeed.runtime.queries.Queries).items()
+        getters = vars(Queries).items()
         answers = {name: getattr(engine, name)() for name, member in getters if name[0] != "_" and callable(member)}
         expected = {
             "get_batch_info": (12, 2, 3),

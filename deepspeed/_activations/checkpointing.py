@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from deepspeed._utils.logging import print_dist
+from deepspeed._utils.timer import SynchronizedWallClockTimer
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.activation_checkpointing.offload import inputs_on_host
-from deepspeed.runtime.activation_checkpointing.rng import MODEL_PARALLEL_STREAM, CudaRNGStatesTracker
-from deepspeed.utils.logging import print_dist
-from deepspeed.utils.timer import SynchronizedWallClockTimer
+
+from .offload import inputs_on_host
+from .rng import MODEL_PARALLEL_STREAM, CudaRNGStatesTracker
 
 # Megatron's distance from the default seed to that of tensor-parallel rank 0; runs repeat only with the same one.
 _SEED_OFFSET = 2718
@@ -46,7 +47,7 @@ def configure(
     the config are: they cannot change results, and are not used.
     """
     if deepspeed_config is not None:
-        from deepspeed.runtime.config import parse_config  # Loads pydantic, which most callers can do without.
+        from deepspeed._config.training import parse_config  # Loads pydantic, which most callers can do without.
 
         section = parse_config(deepspeed_config).activation_checkpointing
         checkpoint_in_cpu = section.cpu_checkpointing if checkpoint_in_cpu is None else checkpoint_in_cpu

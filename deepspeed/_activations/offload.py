@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import torch
 
-from deepspeed.comm.streams import Lane, Pending, streams_for
+from deepspeed._comm.streams import Lane, Pending, streams_for
 
 
 class _Away:

@@ -1,7 +1,6 @@
 """Stands in for torch.distributed: any name that is not defined here is torch's own."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,9 +8,7 @@ import torch.distributed as dist
 
 from .keywords import with_upstreams_keywords
 from .logger import OPERATIONS, comms_logger, logged
-from .startup import init_distributed
-
-__all__ = ["get_all_ranks_from_group", "get_global_rank", "get_local_rank", "get_world_group", "init_distributed"]
+from .startup import init_distributed as init_distributed
 
 # Newer torch warns about the names on the left, which clients still use.
 _RENAMED = {
@@ -22,7 +19,6 @@ _LOGGED = {name: logged(name, _RENAMED[name] if hasattr(dist, _RENAMED.get(name,
 _LOGGED = {name: with_upstreams_keywords(name, function) for name, function in _LOGGED.items()}
 _LOGGED |= {new: _LOGGED[name] for name, new in _RENAMED.items()}
 
-comm = sys.modules[f"{__name__}.comm"] = sys.modules[__name__]  # Clients import from `deepspeed.comm.comm` too.
 allgather_fn, reduce_scatter_fn = _LOGGED["all_gather_into_tensor"], _LOGGED["reduce_scatter_tensor"]
 inference_all_reduce = _LOGGED["all_reduce"]
 

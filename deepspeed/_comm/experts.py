@@ -12,8 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from deepspeed.comm import get_world_group
-
+from .collectives import get_world_group
 from .grid import Group, group_of
 
 _latest: "weakref.WeakKeyDictionary[Group, dict[str, ExpertGroups]]" = weakref.WeakKeyDictionary()

@@ -14,9 +14,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from deepspeed.comm import get_world_group
-from deepspeed.utils.torch_internals import group_timeout
+from deepspeed._utils.torch_internals import group_timeout
 
+from .collectives import get_world_group
 from .host import host_group
 
 Group = dist.ProcessGroup

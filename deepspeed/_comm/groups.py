@@ -1,14 +1,14 @@
 """The process grid of the latest engine, as functions. Before the first, all ranks are data-parallel.
 
-Every getter of `comm.grid.Grid` is here, with and without a leading underscore, so this module is an `mpu` too.
+Every getter of `grid.Grid` is here, with and without a leading underscore, so this module is an `mpu` too.
 """
 
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from deepspeed.comm import experts
-from deepspeed.comm.grid import Grid, Group
+from . import experts
+from .grid import Grid, Group
 
 mpu: Any = None  # Clients may set it themselves. Its own getters come first.
 grid: Grid | None = None
@@ -60,7 +60,7 @@ def _get_expert_data_parallel_world_size(group_name: str) -> int:
 def __getattr__(name: str) -> Callable[[], Any]:
     getter = name.removeprefix("_")
     if not getter.startswith("get_") or not hasattr(Grid, getter):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise AttributeError(f"module 'deepspeed.utils.groups' has no attribute {name!r}")
 
     def ask() -> Any:
         own = getattr(behind(mpu), getter, None)

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deepspeed.comm import get_world_group
-from deepspeed.utils.torch_internals import default_store, group_timeout
+from deepspeed._utils.torch_internals import default_store, group_timeout
+
+from .collectives import get_world_group
 
 _ROLL_CALL_SECONDS = 2.0
 _ENVELOPE = 1024  # Bytes. A receiver must know a length in advance, so a longer message comes in two parts.

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deepspeed.utils.logging import print_dist
-from deepspeed.utils.timer import milliseconds
+from deepspeed._utils.logging import print_dist
+from deepspeed._utils.timer import milliseconds
 
 from .streams import Pending
 

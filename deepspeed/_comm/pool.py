@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from deepspeed.utils.torch_internals import tensors_on
+from deepspeed._utils.torch_internals import tensors_on
 
 _SMALL = 1 << 16  # malloc recycles blocks below this size well.
 _MOST_BLOCKS = 32

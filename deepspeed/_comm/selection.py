@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from .host import host_group
-from .mesh import Mesh
 from .shared_memory import SharedMemoryTransport
+from .sockets import Sockets
 from .transport import DirectTransport, Transport
 
 _CHOICES = ("auto", "torch", "collectives")
@@ -26,7 +26,7 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     if device.type != "cpu" or "gloo" not in dist.get_backend_config(group) or choice == "collectives":
         return Transport(group, device)
     willing = choice == "auto" and sys.platform == "linux" and hasattr(os, "memfd_create")
-    mesh = Mesh.connect(host) if all(host.exchange(willing)) and host.size <= _MOST_SHARING_RANKS else None
-    if mesh and all(host.exchange((shared := SharedMemoryTransport(group, mesh)).usable)):
+    sockets = Sockets.connect(host) if all(host.exchange(willing)) and host.size <= _MOST_SHARING_RANKS else None
+    if sockets and all(host.exchange((shared := SharedMemoryTransport(group, sockets)).usable)):
         return shared
     return DirectTransport(group, device)

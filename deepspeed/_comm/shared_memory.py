@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from .host import RanksOutOfStep
-from .mesh import Mesh
 from .pool import Pool
+from .sockets import Sockets
 from .transport import DirectTransport, Pending, as_bytes, observed, sum_into
 
 _STAGE_BYTES = 1 << 22
@@ -31,9 +31,9 @@ class _Segment:
 
 
 class SharedMemoryTransport(DirectTransport):
-    def __init__(self, group: dist.ProcessGroup, mesh: Mesh) -> None:
+    def __init__(self, group: dist.ProcessGroup, sockets: Sockets) -> None:
         super().__init__(group, torch.device("cpu"))
-        self._mesh = mesh
+        self._sockets = sockets
         self._numbers = itertools.count()
         self._own: dict[int, _Segment] = {}  # By address.
         self._freed: list[int] = []  # Numbers that the peers have yet to unmap.
@@ -47,7 +47,7 @@ class SharedMemoryTransport(DirectTransport):
 
     def unanimous(self, digest: int) -> bool:
         message = struct.pack("q", digest)
-        return all(theirs == message for theirs, _ in self._mesh.swap(message).values())
+        return all(theirs == message for theirs, _ in self._sockets.swap(message).values())
 
     @observed
     def all_gather(self, buffer: torch.Tensor) -> Pending:
@@ -118,11 +118,11 @@ class SharedMemoryTransport(DirectTransport):
         files, segment.file = [] if segment.file is None else [segment.file], None
         freed, self._freed[:256] = self._freed[:256], []
         fields = [piece.nbytes, segment.number, piece.storage_offset(), piece.stride(0), *freed]
-        messages = self._mesh.swap(struct.pack(f"{len(fields)}q", *fields), files)
+        messages = self._sockets.swap(struct.pack(f"{len(fields)}q", *fields), files)
         for file in files:
             os.close(file)
         yield {peer: self._view(peer, piece, *message) for peer, message in messages.items()}
-        self._mesh.swap(b"read")
+        self._sockets.swap(b"read")
 
     def _view(self, peer: int, like: torch.Tensor, message: bytes, files: list[int]) -> torch.Tensor:
         fields = struct.unpack_from(f"{len(message) // 8}q", message)

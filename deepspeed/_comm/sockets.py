@@ -31,7 +31,7 @@ def _socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-class Mesh:
+class Sockets:
     def __init__(self, host: HostGroup, links: dict[int, socket.socket]) -> None:
         self._host, self._links = host, dict(sorted(links.items()))
         self._polls = {peer: select.poll() for peer in links}
@@ -42,7 +42,7 @@ class Mesh:
             weakref.finalize(self, link.close)
 
     @classmethod
-    def connect(cls, host: HostGroup) -> "Mesh | None":
+    def connect(cls, host: HostGroup) -> "Sockets | None":
         """Collective. None unless every rank can reach every other, which proves that they share a host."""
         links: dict[int, socket.socket] = {}
         with _socket() as listener:

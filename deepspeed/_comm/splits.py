@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed import comm
-from deepspeed.utils.slices import Slice, Span, take, width
+from deepspeed._utils.slices import Slice, Span, take, width
+
+from . import collectives as comm
 
 Shares = Sequence[Sequence[Span]]  # Each rank's spans.
 _Move = Callable[[Tensor], Tensor]

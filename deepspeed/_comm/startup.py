@@ -6,8 +6,8 @@ import os
 import torch
 import torch.distributed as dist
 
+from deepspeed._utils.logging import logger, warn_once
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils.logging import logger, warn_once
 
 from .discovery import discover_rank
 

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from deepspeed import comm
-from deepspeed.utils.nvtx import is_tracing, label
+from deepspeed._utils.nvtx import is_tracing, label
 
+from . import collectives as comm
 from .host import HostGroup, host_group
 from .logger import comms_logger
 from .pool import Pool

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from deepspeed.runtime.config_spelling import closest
-from deepspeed.runtime.config_utils import is_auto, lower
+from .base import is_auto, lower
+from .spelling import closest
 
 
 def _spelt_right(block: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import hjson
 
-from deepspeed.runtime.config_utils import DeepSpeedConfigError
+from .base import DeepSpeedConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50

@@ -1,6 +1,6 @@
 """The section of the hybrid engine."""
 
-from deepspeed.runtime.config_utils import Count, EverydaySection, hint, works
+from .base import Count, EverydaySection, hint, works
 
 
 class HybridEngineConfig(EverydaySection):

@@ -7,20 +7,11 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator, ValidationError, model_validator
 
-from deepspeed.runtime.config_spelling import meant
-from deepspeed.runtime.config_utils import (
-    Count,
-    DeepSpeedConfigError,
-    Dtype,
-    Positive,
-    Section,
-    Status,
-    hint,
-    idle,
-    refused,
-    works,
-)
-from deepspeed.runtime.tensor_parallel.config import PartitionConfig
+from deepspeed._paths import pickled_as
+
+from .base import Count, DeepSpeedConfigError, Dtype, Positive, Section, Status, hint, idle, refused, works
+from .spelling import meant
+from .tensor_parallel import PartitionConfig
 
 
 def _not_quantized(value: Any) -> Any:
@@ -37,6 +28,7 @@ def _switch(value: Any) -> Any:
     return {"enabled": value} if isinstance(value, bool) else value
 
 
+@pickled_as("deepspeed.inference.config")
 class DeepSpeedTPConfig(Section):
     enabled: bool = works(True, "If false, the model stays whole.")
     tp_size: Positive = works(1, "Split the model among this many consecutive ranks.")
@@ -46,6 +38,7 @@ class DeepSpeedTPConfig(Section):
     tp_grain_size: Count = hint(64)
 
 
+@pickled_as("deepspeed.inference.config")
 class DeepSpeedMoEConfig(Section):
     ep_size: Positive = refused(1, "Expert parallelism.")
     enabled: bool = idle(True)
@@ -55,6 +48,7 @@ class DeepSpeedMoEConfig(Section):
     ep_group: Any = idle(None, "", "expert_group")
 
 
+@pickled_as("deepspeed.inference.config")
 class BaseQuantConfig(Section):
     enabled: bool = idle(True)
     num_bits: Count = idle(8)
@@ -62,15 +56,18 @@ class BaseQuantConfig(Section):
     q_groups: Count = idle(1)
 
 
+@pickled_as("deepspeed.inference.config")
 class WeightQuantConfig(BaseQuantConfig):
     quantized_initialization: dict = refused({}, "Quantization.")
     post_init_quant: dict = refused({}, "Quantization.")
 
 
+@pickled_as("deepspeed.inference.config")
 class QKVQuantConfig(Section):
     enabled: bool = idle(True)
 
 
+@pickled_as("deepspeed.inference.config")
 class QuantizationConfig(Section):
     """`enabled` is true by default, and means nothing until the dtype is int8."""
 
@@ -80,12 +77,14 @@ class QuantizationConfig(Section):
     qkv: QKVQuantConfig = idle(QKVQuantConfig)
 
 
+@pickled_as("deepspeed.inference.config")
 class InferenceCheckpointConfig(Section):
     checkpoint_dir: str | None = refused(None, "This spelling; use `checkpoint`.")
     base_dir: str | None = refused(None, "This spelling; use `base_dir` at the top level.")
     save_mp_checkpoint_path: str | None = refused(None, "Saving split weights; whole ones load at any size.")
 
 
+@pickled_as("deepspeed.inference.config")
 class DeepSpeedInferenceConfig(Section):
     dtype: Annotated[Dtype, BeforeValidator(_not_quantized)] = works(torch.float16, "None keeps the model's own.")
     tensor_parallel: DeepSpeedTPConfig = works(DeepSpeedTPConfig, "", "tp")

@@ -6,15 +6,19 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, model_validator
 
-from deepspeed.runtime.config_utils import Count, Fraction, Section, Size, hint, lower, works
+from deepspeed._paths import pickled_as
+
+from .base import Count, Fraction, Section, Size, hint, lower, works
 
 
+@pickled_as("deepspeed.runtime.zero.offload_config")
 class OffloadDeviceEnum(str, enum.Enum):
     none = "none"
     cpu = "cpu"
     nvme = "nvme"
 
 
+@pickled_as("deepspeed.runtime.zero.offload_config")
 class OffloadStateTypeEnum(str, enum.Enum):
     """The kinds of state that `offload_states` can move."""
 
@@ -39,12 +43,14 @@ class _Offload(Section):
         return self
 
 
+@pickled_as("deepspeed.runtime.zero.offload_config")
 class DeepSpeedZeroOffloadParamConfig(_Offload):
     buffer_count: Count = works(5, "Most units that are read ahead from NVMe; `prefetch_bucket_size` bounds them too.")
     buffer_size: Size = hint(100_000_000, "Staging buffers take the size of what they hold.")
     max_in_cpu: Size = hint(1_000_000_000, "With NVMe, only persistent parameters stay in memory.")
 
 
+@pickled_as("deepspeed.runtime.zero.offload_config")
 class DeepSpeedZeroOffloadOptimizerConfig(_Offload):
     buffer_count: Count = works(4, "Slabs of state from NVMe that are in memory at a time, kept within 3 to 6.")
     ratio: Fraction = works(1.0, "The share of the optimizer that is offloaded; the rest stays on the device.")

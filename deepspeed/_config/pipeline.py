@@ -1,6 +1,6 @@
 """The config's `pipeline` section."""
 
-from deepspeed.runtime.config_utils import Count, EverydaySection, hint, works
+from .base import Count, EverydaySection, hint, works
 
 
 class PipelineConfig(EverydaySection):

@@ -5,21 +5,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator, Field, model_validator
 
-from deepspeed.runtime.config_utils import (
-    Amount,
-    Arguments,
-    Count,
-    Dtype,
-    Integer,
-    Names,
-    Section,
-    Size,
-    hint,
-    idle,
-    lower,
-    refused,
-    works,
-)
+from .base import Amount, Arguments, Count, Dtype, Integer, Names, Section, Size, hint, idle, lower, refused, works
 
 ClassName = Annotated[str, BeforeValidator(lambda name: name.strip() if isinstance(name, str) else name or "")]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from deepspeed.runtime.config_utils import EverydaySection, Section, Status, key_of
+from .base import EverydaySection, Section, Status, key_of
 
 
 def _likeness(typed: str, name: str) -> float:

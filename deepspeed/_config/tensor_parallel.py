@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from deepspeed.runtime.config_utils import Count, Dtype, Integer, Names, Section, hint, lower, refused, works
+from deepspeed._paths import pickled_as
+
+from .base import Count, Dtype, Integer, Names, Section, hint, lower, refused, works
 
 
 def _compiles(patterns: list[str]) -> list[str]:
@@ -45,6 +47,7 @@ class PartitionConfig(Section):
     lm_head_patterns: Names = hint(list, "The model is asked for its output layer.")
 
 
+@pickled_as("deepspeed.runtime.tensor_parallel.config")
 class TPConfig(Section):
     tp_size: Count = works(1, "The same as `autotp_size`.")
     mpu: Any = works(None, "Take the groups from this object.")

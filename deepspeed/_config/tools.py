@@ -1,11 +1,12 @@
 """The sections of the monitors and profilers."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from deepspeed.runtime.config_utils import Amount, Count, EverydaySection, Integer, Names, Section, works
+from .base import Amount, Count, EverydaySection, Integer, Names, Section, works
 
 
 def _path(value: Any) -> Any:
@@ -82,3 +83,7 @@ class CommsLoggerConfig(EverydaySection):
     prof_ops: Names = works(list, "The operations to log when `prof_all` is false.")
     verbose: bool = works(False, "Print a line for each call.")
     debug: bool = works(False, "Count each calling function apart.")
+
+
+def get_monitor_config(param_dict: Mapping[str, Any]) -> DeepSpeedMonitorConfig:
+    return DeepSpeedMonitorConfig(**{name: param_dict.get(name, {}) for name in DeepSpeedMonitorConfig.model_fields})

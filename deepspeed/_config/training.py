@@ -10,13 +10,12 @@ import torch
 import torch.distributed as dist
 from pydantic import BeforeValidator, ValidationError, model_validator
 
-from deepspeed.runtime import config_sections as sections
-from deepspeed.runtime import config_tools as tools
-from deepspeed.runtime.config_absent import Block, is_enabled
-from deepspeed.runtime.config_file import read_config
-from deepspeed.runtime.config_hybrid import HybridEngineConfig
-from deepspeed.runtime.config_spelling import meant
-from deepspeed.runtime.config_utils import (
+from deepspeed._paths import pickled_as
+from deepspeed._utils.logging import set_log_level_from_string, warn_once
+
+from . import sections, tools
+from .absent import Block, is_enabled
+from .base import (
     Amount,
     Count,
     DeepSpeedConfigError,
@@ -32,10 +31,12 @@ from deepspeed.runtime.config_utils import (
     refused,
     works,
 )
-from deepspeed.runtime.pipe.config import PipelineConfig
-from deepspeed.runtime.tensor_parallel.config import TensorParallelConfig
-from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-from deepspeed.utils.logging import set_log_level_from_string, warn_once
+from .files import read_config
+from .hybrid import HybridEngineConfig
+from .pipeline import PipelineConfig
+from .spelling import meant
+from .tensor_parallel import TensorParallelConfig
+from .zero import DeepSpeedZeroConfig
 
 ADAGRAD_OPTIMIZER = "adagrad"
 ADAM_OPTIMIZER = "adam"
@@ -289,6 +290,7 @@ def parse_config(config: Any) -> ParsedConfig:
     return parsed
 
 
+@pickled_as("deepspeed.runtime.config")
 class DeepSpeedConfig(ParsedConfig):
     """A config with all three batch sizes worked out.
 

@@ -6,12 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from deepspeed.runtime.config_utils import Count, Integer, Names, Section, Size, hint, idle, refused, works
-from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
+from deepspeed._paths import pickled_as
+
+from .base import Count, Integer, Names, Section, Size, hint, idle, refused, works
+from .offload import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 
 ZERO_OPTIMIZATION = "zero_optimization"
 
 
+@pickled_as("deepspeed.runtime.zero.config")
 class ZeroStageEnum(enum.IntEnum):
     """Each stage by the last thing that it shards."""
 
@@ -27,12 +30,14 @@ def _expert_blocks() -> list[str]:
     return [f"transformers.models.{name}.modeling_{name}.{title}SparseMoeBlock" for name, title in models.items()]
 
 
+@pickled_as("deepspeed.runtime.zero.config")
 class DeepSpeedZeroLeafModuleConfig(Section):
     classes: Names = works(_expert_blocks, "By class name, bare or with its module.")
     names: Names = works(list, "By full name in `named_modules()`.")
     name_suffixes: Names = works(list, "By the end of that name.")
 
 
+@pickled_as("deepspeed.runtime.zero.config")
 class DeepSpeedZeroConfig(Section):
     stage: Annotated[Integer, Field(ge=0, le=3)] = works(
         0, "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too."

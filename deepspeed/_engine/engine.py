@@ -1,4 +1,4 @@
-"""The engine sequences forward, backward and step. The work is done in zero/ and checkpoint/."""
+"""The engine sequences forward, backward and step. The work is done in _sharding/ and checkpoint/."""
 
 import contextlib
 import os
@@ -11,36 +11,35 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DistributedSampler
 
+from deepspeed._comm import groups
+from deepspeed._comm.collectives import get_local_rank, init_distributed
+from deepspeed._comm.grid import Grid
+from deepspeed._comm.startup import select_device
+from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
+from deepspeed._config.training import DeepSpeedConfig, parse_config
+from deepspeed._parallel.expert.layer import join_experts
+from deepspeed._parallel.expert.utils import has_moe_layers
+from deepspeed._parallel.pipeline.module import PipelineModule
+from deepspeed._parallel.tensor import autotp
+from deepspeed._sharding.intercepts import Intercepts, updater_of
+from deepspeed._sharding.model import ShardedModel
+from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._sharding.reduction import Lease
+from deepspeed._sharding.schedule import schedule_for
+from deepspeed._sharding.stage3 import Stage3Model
+from deepspeed._sharding.update import Updater
+from deepspeed._sharding.utils import check_shardable
+from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.checkpoint import consolidate, loading, saving
-from deepspeed.comm import get_local_rank, init_distributed
-from deepspeed.comm.grid import Grid
-from deepspeed.comm.startup import select_device
-from deepspeed.moe.layer import join_experts
-from deepspeed.moe.utils import has_moe_layers
-from deepspeed.utils import groups
-from deepspeed.utils.logging import log_dist, warn_once
 
 from . import summary
-from .base_optimizer import DeepSpeedOptimizer
-from .config import DeepSpeedConfig, parse_config
 from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import build_scheduler
+from .optimizer_wrappers import DeepSpeedOptimizer, DeepSpeedZeRoOffload
 from .optimizers import build_optimizer, client_view
-from .pipe.module import PipelineModule
 from .queries import Queries
 from .reports import Reports
-from .tensor_parallel import autotp
 from .topology import check_attention, choose_grid
-from .zero.intercepts import Intercepts, updater_of
-from .zero.model import ShardedModel
-from .zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
-from .zero.parameter_offload import DeepSpeedZeRoOffload
-from .zero.partition_parameters import GatheredParameters
-from .zero.reduction import Lease
-from .zero.schedule import schedule_for
-from .zero.stage3 import Stage3Model
-from .zero.update import Updater
-from .zero.utils import check_shardable
 
 Path = str | os.PathLike
 

@@ -10,14 +10,14 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from deepspeed._sharding.loans import check_loaded
+from deepspeed._sharding.model import ShardedModel
+from deepspeed._sharding.slot import slots_of
+from deepspeed._sharding.stage3 import Stage3Model
+from deepspeed._utils.logging import warn_once
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils.logging import warn_once
 
 from .engine import DeepSpeedEngine
-from .zero.loans import check_loaded
-from .zero.model import ShardedModel
-from .zero.slot import slots_of
-from .zero.stage3 import Stage3Model
 
 
 @contextlib.contextmanager

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from deepspeed.comm import init_distributed
+from deepspeed._comm.collectives import init_distributed
+from deepspeed._config.training import DeepSpeedConfigError, parse_config
+from deepspeed._parallel.pipeline.module import PipelineModule
 
-from .config import DeepSpeedConfigError, parse_config
 from .dataloader import DeepSpeedDataLoader
 from .engine import DeepSpeedEngine
 from .hybrid_engine import DeepSpeedHybridEngine
-from .pipe.engine import PipelineEngine
-from .pipe.module import PipelineModule
+from .pipeline_engine import PipelineEngine
 
 
 def initialize(

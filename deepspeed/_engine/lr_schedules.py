@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from deepspeed.utils.logging import warn_once
+from deepspeed._paths import pickled_as
+from deepspeed._utils.logging import warn_once
 
 LR_SCHEDULE = "lr_schedule"
 LR_RANGE_TEST = "LRRangeTest"
@@ -123,6 +124,7 @@ class _Schedule:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
 
+@pickled_as("deepspeed.runtime.lr_schedules")
 class LRRangeTest(_Schedule):
     """Grows the rate without end, by `step_rate` times its first value every `step_size` updates."""
 
@@ -151,6 +153,7 @@ class LRRangeTest(_Schedule):
         super().step(batch_iteration)
 
 
+@pickled_as("deepspeed.runtime.lr_schedules")
 class OneCycle(_Schedule):
     """Takes the rate up and down once, and Adam's first beta down and up; then lets the rate decay."""
 
@@ -252,6 +255,7 @@ class _Warmup(_Schedule):
             warn_once(f"total_num_steps ({total_num_steps}) ends within warmup_num_steps ({self.warmup_num_steps})")
 
 
+@pickled_as("deepspeed.runtime.lr_schedules")
 class WarmupLR(_Warmup):
     """Rises from `warmup_min_lr` to `warmup_max_lr`, by default the optimizer's own rate, and stays there."""
 
@@ -278,6 +282,7 @@ class WarmupLR(_Warmup):
         return [low + (high - low) * height for low, high in zip(self.min_lrs, self.max_lrs, strict=True)]
 
 
+@pickled_as("deepspeed.runtime.lr_schedules")
 class WarmupDecayLR(WarmupLR):
     """Warms up, then falls in a straight line to `warmup_min_lr` at `total_num_steps`."""
 
@@ -300,6 +305,7 @@ class WarmupDecayLR(WarmupLR):
         return max(0, self.total_num_steps - self.last_batch_iteration) / self._decay_steps
 
 
+@pickled_as("deepspeed.runtime.lr_schedules")
 class WarmupCosineLR(_Warmup):
     """Scales the optimizer's own rates: up from `warmup_min_ratio` to 1, then along a cosine to `cos_min_ratio`."""
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepspeed._config.training import DeepSpeedConfigError
+from deepspeed._sharding.slot import shape_of
 from deepspeed.ops.muon import ADAM_DEFAULTS, MUON_DEFAULTS, MuonWithAuxAdam
 from deepspeed.ops.whole import Group
-from deepspeed.runtime.config import DeepSpeedConfigError
-from deepspeed.runtime.zero.slot import shape_of
 
 MUON_KEYS = [*MUON_DEFAULTS, *ADAM_DEFAULTS, "muon_lr", "adam_lr", "adam_w_mode", "torch_adam", "per_head_muon"]
 _HALVES = (("muon", MUON_DEFAULTS), ("adam", ADAM_DEFAULTS))

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
-from deepspeed.runtime.fp16.loss_scaler import LossScaler
-from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
-from deepspeed.runtime.zero.update import Updater
+from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
+from deepspeed._sharding.loss_scaler import LossScaler
+from deepspeed._sharding.stage3 import Stage3Model
+from deepspeed._sharding.update import Updater
 
 
 class DeepSpeedOptimizer:
@@ -126,3 +128,63 @@ class DeepSpeedOptimizer:
 
     def _ranges(self) -> dict[str, list[int]]:
         return {slot.name: [slot.start, slot.stop] for slot in self._updater.masters}
+
+
+class BF16_Optimizer(DeepSpeedOptimizer):
+    """What stage 0 returns in bf16."""
+
+
+class FP16_Optimizer(DeepSpeedOptimizer):
+    """What stage 0 returns in fp16 around one of this package's own optimizers."""
+
+
+class FP16_UnfusedOptimizer(DeepSpeedOptimizer):
+    """What stage 0 returns in fp16 around any other optimizer."""
+
+
+class DeepSpeedZeroOptimizer(DeepSpeedOptimizer):
+    @property
+    def partition_gradients(self) -> bool:
+        return self._updater.model.stage == 2
+
+
+class PartitionedParameterCoordinator:
+    """A plan is checked against every pass and mends itself (plan.py), so there is never anything to invalidate."""
+
+    def is_invalid_trace(self) -> bool:
+        return False
+
+    def _invalidate_trace(self) -> None:
+        pass
+
+
+class DeepSpeedZeRoOffload:
+    """The handle through which clients take the stage-3 hooks off a gathered model, and put them back.
+
+    A stage-3 engine with no optimizer returns it in place of one.
+    """
+
+    param_coordinator = PartitionedParameterCoordinator()
+
+    def __init__(self, model: Stage3Model) -> None:
+        self._model, self.module = model, model.module
+        self.backward_hooks: list[Any] = []  # Backward needs no module hooks.
+        # Clients ask for the list. It is empty because a parameter gathers wherever it is used.
+        self.module.ds_external_parameters = tuple  # type: ignore[assignment]
+
+    @property
+    def forward_hooks(self) -> list[Any]:
+        return self._model.hooks
+
+    @forward_hooks.setter
+    def forward_hooks(self, hooks: list[Any]) -> None:
+        self._model.hooks = hooks
+
+    def _register_deepspeed_module(self, module: nn.Module) -> None:
+        self._model.attach()
+
+
+class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
+    def __init__(self, updater: Updater, model: Stage3Model) -> None:
+        super().__init__(updater)
+        self.parameter_offload = DeepSpeedZeRoOffload(model)

@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 
+from deepspeed._config.training import DeepSpeedConfig, DeepSpeedConfigError
+from deepspeed._sharding.pieces import ShardedPieces
+from deepspeed._sharding.stage3 import Stage3Model
+from deepspeed._sharding.update import Updater
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lamb import FusedLamb
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
-from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
-from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
-from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.muon_groups import MUON_KEYS, build_muon
-from deepspeed.runtime.zero.pieces import ShardedPieces
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3, Stage3Model
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
-from deepspeed.runtime.zero.update import Updater
+
+from .muon_groups import MUON_KEYS, build_muon
+from .optimizer_wrappers import (
+    BF16_Optimizer,
+    DeepSpeedZeroOptimizer,
+    DeepSpeedZeroOptimizer_Stage3,
+    FP16_Optimizer,
+    FP16_UnfusedOptimizer,
+)
 
 _TORCH = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__ if name[0].isupper()}
 del _TORCH["optimizer"]

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from deepspeed import comm
-from deepspeed.comm.host import host_group
-from deepspeed.runtime.config import DeepSpeedConfigError, parse_config
-from deepspeed.runtime.dataloader import RepeatingLoader
-from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.zero.slot import slot_of
-from deepspeed.utils.logging import warn_once
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.host import host_group
+from deepspeed._config.training import DeepSpeedConfigError, parse_config
+from deepspeed._parallel.pipeline import schedule
+from deepspeed._parallel.pipeline.module import PipelineError, PipelineModule
+from deepspeed._parallel.pipeline.p2p import Arrival, Links
+from deepspeed._parallel.pipeline.topology import PipelineParallelGrid
+from deepspeed._sharding.slot import slot_of
+from deepspeed._utils.logging import warn_once
 
-from . import schedule
-from .module import PipelineError, PipelineModule
-from .p2p import Arrival, Links
-from .topology import PipelineParallelGrid
+from .dataloader import RepeatingLoader
+from .engine import DeepSpeedEngine
 
 
 class _Missing(enum.Enum):

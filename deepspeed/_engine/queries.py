@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from deepspeed._comm.grid import Grid
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._monitor.monitor import MonitorMaster
+from deepspeed._profiling.profiler import FlopsProfiler
+from deepspeed._sharding.loss_scaler import autocast_dtype
+from deepspeed._sharding.model import ShardedModel
+from deepspeed._sharding.update import Updater
+from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
-from deepspeed.comm.grid import Grid
-from deepspeed.monitor.monitor import MonitorMaster
-from deepspeed.profiling.flops_profiler import FlopsProfiler
-from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 
-from .config import DeepSpeedConfig
-from .fp16.loss_scaler import autocast_dtype
 from .reports import Reports
-from .zero.model import ShardedModel
-from .zero.update import Updater
 
 
 def _setting(path: str) -> Callable[["Queries"], Any]:

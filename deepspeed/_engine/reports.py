@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from deepspeed import comm
+from deepspeed._comm import collectives as comm
+from deepspeed._config.base import Status
+from deepspeed._config.tools import DeepSpeedMonitorConfig
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._monitor.base import Event
+from deepspeed._monitor.monitor import MonitorMaster
+from deepspeed._profiling.counter import uncompiled
+from deepspeed._profiling.profiler import FlopsProfiler
+from deepspeed._utils.logging import log_dist, print_dist
+from deepspeed._utils.nvtx import label
+from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.accelerator import get_accelerator
-from deepspeed.monitor.base import Event
-from deepspeed.monitor.monitor import MonitorMaster
-from deepspeed.profiling.flops_profiler import FlopsProfiler
-from deepspeed.profiling.flops_profiler.counter import uncompiled
-from deepspeed.utils.logging import log_dist, print_dist
-from deepspeed.utils.nvtx import label
-from deepspeed.utils.timer import SynchronizedWallClockTimer, ThroughputTimer
-
-from .config import DeepSpeedConfig
-from .config_tools import DeepSpeedMonitorConfig
-from .config_utils import Status
 
 if TYPE_CHECKING:
     from .engine import DeepSpeedEngine

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .zero.model import numel
+from deepspeed._sharding.model import numel
 
 if TYPE_CHECKING:
     from .engine import DeepSpeedEngine

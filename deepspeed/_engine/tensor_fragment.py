@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from deepspeed.runtime.zero.slot import Slot, slot_of
-from deepspeed.runtime.zero.update import Updater
+from deepspeed._sharding.slot import Slot, slot_of
+from deepspeed._sharding.update import Updater
 
 Tensor = torch.Tensor
 

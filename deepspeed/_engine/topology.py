@@ -6,10 +6,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from deepspeed.comm.grid import Grid, neighbours
-
-from .config import DeepSpeedConfigError, ParsedConfig
-from .tensor_parallel.config import TensorParallelConfig
+from deepspeed._comm.grid import Grid, neighbours
+from deepspeed._config.tensor_parallel import TensorParallelConfig
+from deepspeed._config.training import DeepSpeedConfigError, ParsedConfig
 
 
 def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, mesh: Sequence[int] | None) -> Grid:

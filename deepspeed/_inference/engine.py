@@ -6,19 +6,19 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from deepspeed._comm.collectives import init_distributed
+from deepspeed._comm.grid import Grid, neighbours
+from deepspeed._comm.host import host_group
+from deepspeed._comm.startup import select_device
+from deepspeed._config.base import DeepSpeedConfigError
+from deepspeed._config.files import read_config
+from deepspeed._config.inference import DeepSpeedInferenceConfig, DeepSpeedTPConfig
+from deepspeed._parallel.tensor import autotp
+from deepspeed._parallel.tensor.hooks import generator_of
+from deepspeed._sharding.slot import slots_of
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm import init_distributed
-from deepspeed.comm.grid import Grid, neighbours
-from deepspeed.comm.host import host_group
-from deepspeed.comm.startup import select_device
-from deepspeed.runtime.config_file import read_config
-from deepspeed.runtime.config_utils import DeepSpeedConfigError
-from deepspeed.runtime.tensor_parallel import autotp
-from deepspeed.runtime.tensor_parallel.hooks import generator_of
-from deepspeed.runtime.zero.slot import slots_of
 
 from . import policies, weights
-from .config import DeepSpeedInferenceConfig, DeepSpeedTPConfig
 
 
 def init_inference(model: nn.Module, config: Any = None, **kwargs: Any) -> "InferenceEngine":

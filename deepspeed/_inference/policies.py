@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from deepspeed.runtime.config_utils import DeepSpeedConfigError
-from deepspeed.runtime.tensor_parallel.config import LayerSpec, PartitionConfig, TensorParallelConfig
-from deepspeed.runtime.tensor_parallel.rules import CannotSplit, Rule, is_conv1d, rules_for
+from deepspeed._config.base import DeepSpeedConfigError
+from deepspeed._config.tensor_parallel import LayerSpec, PartitionConfig, TensorParallelConfig
+from deepspeed._parallel.tensor.rules import CannotSplit, Rule, is_conv1d, rules_for
 
 # Families of transformers that have no tp_plan. Attention stays whole where the model biases it head by head.
 _FAMILIES = {

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.pretrained import load_pretrained
-from deepspeed.utils.logging import warn_once
 
 
 def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.Tensor]:

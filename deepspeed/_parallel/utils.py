@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map
 
-from deepspeed import comm
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.experts import latest_groups
+from deepspeed._comm.grid import counts_in_norm
+from deepspeed._comm.splits import Split
+from deepspeed._parallel.pipeline.partition import partition_uniform
+from deepspeed._sharding.slot import slot_of
+from deepspeed._utils.logging import print_dist
+from deepspeed._utils.timer import SynchronizedWallClockTimer
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.experts import latest_groups
-from deepspeed.comm.grid import counts_in_norm
-from deepspeed.comm.splits import Split
-from deepspeed.runtime.pipe.partition import partition_balanced, partition_uniform  # noqa: F401
-from deepspeed.runtime.zero.slot import slot_of
-from deepspeed.utils.logging import print_dist
-from deepspeed.utils.timer import SynchronizedWallClockTimer
 
 
 @torch.no_grad()

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deepspeed.runtime.config_utils import DeepSpeedConfigError
-from deepspeed.runtime.zero.estimates import Choice
+from deepspeed._config.base import DeepSpeedConfigError
+from deepspeed._sharding.estimates import Choice
 
 from .models import PlanError, build_model, cause, load_config, set_checkpointing
 from .peak import CHOICES, DTYPES, Job, Needs, Planner

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from deepspeed.runtime.config_file import read_config
-from deepspeed.utils.init_on_device import OnDevice
+from deepspeed._config.files import read_config
+from deepspeed._utils.init_on_device import OnDevice
 
 # For a config that names no class of transformers. The first that knows its model type is taken.
 _KINDS = (

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-from deepspeed.runtime.zero.estimates import Choice, Counts, model_states
-from deepspeed.runtime.zero.layout import runs
-from deepspeed.runtime.zero.packing import group_by_module
+from deepspeed._config.zero import DeepSpeedZeroConfig
+from deepspeed._sharding.estimates import Choice, Counts, model_states
+from deepspeed._sharding.layout import runs
+from deepspeed._sharding.packing import group_by_module
 
 from .trace import Arrival
 

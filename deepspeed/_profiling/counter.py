@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from deepspeed.utils.torch_internals import in_backward
+from deepspeed._utils.torch_internals import in_backward
 
 Shape = Sequence[int]
 

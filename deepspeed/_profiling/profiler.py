@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepspeed.utils.timer import milliseconds
-from deepspeed.utils.torch_internals import in_backward, without_dynamo
+from deepspeed._utils.timer import milliseconds
+from deepspeed._utils.torch_internals import in_backward, without_dynamo
 
 from . import report
 from .counter import counting

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from deepspeed.comm.transport import Pending
-from deepspeed.utils.torch_internals import plain_tensor_ops
+from deepspeed._comm.transport import Pending
+from deepspeed._utils.torch_internals import plain_tensor_ops
 
 from .flat import Flat, Placement
 from .layout import cuts

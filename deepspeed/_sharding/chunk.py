@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepspeed.comm.streams import Lane, Pending
+from deepspeed._comm.streams import Lane, Pending
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
 

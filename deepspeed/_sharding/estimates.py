@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .config import DeepSpeedZeroConfig
+from deepspeed._config.zero import DeepSpeedZeroConfig
+
 from .slot import shape_of
 
 _FP32, _HALF, _MOMENTS = 4, 2, 8  # Bytes for each element.

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from deepspeed.comm.streams import Lane, Pending
-from deepspeed.comm.transport import as_bytes
+from deepspeed._comm.streams import Lane, Pending
+from deepspeed._comm.transport import as_bytes
 
 from .layout import ALIGNMENT, Layout, round_up
 from .offload import Offload

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from deepspeed.utils.logging import warn_once
+from deepspeed._utils.logging import warn_once
 
 if TYPE_CHECKING:
     from .update import Updater

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 
-from deepspeed.comm.host import RanksOutOfStep
-from deepspeed.utils.torch_internals import has_saved_tensor_hooks, in_backward, tensors_on
+from deepspeed._comm.host import RanksOutOfStep
+from deepspeed._utils.torch_internals import has_saved_tensor_hooks, in_backward, tensors_on
 
 from .flat import Flat, Placement, fingerprint
 from .offload import Offload

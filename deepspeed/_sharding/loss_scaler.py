@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from deepspeed._config.sections import FP16Config
+from deepspeed._config.training import ParsedConfig
+from deepspeed._paths import pickled_as
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.config import ParsedConfig
-from deepspeed.runtime.config_sections import FP16Config
 
 
+@pickled_as("deepspeed.runtime.fp16.loss_scaler")
 class LossScaler:
     """A fixed scale. It ignores a saved one, since the config decides it."""
 
@@ -31,6 +33,7 @@ class LossScaler:
         pass
 
 
+@pickled_as("deepspeed.runtime.fp16.loss_scaler")
 class DynamicLossScaler(LossScaler):
     """Halves after `hysteresis` overflows, and doubles after a window of clean updates."""
 

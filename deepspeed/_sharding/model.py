@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from deepspeed.comm.experts import divided_experts, fences
-from deepspeed.comm.transport import Transport
-from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.utils.logging import warn_once
-from deepspeed.utils.torch_internals import in_backward, in_module_call, plain_tensor_ops, set_data
+from deepspeed._comm.experts import divided_experts, fences
+from deepspeed._comm.transport import Transport
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._utils.logging import warn_once
+from deepspeed._utils.torch_internals import in_backward, in_module_call, plain_tensor_ops, set_data
 
 from .flat import Flat, Placement
 from .loans import check_loaded

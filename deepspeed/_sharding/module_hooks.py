@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from deepspeed.utils.torch_internals import hook_entry, in_backward, without_dynamo
+from deepspeed._utils.torch_internals import hook_entry, in_backward, without_dynamo
 
 from .loans import check_loaded
 from .parameter import Placeholder

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from deepspeed.comm.streams import Lane, Pending, streams_for
+from deepspeed._comm.streams import Lane, Pending, streams_for
 
 from .slot import Slot
 from .swap import Swap

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from deepspeed.utils.torch_internals import (
+from deepspeed._utils.torch_internals import (
     become,
     get_data,
     in_backward,

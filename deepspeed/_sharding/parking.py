@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from deepspeed._comm.streams import Lane
+from deepspeed._config.offload import OffloadStateTypeEnum as Kind
+from deepspeed._utils.torch_internals import get_data, plain_tensor_ops, set_data
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.streams import Lane
-from deepspeed.utils.torch_internals import get_data, plain_tensor_ops, set_data
 
-from .offload_config import OffloadStateTypeEnum as Kind
 from .slot import own_storage, slot_of
 
 if TYPE_CHECKING:

@@ -1,36 +1,25 @@
 """`zero.Init`, which shards a model while it is built, and the ways to get whole parameters back."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from deepspeed.accelerator import get_accelerator  # noqa: F401  (transformers reads it from here)
-from deepspeed.comm.experts import ExpertList
-from deepspeed.comm.grid import Grid
-from deepspeed.comm.startup import init_distributed, select_device
-from deepspeed.runtime.config import parse_config
-from deepspeed.utils.torch_internals import in_backward
+from deepspeed._comm.experts import ExpertList
+from deepspeed._comm.grid import Grid
+from deepspeed._comm.startup import init_distributed, select_device
+from deepspeed._config.training import parse_config
+from deepspeed._utils.torch_internals import in_backward
 
 from .loans import check_loaded, shard_alone
 from .module_hooks import accept_whole_weights
 from .offload import Offload
 from .parameter import released_class
 from .schedule import Schedule, schedule_for
-from .slot import Slot, ZeroParamStatus, replicas, shape_of, slot_of, slots_of, source_among
-
-__all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "gather_rows", "register_external_parameter"]
-
-# transformers swaps these two around every Init, to stop it from changing the dtype of torch.arange. This Init
-# replaces none of torch's constructors, so the swap has nothing to undo, but the names have to exist.
-_orig_torch_arange = torch.arange
-
-
-def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
-    return fn
+from .slot import Slot, replicas, shape_of, slot_of, slots_of, source_among
 
 
 class Init(contextlib.ContextDecorator):

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepspeed import comm
-from deepspeed.comm.host import host_group
-from deepspeed.comm.splits import splits
-from deepspeed.comm.transport import Transport
+from deepspeed._comm import collectives as comm
+from deepspeed._comm import groups
+from deepspeed._comm.host import host_group
+from deepspeed._comm.splits import splits
+from deepspeed._comm.transport import Transport
 from deepspeed.ops.whole import Pieces, Source, Transform
-from deepspeed.utils import groups
 
 from .flat import Placement
 from .slot import Slot

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from deepspeed.comm.host import RanksOutOfStep
-from deepspeed.comm.transport import Pending
-from deepspeed.utils.logging import warn_once
-from deepspeed.utils.torch_internals import after_backward, plain_tensor_ops
+from deepspeed._comm.host import RanksOutOfStep
+from deepspeed._comm.transport import Pending
+from deepspeed._utils.logging import warn_once
+from deepspeed._utils.torch_internals import after_backward, plain_tensor_ops
 
 from .bucket import Bucket, is_ready
 from .flat import Flat

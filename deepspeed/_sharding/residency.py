@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from deepspeed.comm.transport import Pending
-from deepspeed.utils.torch_internals import in_backward, plain_tensor_ops, share_storage, tensors_on, unrecorded
+from deepspeed._comm.transport import Pending
+from deepspeed._utils.torch_internals import in_backward, plain_tensor_ops, share_storage, tensors_on, unrecorded
 
 from .flat import Flat
 from .parameter import released_class, watched_class

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from deepspeed.utils import torch_internals as internals
+from deepspeed._utils import torch_internals as internals
 
 from .parameter import Released, Watched
 from .residency import Unit

@@ -26,11 +26,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from deepspeed.comm import get_world_group
-from deepspeed.comm.host import RanksOutOfStep, by_rank
-from deepspeed.comm.selection import open_transport
-from deepspeed.comm.transport import Transport
-from deepspeed.utils.torch_internals import after_backward, in_backward, unrecorded
+from deepspeed._comm.collectives import get_world_group
+from deepspeed._comm.host import RanksOutOfStep, by_rank
+from deepspeed._comm.selection import open_transport
+from deepspeed._comm.transport import Transport
+from deepspeed._utils.torch_internals import after_backward, in_backward, unrecorded
 
 from .loans import Edit, Loans
 from .plan import Plan, Task

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed.utils.torch_internals import (
+from deepspeed._utils.torch_internals import (
     get_data,
     holders_of,
     move_to_own_memory,
@@ -20,7 +20,7 @@ from deepspeed.utils.torch_internals import (
 )
 
 if TYPE_CHECKING:
-    from deepspeed.comm.transport import Transport
+    from deepspeed._comm.transport import Transport
 
     from .bucket import Bucket
     from .flat import Flat

@@ -5,28 +5,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepspeed.comm.grid import neighbours
-from deepspeed.comm.transport import Transport
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
-from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.utils.leaf_modules import mark_from_config, z3_leaf_module
+from deepspeed._comm.grid import neighbours
+from deepspeed._comm.transport import Transport
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._utils.leaf_modules import mark_from_config, z3_leaf_module
 
-from .estimates import (  # noqa: F401  (clients import them from here)
-    estimate_zero3_model_states_mem_needs,
-    estimate_zero3_model_states_mem_needs_all_cold,
-    estimate_zero3_model_states_mem_needs_all_live,
-)
 from .flat import Placement
 from .model import ShardedModel, numel
 from .module_hooks import Gate, accept_whole_weights
 from .offload import Offload
 from .packing import group_by_module
-from .parameter_offload import DeepSpeedZeRoOffload
-from .partition_parameters import unwrap_model_for_generation  # noqa: F401  (clients import it from here)
 from .residency import Limits, Unit
 from .schedule import Schedule, schedule_for
 from .slot import slot_of
-from .update import Updater
 
 
 class Stage3Model(ShardedModel):
@@ -116,9 +107,3 @@ class Stage3Model(ShardedModel):
     def retire(self) -> None:
         super().retire()
         self.detach()
-
-
-class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
-    def __init__(self, updater: Updater, model: Stage3Model) -> None:
-        super().__init__(updater)
-        self.parameter_offload = DeepSpeedZeRoOffload(model)

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
-from deepspeed.comm.pool import Pool
-from deepspeed.comm.streams import streams_for
+from deepspeed._comm.pool import Pool
+from deepspeed._comm.streams import streams_for
 from deepspeed.ops.aio.files import File, Queue, Request, aligned
 
 _PREFIX = "deepspeed-swap-"

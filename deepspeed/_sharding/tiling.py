@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from deepspeed._paths import pickled_as
+
+from .partition_parameters import GatheredParameters
 
 
 def _sizes(features: int, splits: int, side: str) -> list[int]:
@@ -18,6 +20,7 @@ def _sizes(features: int, splits: int, side: str) -> list[int]:
     return [size + (index < longer) for index in range(splits)]
 
 
+@pickled_as("deepspeed.runtime.zero.tiling")
 class TiledLinear(nn.Module):
     """Computes what `nn.Linear` does. `linears[row][column]` maps one slice of the input to one of the output.
 
@@ -95,6 +98,7 @@ class TiledLinear(nn.Module):
                             tile.bias.copy_(other.bias[top:bottom])
 
 
+@pickled_as("deepspeed.runtime.zero.tiling")
 class TiledLinearReturnBias(TiledLinear):
     """For Megatron's layers, which return the product and, apart from it, a bias or None."""
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from deepspeed import comm
-from deepspeed.comm.grid import counts_in_norm
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.grid import counts_in_norm
+from deepspeed._utils.logging import log_dist
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
-from deepspeed.utils.logging import log_dist
 
 from .chunk import Chunk, call_optimizer
 from .flat import Flat

@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.fp16.loss_scaler import make_scaler
+from deepspeed._config.training import DeepSpeedConfig
+
+from .loss_scaler import make_scaler
 
 
 class Window:

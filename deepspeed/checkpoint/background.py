@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from deepspeed._comm.host import HostGroup
+from deepspeed._comm.streams import streams_for
+from deepspeed._utils.logging import logger
 from deepspeed.accelerator import get_accelerator
 from deepspeed.checkpoint.errors import CheckpointError, Peers, agree
-from deepspeed.comm.host import HostGroup
-from deepspeed.comm.streams import streams_for
-from deepspeed.utils.logging import logger
 
 _ALIGNMENT = 64
 _MADV_WIPEONFORK = 18  # Linux's, which Python does not name.

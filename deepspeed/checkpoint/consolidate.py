@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from deepspeed._comm.experts import divided_experts
+from deepspeed._comm.splits import splits
+from deepspeed._sharding.layout import runs
+from deepspeed._sharding.loans import check_loaded
+from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._utils.logging import logger
 from deepspeed.checkpoint.commit import make_folder
 from deepspeed.checkpoint.errors import agree
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.weights import write_state_dict
-from deepspeed.comm.experts import divided_experts
-from deepspeed.comm.splits import splits
-from deepspeed.runtime.zero.layout import runs
-from deepspeed.runtime.zero.loans import check_loaded
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
-from deepspeed.utils.logging import logger
 
 if TYPE_CHECKING:
-    from deepspeed.runtime.engine import DeepSpeedEngine
+    from deepspeed._engine.engine import DeepSpeedEngine
 
 _GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, unless one parameter is larger.
 

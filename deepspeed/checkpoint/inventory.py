@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from deepspeed._comm.experts import ExpertList, divided_experts
+from deepspeed._comm.splits import slice_of
+from deepspeed._sharding.parameter import Placeholder
+from deepspeed._sharding.slot import Slot, slot_of
+from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.values import is_dense
-from deepspeed.comm.experts import ExpertList, divided_experts
-from deepspeed.comm.splits import slice_of
-from deepspeed.runtime.zero.parameter import Placeholder
-from deepspeed.runtime.zero.slot import Slot, slot_of
-from deepspeed.utils.slices import Slice
 
 
 @dataclass(eq=False)

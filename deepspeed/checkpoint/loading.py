@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._utils.logging import logger
 from deepspeed.checkpoint import background, weights
 from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
 from deepspeed.checkpoint.folder import PathLike, find_tag, nothing_to_load
@@ -18,11 +20,9 @@ from deepspeed.checkpoint.snapshot import group_names
 from deepspeed.checkpoint.state import COUNTERS, Reader, SavedState
 from deepspeed.checkpoint.stored import StoredTensor, checksum
 from deepspeed.checkpoint.team import Team
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
-from deepspeed.utils.logging import logger
 
 if TYPE_CHECKING:
-    from deepspeed.runtime.engine import DeepSpeedEngine
+    from deepspeed._engine.engine import DeepSpeedEngine
 
 
 def load_checkpoint(

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, StringConstraints, ValidationError
 
+from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.stored import checksum
-from deepspeed.utils.slices import Slice
 
 FORMAT = "deepspeed-ranges"
 VERSION = 1

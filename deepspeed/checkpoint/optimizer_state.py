@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import LiveParameter
 from deepspeed.checkpoint.snapshot import owners_of_masters
 from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState
-from deepspeed.utils.logging import warn_once
 
 # These choose an implementation, and the saved choice may not exist on this device.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "fused", "foreach", "capturable", "differentiable"})

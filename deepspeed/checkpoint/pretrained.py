@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from deepspeed._sharding.partition_parameters import settle
+from deepspeed._sharding.slot import slots_of
+from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, agree, damaged, listed
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
@@ -17,9 +20,6 @@ from deepspeed.checkpoint.resplit import sliced
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.tensorfile import open_tensors
 from deepspeed.checkpoint.torchfile import TorchFile
-from deepspeed.runtime.zero.partition_parameters import settle
-from deepspeed.runtime.zero.slot import slots_of
-from deepspeed.utils.logging import warn_once
 
 # What `save_pretrained` writes, in the order in which it is preferred.
 _FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

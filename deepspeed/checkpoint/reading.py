@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.folder import UPSTREAM_FILE, names_in
@@ -14,7 +15,6 @@ from deepspeed.checkpoint.stages import join_stages
 from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameter, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored, verify_bytes
 from deepspeed.checkpoint.values import decode, named_dtype, unpickled
-from deepspeed.utils.logging import warn_once
 
 
 def manifest_bytes(folder: Path) -> bytes | None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError
 from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import StoredTensor
-from deepspeed.utils.slices import Slice
 
 
 @dataclasses.dataclass

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from deepspeed._utils.logging import logger, warn_once
 from deepspeed._version import __version__
 from deepspeed.checkpoint import background, snapshot
 from deepspeed.checkpoint import manifest as schema
@@ -21,10 +22,9 @@ from deepspeed.checkpoint.stored import checksum
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.tensorfile import write_bytes
 from deepspeed.checkpoint.values import encode, pickled
-from deepspeed.utils.logging import logger, warn_once
 
 if TYPE_CHECKING:
-    from deepspeed.runtime.engine import DeepSpeedEngine
+    from deepspeed._engine.engine import DeepSpeedEngine
 
 
 def save_checkpoint(

@@ -8,17 +8,17 @@ import torch
 import xxhash
 from torch.utils._pytree import tree_leaves
 
+from deepspeed._sharding.flat import Placement
+from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.stored import blocks_of, checksum
 from deepspeed.checkpoint.tensorfile import write_tensors
 from deepspeed.checkpoint.values import dtype_name, encode, is_dense, is_scalar
-from deepspeed.runtime.zero.flat import Placement
-from deepspeed.utils.logging import warn_once
 
 if TYPE_CHECKING:
-    from deepspeed.runtime.engine import DeepSpeedEngine
+    from deepspeed._engine.engine import DeepSpeedEngine
 
 
 class Share(NamedTuple):

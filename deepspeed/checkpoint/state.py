@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.stored import StoredTensor
-from deepspeed.utils.slices import Slice
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
-from deepspeed.comm.experts import divided_experts
-from deepspeed.comm.host import host_group
+from deepspeed._comm.experts import divided_experts
+from deepspeed._comm.host import host_group
 
 if TYPE_CHECKING:
-    from deepspeed.runtime.engine import DeepSpeedEngine
+    from deepspeed._engine.engine import DeepSpeedEngine
 
 
 class Team:

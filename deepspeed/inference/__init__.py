@@ -1,4 +1,4 @@
-"""`init_inference`: a model that does not train, cast, placed and split among ranks."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._inference`."""
 
 from deepspeed._lazy import lazy_names
 

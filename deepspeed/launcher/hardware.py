@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from deepspeed.utils.logging import logger
+from deepspeed._utils.logging import logger
 
 from .errors import LaunchError
 from .job import Node

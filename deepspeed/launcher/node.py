@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 
-from deepspeed.utils.logging import set_log_level_from_string
+from deepspeed._utils.logging import set_log_level_from_string
 
 from .errors import LaunchError
 from .guard import run_guarded

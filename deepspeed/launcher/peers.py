@@ -12,7 +12,7 @@ import json
 import socket
 from typing import Any
 
-from deepspeed.utils.logging import logger
+from deepspeed._utils.logging import logger
 
 from .job import Job
 from .reports import Failure

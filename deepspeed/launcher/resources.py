@@ -5,7 +5,7 @@ import os
 import re
 import socket
 
-from deepspeed.utils.logging import logger
+from deepspeed._utils.logging import logger
 
 from .arguments import DEFAULT_HOSTFILE
 from .errors import LaunchError

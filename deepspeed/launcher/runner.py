@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from deepspeed.utils.logging import logger, set_log_level_from_string
+from deepspeed._utils.logging import logger, set_log_level_from_string
 
 from .arguments import DEFAULT_PORT, parse_args
 from .errors import LaunchError

@@ -11,7 +11,7 @@ import time
 
 import psutil
 
-from deepspeed.utils.logging import logger
+from deepspeed._utils.logging import logger
 
 from .child import Child
 from .peers import Peers

@@ -1,5 +1,5 @@
 """The path from which clients import it."""
 
-from deepspeed.runtime.tensor_parallel.gathering import GatherReplacedLayerParams
+from deepspeed._parallel.tensor.gathering import GatherReplacedLayerParams
 
 __all__ = ["GatherReplacedLayerParams"]

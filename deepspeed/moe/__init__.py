@@ -1,4 +1,4 @@
-"""Mixture-of-experts layers. docs/experts.md describes them."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._parallel.expert`."""
 
 from deepspeed._lazy import lazy_names
 

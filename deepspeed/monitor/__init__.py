@@ -1,4 +1,4 @@
-"""Monitors write events, which are (name, value, step), to files or to a tracking service."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._monitor`."""
 
 from deepspeed._lazy import lazy_names
 

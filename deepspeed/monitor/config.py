@@ -1,18 +1,19 @@
-"""The monitors' config sections, under the path that clients import."""
+"""Upstream's path for names of `deepspeed._config.tools`."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from deepspeed.runtime.config_tools import (
+from deepspeed._config.tools import (
     CometConfig,
     CSVConfig,
     DeepSpeedMonitorConfig,
     TensorBoardConfig,
     WandbConfig,
+    get_monitor_config,
 )
 
-__all__ = ["CSVConfig", "CometConfig", "DeepSpeedMonitorConfig", "TensorBoardConfig", "WandbConfig"]
-
-
-def get_monitor_config(param_dict: Mapping[str, Any]) -> DeepSpeedMonitorConfig:
-    return DeepSpeedMonitorConfig(**{name: param_dict.get(name, {}) for name in DeepSpeedMonitorConfig.model_fields})
+__all__ = [
+    "CSVConfig",
+    "CometConfig",
+    "DeepSpeedMonitorConfig",
+    "TensorBoardConfig",
+    "WandbConfig",
+    "get_monitor_config",
+]

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepspeed._utils.logging import logger
 from deepspeed.ops.op_builder import BuildError
 from deepspeed.ops.op_builder.cpu import CPUKernelsBuilder
 from deepspeed.ops.op_builder.cuda import CUDAKernelsBuilder
-from deepspeed.utils.logging import logger
 
 # The kinds of csrc/includes/tensor.h.
 UNUSABLE, FP32, BF16, FP16, ABSENT = 0, 1, 2, 4, 8

@@ -1,4 +1,4 @@
-"""Profilers."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._profiling`."""
 
 from deepspeed._lazy import lazy_names
 

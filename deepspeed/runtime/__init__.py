@@ -1,4 +1,4 @@
-"""The training runtime."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._engine`."""
 
 from deepspeed._lazy import lazy_names
 

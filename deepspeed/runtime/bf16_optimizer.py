@@ -1,7 +1,5 @@
-"""The optimizer that stage 0 returns in bf16."""
+"""Upstream's path for names of `deepspeed._engine.optimizer_wrappers`."""
 
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+from deepspeed._engine.optimizer_wrappers import BF16_Optimizer
 
-
-class BF16_Optimizer(DeepSpeedOptimizer):
-    pass
+__all__ = ["BF16_Optimizer"]

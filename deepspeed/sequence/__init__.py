@@ -1,4 +1,4 @@
-"""Sequence parallelism for models that bring their own attention."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._parallel.sequence`."""
 
 from deepspeed._lazy import lazy_names
 

@@ -1,4 +1,4 @@
-"""Helpers that clients import."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._utils`."""
 
 from deepspeed._lazy import lazy_names
 
@@ -17,7 +17,7 @@ __getattr__, __dir__ = lazy_names(
             safe_get_local_fp32_param safe_get_local_grad safe_get_local_optimizer_state safe_set_full_fp32_param
             safe_set_full_grad safe_set_full_optimizer_state safe_set_local_fp32_param safe_set_local_grad
             safe_set_local_optimizer_state safe_update_full_grad_vectorized""",
-        ".leaf_modules": """get_z3_leaf_modules set_z3_leaf_module set_z3_leaf_modules set_z3_leaf_modules_by_name
-            set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module""",
+        "deepspeed._utils.leaf_modules": """get_z3_leaf_modules set_z3_leaf_module set_z3_leaf_modules
+            set_z3_leaf_modules_by_name set_z3_leaf_modules_by_suffix unset_z3_leaf_modules z3_leaf_module""",
     },
 )

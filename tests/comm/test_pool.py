@@ -1,6 +1,6 @@
 import torch
 
-from deepspeed.comm.pool import Pool
+from deepspeed._comm.pool import Pool
 
 SIZE = 100_000
 

@@ -12,7 +12,7 @@ from ranks import free_port, run_ranks
 
 import deepspeed
 from deepspeed import comm
-from deepspeed.utils.torch_internals import group_timeout
+from deepspeed._utils.torch_internals import group_timeout
 
 
 def test_collectives_and_groups():

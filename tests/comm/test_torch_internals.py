@@ -9,7 +9,7 @@ from ranks import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from deepspeed.utils import torch_internals as internals
+from deepspeed._utils import torch_internals as internals
 
 
 def apart(test):

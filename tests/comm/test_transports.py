@@ -10,8 +10,8 @@ import torch.distributed as dist
 from oracle import MODES, Recipe, assert_same, device, labelled, noise
 from ranks import run_ranks
 
-from deepspeed.comm.host import RanksOutOfStep, host_group
-from deepspeed.comm.selection import open_transport
+from deepspeed._comm.host import RanksOutOfStep, host_group
+from deepspeed._comm.selection import open_transport
 
 on_cpu = pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="only CPU ranks have a choice")
 

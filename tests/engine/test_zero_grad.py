@@ -4,7 +4,7 @@ import pytest
 import torch
 from oracle import STAGES, Recipe, in_each_mode, loss_of, one_pass, sgd
 
-from deepspeed.comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep
 
 pytestmark = pytest.mark.usefixtures("transport")
 

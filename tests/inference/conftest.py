@@ -6,8 +6,6 @@ import transformers
 from inference.kit import CONFIGS
 
 # Loaded once here, and not again in each rank.
-import deepspeed.inference.engine
-import deepspeed.runtime.initialize  # noqa: F401
 
 _ = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) for config in CONFIGS.values()]
 _ = transformers.T5ForConditionalGeneration, transformers.pipeline

@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 import deepspeed
+from deepspeed._comm.host import RanksOutOfStep
 from deepspeed.checkpoint.errors import CheckpointError
-from deepspeed.comm.host import RanksOutOfStep
 from deepspeed.inference.config import DeepSpeedInferenceConfig, default_inference_config
 
 
@@ -48,7 +48,7 @@ def test_one_process_casts_and_starts_no_group():
         t5 = deepspeed.init_inference(build("t5"))
         assert all((p.dtype is torch.float32) == (".wo." in name) for name, p in t5.named_parameters())
 
-        with mock.patch("deepspeed.inference.engine.select_device", return_value=torch.device("meta")):
+        with mock.patch("deepspeed._inference.engine.select_device", return_value=torch.device("meta")):
             for stays in (False, True):
                 assert deepspeed.init_inference(nn.Linear(1, 1), keep_module_on_host=stays).weight.is_cpu == stays
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from deepspeed.comm.discovery import discover_rank
+from deepspeed._comm.discovery import discover_rank
 
 NAMES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
 SBATCH = "SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_NTASKS=8 SLURM_TASKS_PER_NODE=8"

@@ -20,9 +20,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from deepspeed.comm import streams, transport
-from deepspeed.runtime.zero import swap
-from deepspeed.utils.torch_internals import tensors_on
+from deepspeed._comm import streams, transport
+from deepspeed._sharding import swap
+from deepspeed._utils.torch_internals import tensors_on
 
 NAN = 0xFF  # In every floating-point type.
 

@@ -13,8 +13,8 @@ from offload.kit import ON_GPU, Job, Model, Plain, build, needs_cpu
 from ranks import run_ranks
 
 import deepspeed
-from deepspeed.comm.streams import streams_for
-from deepspeed.comm.transport import Transport
+from deepspeed._comm.streams import streams_for
+from deepspeed._comm.transport import Transport
 from deepspeed.utils.logging import logger
 
 BF16 = torch.bfloat16

@@ -17,9 +17,9 @@ from offload.kit import Job, Plain, build, groups
 from ranks import run_ranks
 
 import deepspeed
+from deepspeed._sharding.swap import Staged, Swap, SwapError, is_swapped
 from deepspeed.ops.aio import files
 from deepspeed.runtime.config import DeepSpeedConfigError
-from deepspeed.runtime.zero.swap import Staged, Swap, SwapError, is_swapped
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
 AIO = types.SimpleNamespace(block_size=8192, queue_depth=3, intra_op_parallelism=1, thread_count=1)

@@ -10,7 +10,7 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed import utils
-from deepspeed.runtime.zero.flat import _LANES
+from deepspeed._sharding.flat import _LANES
 
 BF16, FP16 = torch.bfloat16, torch.float16
 pytestmark = pytest.mark.parametrize("place, world", PLACES)

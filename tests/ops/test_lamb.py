@@ -10,7 +10,7 @@ from ops.whole_kit import check_everywhere, check_resuming, check_tensor_paralle
 from oracle import Recipe, assert_same, in_each_mode, noise
 from ranks import run_ranks
 
-from deepspeed.comm.grid import Grid
+from deepspeed._comm.grid import Grid
 from deepspeed.ops.lamb import FusedLamb
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 

@@ -5,8 +5,8 @@ from offload import delayed
 from oracle import MODES, WIDTH, Net, Recipe, device, in_each_mode, labelled, linear, one_pass, pass_with_turn
 from torch import nn
 
+from deepspeed._sharding.swap import is_swapped
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
-from deepspeed.runtime.zero.swap import is_swapped
 
 
 def build():

@@ -15,11 +15,11 @@ from ranks import run_ranks
 from torch import nn
 
 import deepspeed
-from deepspeed.comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep
+from deepspeed._sharding.slot import shape_of
+from deepspeed._utils.slices import divide_heads
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
-from deepspeed.runtime.zero.slot import shape_of
 from deepspeed.utils import groups
-from deepspeed.utils.slices import divide_heads
 
 FIRST = Turn(0, 0, 0)
 

@@ -13,9 +13,9 @@ from pipe.kit import Pipeline, pair, tied
 from ranks import run_ranks
 from torch import nn
 
+from deepspeed._comm.splits import fan_out, summed
 from deepspeed.checkpoint.cli import main as ds_checkpoint
 from deepspeed.checkpoint.errors import CheckpointError
-from deepspeed.comm.splits import fan_out, summed
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology, ProcessTopology
 from deepspeed.runtime.utils import PartitionedTensor

@@ -12,10 +12,10 @@ from storages import live_bytes
 from torch import nn
 
 import deepspeed
+from deepspeed._sharding.estimates import Choice, Counts, model_states
+from deepspeed._sharding.swap import is_swapped
+from deepspeed._utils.torch_internals import plain_tensor_ops
 from deepspeed.runtime.zero import stage3, stage_1_and_2
-from deepspeed.runtime.zero.estimates import Choice, Counts, model_states
-from deepspeed.runtime.zero.swap import is_swapped
-from deepspeed.utils.torch_internals import plain_tensor_ops
 
 SIDE = 320  # A matrix is above the size that stage 3 keeps whole, and nothing needs padding.
 GIB = 2**30

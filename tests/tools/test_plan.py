@@ -12,11 +12,11 @@ from offload.kit import needs_cpu
 from ranks import run_ranks
 
 import deepspeed
-from deepspeed.planning import cli
-from deepspeed.planning.models import build_model, load_config
-from deepspeed.planning.trace import trace
+from deepspeed._planning import cli
+from deepspeed._planning.models import build_model, load_config
+from deepspeed._planning.trace import trace
+from deepspeed._sharding.estimates import Choice
 from deepspeed.runtime.config import parse_config
-from deepspeed.runtime.zero.estimates import Choice
 
 TINY = {"hidden_size": 128, "intermediate_size": 800, "num_attention_heads": 4, "num_key_value_heads": 2}
 TINY |= {"num_hidden_layers": 3, "vocab_size": 1000}

@@ -24,7 +24,7 @@ from ranks import run_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from deepspeed.comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep
 from deepspeed.utils import set_z3_leaf_modules
 
 pytestmark = pytest.mark.usefixtures("transport")

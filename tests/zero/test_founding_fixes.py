@@ -24,7 +24,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from deepspeed import zero
-from deepspeed.comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep
 
 pytestmark = pytest.mark.usefixtures("transport")
 

@@ -23,7 +23,7 @@ from oracle import (
 )
 from torch import nn
 
-from deepspeed.comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep
 from deepspeed.zero import GatheredParameters, ZeroParamStatus
 
 pytestmark = pytest.mark.usefixtures("transport")

@@ -25,7 +25,7 @@ from ranks import run_ranks
 from torch import nn
 
 from deepspeed import zero
-from deepspeed.comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep
 
 pytestmark = pytest.mark.usefixtures("transport")
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from deepspeed.runtime.zero.layout import Layout, cuts, runs
-from deepspeed.runtime.zero.packing import group_by_module
+from deepspeed._sharding.layout import Layout, cuts, runs
+from deepspeed._sharding.packing import group_by_module
 
 SIZES = st.lists(st.integers(0, 70), min_size=1, max_size=6)
 RANKS = st.integers(1, 9)

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deepspeed.comm.experts import ExpertList, group_name
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Init
+from deepspeed._comm.experts import ExpertList, group_name
+from deepspeed._paths import pickled_as
+from deepspeed._sharding.partition_parameters import GatheredParameters, Init
 
 # Megatron's marks on the parameters that it has split. A copy of a parameter has none of the original's attributes.
 _MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")
@@ -18,6 +19,7 @@ def first_output(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
+@pickled_as("deepspeed.moe.experts")
 class Experts(nn.Module):
     def __init__(self, expert: nn.Module, num_local_experts: int = 1, *, ep_size: int = 1) -> None:
         super().__init__()

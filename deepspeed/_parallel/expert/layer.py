@@ -2,16 +2,18 @@
 
 from torch import Tensor, nn
 
-from deepspeed.comm.experts import ExpertList, divide, group_name, latest_groups
-from deepspeed.comm.grid import Grid
-from deepspeed.comm.host import host_group
-from deepspeed.utils import groups
+from deepspeed._comm import groups
+from deepspeed._comm.experts import ExpertList, divide, group_name, latest_groups
+from deepspeed._comm.grid import Grid
+from deepspeed._comm.host import host_group
+from deepspeed._paths import pickled_as
 
 from .experts import Experts, first_output
 from .gating import TopKGate
 from .sharded_moe import MOELayer
 
 
+@pickled_as("deepspeed.moe.layer")
 class MoE(nn.Module):
     """Sends each token to `k` of `num_experts` copies of `expert`, which are divided among `ep_size` ranks.
 

@@ -6,16 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from deepspeed import comm
-from deepspeed.comm.experts import fences
-from deepspeed.comm.grid import Group
-from deepspeed.comm.splits import all_to_all
-from deepspeed.utils.torch_internals import without_dynamo
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.experts import fences
+from deepspeed._comm.grid import Group
+from deepspeed._comm.splits import all_to_all
+from deepspeed._paths import pickled_as
+from deepspeed._utils.torch_internals import without_dynamo
 
 from .experts import Experts
 from .gating import TopKGate
 
 
+@pickled_as("deepspeed.moe.sharded_moe")
 class MOELayer(nn.Module):
     """`l_aux` and `exp_counts` are the last forward's."""
 

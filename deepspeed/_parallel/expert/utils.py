@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deepspeed.runtime.zero.layout import runs
-from deepspeed.runtime.zero.slot import shape_of
+from deepspeed._sharding.layout import runs
+from deepspeed._sharding.slot import shape_of
 
 from .layer import MoE
 

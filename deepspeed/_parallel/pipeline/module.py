@@ -17,20 +17,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_any_only, tree_flatten, tree_unflatten
 
-from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
-from deepspeed.comm.startup import init_distributed, select_device
-from deepspeed.runtime.activation_checkpointing.checkpointing import checkpoint, non_reentrant_checkpoint
-from deepspeed.runtime.utils import set_random_seed
-from deepspeed.utils.logging import log_dist
+from deepspeed._activations.checkpointing import checkpoint, non_reentrant_checkpoint
+from deepspeed._comm.host import RanksOutOfStep, by_rank, host_group
+from deepspeed._comm.startup import init_distributed, select_device
+from deepspeed._parallel.utils import set_random_seed
+from deepspeed._paths import pickled_as
+from deepspeed._utils.logging import log_dist
 
 from .partition import partition_balanced, partition_uniform
 from .specs import LayerSpec, TiedLayerSpec, given_parameters, name_of, trainable_sizes
 from .ties import Finder, Ties
 from .topology import PipeDataParallelTopology, PipelineParallelGrid, ProcessTopology
 
-__all__ = ["LayerSpec", "PipelineError", "PipelineModule", "TiedLayerSpec"]
 
-
+@pickled_as("deepspeed.runtime.pipe.module")
 class PipelineError(RuntimeError):
     """A pipeline was used in a way in which only a whole model can be."""
 
@@ -57,6 +57,7 @@ def _call_repeatably(checkpointer: Callable[..., Any], run: Callable[[Any], Any]
     return checkpointer(call, *leaves)
 
 
+@pickled_as("deepspeed.runtime.pipe.module")
 class PipelineModule(nn.Module):
     """Each layer gets the one result of the layer before it. Making one is collective; docs/pipeline.md has the rest.
 

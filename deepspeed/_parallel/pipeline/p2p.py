@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deepspeed import comm
-from deepspeed.comm.grid import Group
-from deepspeed.comm.host import host_group
-from deepspeed.comm.transport import as_bytes
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.grid import Group
+from deepspeed._comm.host import host_group
+from deepspeed._comm.transport import as_bytes
 
 Wait = Callable[[], list[Tensor]]
 Kind = tuple[tuple[int, ...], torch.dtype, bool]  # A tensor's shape and dtype, and whether it is on the host.

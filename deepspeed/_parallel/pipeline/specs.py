@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from deepspeed.utils.logging import logger
+from deepspeed._utils.logging import logger
 
 
 class LayerSpec:

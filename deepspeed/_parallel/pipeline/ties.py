@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from deepspeed import comm
-from deepspeed.comm.grid import group_of
-from deepspeed.comm.host import by_rank, host_group
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.grid import group_of
+from deepspeed._comm.host import by_rank, host_group
 
 from .topology import PipelineParallelGrid
 

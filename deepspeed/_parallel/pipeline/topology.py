@@ -7,12 +7,14 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from deepspeed.comm import get_world_group, init_distributed
-from deepspeed.comm.grid import Grid, Group, group_of
+from deepspeed._comm.collectives import get_world_group, init_distributed
+from deepspeed._comm.grid import Grid, Group, group_of
+from deepspeed._paths import pickled_as
 
 _AXES = ("pipe", "data", "model")
 
 
+@pickled_as("deepspeed.runtime.pipe.topology")
 class ProcessTopology:
     """Ranks count in row-major order, so neighbours differ in the last axis."""
 
@@ -72,11 +74,13 @@ class ProcessTopology:
         )
 
 
+@pickled_as("deepspeed.runtime.pipe.topology")
 class PipeDataParallelTopology(ProcessTopology):
     def __init__(self, num_pp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data"], [num_pp, num_dp])
 
 
+@pickled_as("deepspeed.runtime.pipe.topology")
 class PipeModelDataParallelTopology(ProcessTopology):
     def __init__(self, num_pp: int, num_mp: int, num_dp: int) -> None:
         super().__init__(["pipe", "data", "model"], [num_pp, num_dp, num_mp])
@@ -93,6 +97,7 @@ def _balanced(ranks: int) -> ProcessTopology:
     return PipeDataParallelTopology(*dims)
 
 
+@pickled_as("deepspeed.runtime.pipe.topology")
 class PipelineParallelGrid(Grid):
     """Making one is collective. Its "model-parallel" group is all the stages and tensor slices of one replica."""
 

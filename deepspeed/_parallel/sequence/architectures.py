@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepspeed.utils.logging import warn_once
+from deepspeed._utils.logging import warn_once
 
 
 def check_config(config: Any) -> None:

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from deepspeed.comm import init_distributed
-from deepspeed.comm.grid import Grid, neighbours
-from deepspeed.utils import groups
-from deepspeed.utils.module_utils import Overlay
-from deepspeed.utils.slices import divide_heads
-from deepspeed.utils.torch_internals import in_backward, without_dynamo
+from deepspeed._comm import groups
+from deepspeed._comm.collectives import init_distributed
+from deepspeed._comm.grid import Grid, neighbours
+from deepspeed._utils.module_utils import Overlay
+from deepspeed._utils.slices import divide_heads
+from deepspeed._utils.torch_internals import in_backward, without_dynamo
 
 from .architectures import check_config, check_rotary, in_windows, window_of
 from .documents import Documents, find_documents

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
-from deepspeed.utils.logging import warn_once
-from deepspeed.utils.torch_internals import unrecorded
+from deepspeed._comm.host import RanksOutOfStep, by_rank, host_group
+from deepspeed._utils.logging import warn_once
+from deepspeed._utils.torch_internals import unrecorded
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deepspeed.comm.splits import all_to_all
-from deepspeed.utils.slices import Span, divide_heads
+from deepspeed._comm.splits import all_to_all
+from deepspeed._utils.slices import Span, divide_heads
 
 
 def _by_rank(tensor: Tensor, runs: Sequence[Span]) -> list[Tensor]:

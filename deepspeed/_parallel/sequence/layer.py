@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
-from deepspeed.runtime.sequence_parallel.exchange import Exchange
+from deepspeed._comm.host import RanksOutOfStep, by_rank, host_group
+from deepspeed._paths import pickled_as
+
+from .exchange import Exchange
 
 
 def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -19,6 +21,7 @@ def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([turned.to(tensor.dtype), rest], -1)
 
 
+@pickled_as("deepspeed.sequence.layer")
 class DistributedAttention(nn.Module):
     """Calls `local_attention(query, key, value, ...)` on the whole sequence and this rank's share of the heads.
 

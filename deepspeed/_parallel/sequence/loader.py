@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from deepspeed.comm.host import host_group
-from deepspeed.utils.slices import divide
+from deepspeed._comm.host import host_group
+from deepspeed._utils.slices import divide
 
 _IGNORED = -100
 

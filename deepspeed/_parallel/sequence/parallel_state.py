@@ -1,7 +1,7 @@
 """A module that serves as the `mpu` of sequence parallelism, once `initialize_sequence_parallel` has run."""
 
-from deepspeed.comm.grid import Grid, neighbours
-from deepspeed.utils import groups
+from deepspeed._comm import groups
+from deepspeed._comm.grid import Grid, neighbours
 
 __getattr__ = groups.__getattr__
 

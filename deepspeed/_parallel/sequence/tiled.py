@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from deepspeed.runtime.activation_checkpointing.checkpointing import non_reentrant_checkpoint
-from deepspeed.utils.torch_internals import graph_clock, has_gradient_hooks, leaves_behind, reaches_before
+from deepspeed._activations.checkpointing import non_reentrant_checkpoint
+from deepspeed._utils.torch_internals import graph_clock, has_gradient_hooks, leaves_behind, reaches_before
 
 
 def _tiles(tensors: Sequence[Tensor], shards: int, dim: int) -> list[tuple[Tensor, ...]]:

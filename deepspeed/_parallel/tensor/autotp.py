@@ -8,25 +8,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from deepspeed import comm
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.grid import Grid
+from deepspeed._comm.host import RanksOutOfStep, host_group
+from deepspeed._comm.splits import Split, splits
+from deepspeed._comm.transport import as_bytes
+from deepspeed._config.tensor_parallel import TensorParallelConfig
+from deepspeed._config.training import DeepSpeedConfigError, parse_config
+from deepspeed._sharding.loans import shard_alone
+from deepspeed._sharding.model import whole_values
+from deepspeed._sharding.parameter import released_class
+from deepspeed._sharding.partition_parameters import settle
+from deepspeed._sharding.schedule import Schedule, schedule_for
+from deepspeed._sharding.slot import Slot, shape_of, slot_of
+from deepspeed._utils.module_utils import Overlay
+from deepspeed._utils.slices import width
+from deepspeed._utils.torch_internals import hook_entry, set_data
 from deepspeed.checkpoint.pretrained import give_memory
-from deepspeed.comm.grid import Grid
-from deepspeed.comm.host import RanksOutOfStep, host_group
-from deepspeed.comm.splits import Split, splits
-from deepspeed.comm.transport import as_bytes
-from deepspeed.runtime.config import DeepSpeedConfigError, parse_config
-from deepspeed.runtime.zero.loans import shard_alone
-from deepspeed.runtime.zero.model import whole_values
-from deepspeed.runtime.zero.parameter import released_class
-from deepspeed.runtime.zero.partition_parameters import settle
-from deepspeed.runtime.zero.schedule import Schedule, schedule_for
-from deepspeed.runtime.zero.slot import Slot, shape_of, slot_of
-from deepspeed.utils.module_utils import Overlay
-from deepspeed.utils.slices import width
-from deepspeed.utils.torch_internals import hook_entry, set_data
 
 from .batches import Watch
-from .config import TensorParallelConfig
 from .hooks import Hooks
 from .layout import HEAD_COUNTS, Layer, Layout, Region
 from .rules import rules_for

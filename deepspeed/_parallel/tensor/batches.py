@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from deepspeed.comm.host import RanksOutOfStep, by_rank, host_group
-from deepspeed.comm.splits import splits
-from deepspeed.runtime.zero.flat import fingerprint
-from deepspeed.utils.torch_internals import in_backward, unrecorded
+from deepspeed._comm.host import RanksOutOfStep, by_rank, host_group
+from deepspeed._comm.splits import splits
+from deepspeed._sharding.flat import fingerprint
+from deepspeed._utils.torch_internals import in_backward, unrecorded
 
 from .gathering import check_none_gathered
 from .hooks import around, digest, generator_of

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed.comm.host import host_group
-from deepspeed.comm.splits import splits
-from deepspeed.runtime.zero.flat import fingerprint
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
-from deepspeed.utils.torch_internals import get_data, set_data
+from deepspeed._comm.host import host_group
+from deepspeed._comm.splits import splits
+from deepspeed._sharding.flat import fingerprint
+from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._utils.torch_internals import get_data, set_data
 
 _gathered = WeakIdKeyDictionary()
 

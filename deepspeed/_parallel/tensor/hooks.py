@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from deepspeed.comm.splits import Split, fan_out, splits, summed
-from deepspeed.utils.slices import take
-from deepspeed.utils.torch_internals import leaves_behind, plain_tensor_ops, unrecorded, without_dynamo
+from deepspeed._comm.splits import Split, fan_out, splits, summed
+from deepspeed._utils.slices import take
+from deepspeed._utils.torch_internals import leaves_behind, plain_tensor_ops, unrecorded, without_dynamo
 
 from .layout import Layer, Region
 from .proof import prove

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepspeed.runtime.zero.slot import shape_of
-from deepspeed.utils.slices import Span, divide, divide_heads
+from deepspeed._sharding.slot import shape_of
+from deepspeed._utils.slices import Span, divide, divide_heads
 
 from .rules import SCATTERED, CannotSplit, Rule, base_of, is_conv1d, is_layer
 

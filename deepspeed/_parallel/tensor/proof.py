@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from deepspeed.comm.splits import splits
-from deepspeed.utils.torch_internals import unrecorded
+from deepspeed._comm.splits import splits
+from deepspeed._utils.torch_internals import unrecorded
 
 from .layout import Region
 from .rules import CannotSplit

@@ -6,9 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from deepspeed.runtime.zero.slot import shape_of
-
-from .config import LayerSpec, TensorParallelConfig
+from deepspeed._config.tensor_parallel import LayerSpec, TensorParallelConfig
+from deepspeed._sharding.slot import shape_of
 
 
 class Rule(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from deepspeed._utils.logging import logger
 from deepspeed.checkpoint.commit import make_folder, replacing, sync_folder
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.folder import LATEST, LATEST_UNIVERSAL, UPSTREAM_FILE, names_in
@@ -24,7 +25,6 @@ from deepspeed.checkpoint.upstream.names import (
     model_file,
     optimizer_file,
 )
-from deepspeed.utils.logging import logger
 
 _PEER_VERSION = "0.20.3"
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError
 from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.upstream.pickling import Fragment
-from deepspeed.utils.logging import warn_once
 
 _ALIGNMENT_BYTES = 16
 

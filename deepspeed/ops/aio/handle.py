@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from deepspeed.comm.streams import streams_for
+from deepspeed._comm.streams import streams_for
 
 from .files import ALIGNMENT, File, Queue, Request, bytes_of
 

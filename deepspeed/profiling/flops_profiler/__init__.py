@@ -1,3 +1,21 @@
-"""Counts the parameters, operations and time of a model's forward pass, module by module."""
+"""Upstream's path for names of `deepspeed._profiling.profiler`."""
 
-from .profiler import *  # noqa: F403
+from deepspeed._profiling.units import (
+    duration_to_string,
+    flops_to_string,
+    macs_to_string,
+    number_to_string,
+    params_to_string,
+)
+
+from .profiler import FlopsProfiler, get_model_profile
+
+__all__ = [
+    "FlopsProfiler",
+    "duration_to_string",
+    "flops_to_string",
+    "get_model_profile",
+    "macs_to_string",
+    "number_to_string",
+    "params_to_string",
+]

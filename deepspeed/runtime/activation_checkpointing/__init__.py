@@ -1,4 +1,4 @@
-"""Recomputing activations in backward instead of keeping them."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._activations`."""
 
 from deepspeed._lazy import lazy_names
 

@@ -1,4 +1,4 @@
-"""Loss scaling."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._engine`."""
 
 from deepspeed._lazy import lazy_names
 

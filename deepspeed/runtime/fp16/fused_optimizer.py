@@ -1,7 +1,5 @@
-"""The optimizer that stage 0 returns in fp16 around one of this package's own."""
+"""Upstream's path for names of `deepspeed._engine.optimizer_wrappers`."""
 
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+from deepspeed._engine.optimizer_wrappers import DeepSpeedOptimizer, FP16_Optimizer
 
-
-class FP16_Optimizer(DeepSpeedOptimizer):
-    pass
+__all__ = ["DeepSpeedOptimizer", "FP16_Optimizer"]

@@ -1,4 +1,4 @@
-"""Pipeline parallelism. docs/pipeline.md describes it."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._parallel.pipeline`."""
 
 from deepspeed._lazy import lazy_names
 

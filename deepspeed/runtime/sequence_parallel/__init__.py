@@ -1,4 +1,4 @@
-"""Sequence parallelism and tiled compute, for long sequences."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._parallel.sequence`."""
 
 from deepspeed._lazy import lazy_names
 

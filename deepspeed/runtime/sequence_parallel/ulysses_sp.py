@@ -1,8 +1,8 @@
 """The path from which clients import these."""
 
-from .attention import UlyssesSPAttentionHF
-from .loader import UlyssesSPDataLoaderAdapter
-from .tiled import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
+from deepspeed._parallel.sequence.attention import UlyssesSPAttentionHF
+from deepspeed._parallel.sequence.loader import UlyssesSPDataLoaderAdapter
+from deepspeed._parallel.sequence.tiled import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
 
 __all__ = [
     "TiledFusedLogitsLoss",

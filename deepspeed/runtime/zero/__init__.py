@@ -1,4 +1,4 @@
-"""ZeRO: the sharding core. docs/architecture.md is its map."""
+"""Upstream's import paths. Most of the code behind them is in `deepspeed._sharding`."""
 
 from deepspeed._lazy import lazy_names
 

@@ -1,11 +1,5 @@
-"""What clients call after running the model in a way that upstream's recorded order of modules would not survive."""
+"""Upstream's path for names of `deepspeed._engine.optimizer_wrappers`."""
 
+from deepspeed._engine.optimizer_wrappers import PartitionedParameterCoordinator
 
-class PartitionedParameterCoordinator:
-    """A plan is checked against every pass and mends itself (plan.py), so there is never anything to invalidate."""
-
-    def is_invalid_trace(self) -> bool:
-        return False
-
-    def _invalidate_trace(self) -> None:
-        pass
+__all__ = ["PartitionedParameterCoordinator"]

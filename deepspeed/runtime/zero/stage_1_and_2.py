@@ -1,18 +1,20 @@
-"""Stages 1 and 2 are the shared core as it stands (model.py): weights are resident, and updates are sharded.
+"""Stages 1 and 2, in which every rank keeps all the weights and updates its own shard of them.
 
-Stage 1 leaves gradients on the parameters until the last backward of a window; stage 2 reduces them in every backward.
+Stage 1 leaves gradients on the parameters until the last backward before an update; stage 2 reduces them in every
+backward. The optimizer class is in `deepspeed/_engine/optimizer_wrappers.py`. The code that all stages share is in
+`deepspeed/_sharding`.
 """
 
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
-
-from .estimates import (  # noqa: F401  (clients import them from here)
+from deepspeed._engine.optimizer_wrappers import DeepSpeedZeroOptimizer
+from deepspeed._sharding.estimates import (
     estimate_zero2_model_states_mem_needs,
     estimate_zero2_model_states_mem_needs_all_cold,
     estimate_zero2_model_states_mem_needs_all_live,
 )
 
-
-class DeepSpeedZeroOptimizer(DeepSpeedOptimizer):
-    @property
-    def partition_gradients(self) -> bool:
-        return self._updater.model.stage == 2
+__all__ = [
+    "DeepSpeedZeroOptimizer",
+    "estimate_zero2_model_states_mem_needs",
+    "estimate_zero2_model_states_mem_needs_all_cold",
+    "estimate_zero2_model_states_mem_needs_all_live",
+]

@@ -1,0 +1,1 @@
+"""Process groups, collectives, transports and streams."""

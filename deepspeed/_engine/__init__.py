@@ -1,0 +1,1 @@
+"""`initialize`, the engines that it returns, and the optimizers, schedulers and loaders around them."""

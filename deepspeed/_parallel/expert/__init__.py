@@ -1,0 +1,1 @@
+"""Mixture-of-experts layers. docs/experts.md is the manual."""

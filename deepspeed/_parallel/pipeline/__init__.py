@@ -1,0 +1,1 @@
+"""Pipeline parallelism: the module, its schedules and its links. docs/pipeline.md is the manual."""

@@ -1,0 +1,1 @@
+"""ZeRO: the sharding core. docs/architecture.md is its map."""
