@@ -20,3 +20,12 @@ settings.load_profile("seeded")
 def transport(request, monkeypatch):
     """Runs a test once on the default transport and once on torch.distributed."""
     monkeypatch.setenv("DS_TRANSPORT", request.param)
+
+
+def is_redundant(item):
+    return item.get_closest_marker("default_transport_only") and item.callspec.params.get("transport") == "torch"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not is_redundant(item)]

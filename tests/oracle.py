@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from torch import nn
 
 import deepspeed
-import deepspeed.runtime.engine  # Imported once here, and not in every forked rank.
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.logging import logger
 
@@ -240,9 +239,6 @@ class Recipe:
     def check(self, mode):
         self.compare(self.train(self.engine(mode)))
 
-    def check_all(self, modes=MODES, world=2):
-        in_each_mode(self.check, modes, world=world)
-
 
 @contextlib.contextmanager
 def labelled(label):
@@ -252,16 +248,31 @@ def labelled(label):
         raise AssertionError(f"in variant {label!r}") from error
 
 
-def in_each_mode(function, modes=MODES, world=2):
-    """Call function(mode) for each mode, all on one set of ranks."""
-    if os.environ.get("DS_TRANSPORT") == "torch":
-        modes = [mode for mode in modes if mode in _ON_THE_SECOND_TRANSPORT] or modes
+def each_mode(modes=MODES):
+    """Makes one case of a test for each mode, which the test takes as its argument `mode`.
+
+    If the test uses the `transport` fixture too, only the modes in _ON_THE_SECOND_TRANSPORT run on both transports.
+    A test that has none of those modes runs all of its own on both.
+    """
+    on_both = [mode for mode in modes if mode in _ON_THE_SECOND_TRANSPORT] or modes
+    cases = []
+    for mode in modes:
+        marks = [] if mode in on_both else [pytest.mark.default_transport_only]
+        cases.append(pytest.param(mode, id=case_name(mode), marks=marks))
+    return pytest.mark.parametrize("mode", cases)
+
+
+def case_name(mode):
+    """No name has a space or is a part of another, so that `-k` can select exactly one mode."""
+    return "stage3_roomy" if mode == "3" else "stage" + mode.replace(" ", "_")
+
+
+def on_ranks(function, *args, world=2):
+    """Calls function(*args) on every rank, and logs only warnings and errors there."""
 
     def main():
         logger.setLevel(logging.WARNING)
-        for mode in modes:
-            with labelled(mode):
-                function(mode)
+        function(*args)
 
     run_ranks(main, world=world, timeout=60)
 

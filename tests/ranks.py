@@ -30,11 +30,27 @@ def free_port():
             return probe.getsockname()[1]
 
 
+def _subclasses(base):
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
 @functools.cache
 def _preload():
-    import torch._dynamo  # noqa: F401  (every torch optimizer imports it, which takes seconds)
+    """Does once, ahead of the forks, the imports and the lazy set-up that every rank would otherwise repeat."""
+    import pydantic
+    import torch._dynamo  # Every torch optimizer imports it, which takes seconds.
 
-    gc.freeze()
+    import deepspeed.zero
+
+    _ = deepspeed.initialize
+    with torch.autograd.profiler.record_function("preload"):  # The first label imports a part of the profiler.
+        pass
+    for model in list(_subclasses(pydantic.BaseModel)):
+        if model.__module__.startswith("deepspeed."):
+            model.model_rebuild()  # A section of the config builds its validator at its first use.
+    gc.freeze()  # A collection in a rank would otherwise copy every page that holds an object.
 
 
 def _backend_for_a_shared_gpu(rank):

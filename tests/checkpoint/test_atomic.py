@@ -292,7 +292,8 @@ def test_training_goes_on_beside_an_asynchronous_save(tmp_path, stage):
     assert_tidy(tmp_path)
 
 
-def test_the_host_copy_is_made_ahead_and_freed_with_the_engine(tmp_path):
+@pytest.mark.parametrize("stage", [0, 3])
+def test_the_host_copy_is_made_ahead_and_freed_with_the_engine(stage, tmp_path):
     def body():
         allocate, sizes, blocks = background._host_memory, [], weakref.WeakSet()
 
@@ -302,21 +303,19 @@ def test_the_host_copy_is_made_ahead_and_freed_with_the_engine(tmp_path):
             return block
 
         background._host_memory = note
-        for stage in 0, 3:
-            engine = kit.make_engine(stage, "bf16", model=lambda: torch.nn.Linear(300, 200), **ASYNC)
-            engine.module.register_buffer("late", torch.arange(99.0, device=engine.device))
-            engine.backward(engine(torch.ones(1, 300, dtype=torch.bfloat16, device=engine.device)).sum())
-            engine.step()
-            expected = kit.everything(engine)
-            for _ in range(2):
-                engine.save_checkpoint(tmp_path)
-            engine.load_checkpoint(tmp_path)
-            kit.assert_same(kit.everything(engine), expected)
-            assert 350_000 < sizes[0] < 370_000 and sum(sizes[1:]) < 4000  # Half of the masters and two moments.
-            sizes.clear()
-            engine.destroy()
-            gc.collect()
-            assert not blocks
+        engine = kit.make_engine(stage, "bf16", model=lambda: torch.nn.Linear(300, 200), **ASYNC)
+        engine.module.register_buffer("late", torch.arange(99.0, device=engine.device))
+        engine.backward(engine(torch.ones(1, 300, dtype=torch.bfloat16, device=engine.device)).sum())
+        engine.step()
+        expected = kit.everything(engine)
+        for _ in range(2):
+            engine.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        kit.assert_same(kit.everything(engine), expected)
+        assert 350_000 < sizes[0] < 370_000 and sum(sizes[1:]) < 4000  # Half of the masters and two moments.
+        engine.destroy()
+        gc.collect()
+        assert not blocks
 
     run_ranks(body)
 

@@ -180,22 +180,22 @@ def test_state_follows_its_parameter_through_reordered_and_regrouped_optimizers(
     run_ranks(body)
 
 
-def test_a_parameter_that_thaws_around_the_save(tmp_path):
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_parameter_that_thaws_around_the_save(stage, tmp_path):
     def everything_in_one_group(net):
         return torch.optim.AdamW(net.parameters(), 0.02, eps=1e-2)
 
     def body():
-        for stage in 1, 3:
-            unbroken = save(tmp_path, stage, optimizer=everything_in_one_group)
-            resumed = load(tmp_path, stage, optimizer=everything_in_one_group)
-            for engine in unbroken, resumed:
-                engine.module.frozen.requires_grad_(True)
-                kit.train(engine, 3)
-            resumed.save_checkpoint(tmp_path)
-            again = kit.make_engine(4 - stage, seed=2, optimizer=everything_in_one_group)
-            again.module.frozen.requires_grad_(True)
-            again.load_checkpoint(tmp_path)
-            kit.assert_near(kit.weights(kit.train(again, 5)), kit.weights(kit.train(unbroken, 5)))
+        unbroken = save(tmp_path, stage, optimizer=everything_in_one_group)
+        resumed = load(tmp_path, stage, optimizer=everything_in_one_group)
+        for engine in unbroken, resumed:
+            engine.module.frozen.requires_grad_(True)
+            kit.train(engine, 3)
+        resumed.save_checkpoint(tmp_path)
+        again = kit.make_engine(4 - stage, seed=2, optimizer=everything_in_one_group)
+        again.module.frozen.requires_grad_(True)
+        again.load_checkpoint(tmp_path)
+        kit.assert_near(kit.weights(kit.train(again, 5)), kit.weights(kit.train(unbroken, 5)))
 
     run_ranks(body)
 
@@ -214,15 +214,15 @@ def test_going_back_to_before_a_parameter_joined_the_optimizer(tmp_path):
     run_ranks(body)
 
 
-def test_a_layer_that_was_replaced_after_initialize(tmp_path):
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_layer_that_was_replaced_after_initialize(stage, tmp_path):
     def body():
-        for stage in 1, 3:
-            engine = kit.train(kit.make_engine(stage), 1)
-            engine.module.up = nn.Linear(5, 9).to(engine.device)
-            engine.optimizer.param_groups[0]["params"].append(engine.module.up.weight)
-            engine.optimizer.param_groups[1]["params"].append(engine.module.up.bias)
-            kit.train(engine, 2).save_checkpoint(tmp_path)
-            kit.assert_near(*(kit.weights(kit.train(each, 4)) for each in (load(tmp_path, 2), engine)))
+        engine = kit.train(kit.make_engine(stage), 1)
+        engine.module.up = nn.Linear(5, 9).to(engine.device)
+        engine.optimizer.param_groups[0]["params"].append(engine.module.up.weight)
+        engine.optimizer.param_groups[1]["params"].append(engine.module.up.bias)
+        kit.train(engine, 2).save_checkpoint(tmp_path)
+        kit.assert_near(*(kit.weights(kit.train(each, 4)) for each in (load(tmp_path, 2), engine)))
 
     run_ranks(body)
 
@@ -261,7 +261,8 @@ def test_what_an_optimizer_adds_to_its_state_dict(tmp_path):
     run_ranks(body)
 
 
-def test_the_configs_optimizer_schedule_and_loss_scale_resume_after_an_overflow(tmp_path):
+@pytest.mark.parametrize("stage, step", [(0, 1), (2, 3), (3, 7)])
+def test_the_configs_optimizer_schedule_and_loss_scale_resume_after_an_overflow(stage, step, tmp_path):
     def build(stage, seed):
         torch.manual_seed(seed)
         config = kit.config(
@@ -277,15 +278,14 @@ def test_the_configs_optimizer_schedule_and_loss_scale_resume_after_an_overflow(
         return [engine.skipped_steps, engine.optimizer.cur_scale, engine.get_lr(), kit.weights(engine)]
 
     def body():
-        for stage, step in (0, 1), (2, 3), (3, 7):
-            unbroken, resumed = kit.train(build(stage, 0), step), build(stage, 1)
-            unbroken.save_checkpoint(tmp_path)
-            resumed.load_checkpoint(tmp_path)
-            assert resumed.skipped_steps
-            for until in range(step, 13):
-                got, want = (progress(kit.train(engine, until)) for engine in (resumed, unbroken))
-                torch.testing.assert_close(got, want, rtol=0, atol=0)
-            assert resumed.skipped_steps < 10
+        unbroken, resumed = kit.train(build(stage, 0), step), build(stage, 1)
+        unbroken.save_checkpoint(tmp_path)
+        resumed.load_checkpoint(tmp_path)
+        assert resumed.skipped_steps
+        for until in range(step, 13):
+            got, want = (progress(kit.train(engine, until)) for engine in (resumed, unbroken))
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
+        assert resumed.skipped_steps < 10
 
     run_ranks(body)
 
@@ -378,8 +378,9 @@ def test_a_resumed_run_opens_a_new_accumulation_window(tmp_path):
     assert run_ranks(body, world=1) == [[3, 2]]
 
 
-def test_a_save_inside_an_accumulation_window_leaves_the_run_as_it_was(tmp_path):
-    def run(stage, saves):
+@pytest.mark.parametrize("stage", range(4))
+def test_a_save_inside_an_accumulation_window_leaves_the_run_as_it_was(stage, tmp_path):
+    def run(saves):
         engine = kit.make_engine(stage, "bf16", gradient_accumulation_steps=2)
         for index in range(4):
             engine.backward(engine(kit.batch(2 * index + dist.get_rank()).to(engine.device)))
@@ -390,8 +391,7 @@ def test_a_save_inside_an_accumulation_window_leaves_the_run_as_it_was(tmp_path)
 
     def body():
         with kit.warnings() as warnings:
-            for stage in range(4):
-                kit.assert_same(run(stage, True), run(stage, False))
+            kit.assert_same(run(True), run(False))
         return warnings
 
     assert any("middle of gradient accumulation" in text for text in run_ranks(body)[0])

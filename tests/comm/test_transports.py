@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import MODES, Recipe, assert_same, device, labelled, noise
+from oracle import Recipe, assert_same, device, each_mode, noise
 from ranks import run_ranks
 
 from deepspeed._comm.host import RanksOutOfStep, host_group
@@ -108,12 +108,11 @@ def test_a_vote_is_unanimous_only_if_no_rank_dissents(transport, world):
     assert run_ranks(main, world=world) == [[False] * world + [True]] * world
 
 
-def test_training_in_every_mode(choice):
+@each_mode()
+def test_training_in_every_mode(mode, choice):
     def main():
-        for mode in MODES:
-            with labelled(mode):
-                Recipe(gas=2, clip=0.1, under_init=True).check(mode)
-                Recipe(dtype=torch.bfloat16, config={"data_types": {"grad_accum_dtype": "fp32"}}, gas=2).check(mode)
+        Recipe(gas=2, clip=0.1, under_init=True).check(mode)
+        Recipe(dtype=torch.bfloat16, config={"data_types": {"grad_accum_dtype": "fp32"}}, gas=2).check(mode)
 
     run_ranks(main)
 

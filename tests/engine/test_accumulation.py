@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from oracle import MODES, STAGES, Recipe, Turn, assert_same, in_each_mode, loss_of, one_pass, whole_weights
+from oracle import (
+    STAGES,
+    Recipe,
+    Turn,
+    assert_same,
+    each_mode,
+    loss_of,
+    on_ranks,
+    one_pass,
+    whole_weights,
+)
 
 pytestmark = pytest.mark.usefixtures("transport")
 
@@ -18,8 +28,9 @@ def plain_windows(recipe, lengths, world=2):
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
-def test_the_engine_counts_calls_of_step(world):
-    def check(mode):
+@each_mode()
+def test_the_engine_counts_calls_of_step(mode, world):
+    def check():
         recipe = Recipe(gas=3, steps=2)
         engine, seen = recipe.engine(mode), []
         for index in range(6):
@@ -32,12 +43,13 @@ def test_the_engine_counts_calls_of_step(world):
         assert (engine.micro_steps, engine.global_steps, engine.global_samples) == (6, 2, 6 * 4 * world)
         recipe.compare(engine)
 
-    in_each_mode(check, world=world)
+    on_ranks(check, world=world)
 
 
 @pytest.mark.parametrize("client_divides", [False, True])
-def test_the_client_marks_the_boundary_after_the_forward_and_cuts_a_window_short(client_divides):
-    def check(mode):
+@each_mode()
+def test_the_client_marks_the_boundary_after_the_forward_and_cuts_a_window_short(mode, client_divides):
+    def check():
         recipe, lengths = Recipe(gas=3), [3, 1, 2, 3]
         engine = recipe.engine(mode)
         for step, length in enumerate(lengths):
@@ -49,11 +61,12 @@ def test_the_client_marks_the_boundary_after_the_forward_and_cuts_a_window_short
         assert engine.micro_steps == engine.global_steps == 4
         recipe.compare(engine, plain_windows(recipe, lengths))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_the_boundary_may_be_marked_after_the_last_backward():
-    def check(mode):
+@each_mode(STAGES)
+def test_the_boundary_may_be_marked_after_the_last_backward(mode):
+    def check():
         recipe = Recipe(gas=4)
         engine = recipe.engine(mode)
         for step in range(2):
@@ -64,30 +77,33 @@ def test_the_boundary_may_be_marked_after_the_last_backward():
             engine.step()
         recipe.compare(engine, plain_windows(recipe, [2, 2]))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_any_number_of_backwards_add_up_before_one_step_and_ranks_may_differ_in_it():
+@each_mode()
+def test_any_number_of_backwards_add_up_before_one_step_and_ranks_may_differ_in_it(mode):
     def micro(net, backward, turn):
         for extra in range([[1, 1], [3, 1], [2, 2], [0, 2]][turn.step][turn.rank]):
             one_pass(net, backward, turn._replace(micro=extra))
 
-    Recipe(micro=micro, steps=4).check_all()
+    on_ranks(Recipe(micro=micro, steps=4).check, mode)
 
 
-def test_backward_returns_the_divided_loss_without_the_loss_scale():
-    def check(mode):
+@each_mode(["0", "3"])
+def test_backward_returns_the_divided_loss_without_the_loss_scale(mode):
+    def check():
         recipe = Recipe(gas=4, dtype=torch.float16)
         engine = recipe.engine(mode)
         for divides in (True, False):
             loss = loss_of(engine(recipe.turn(engine, 0).x))
             assert_same(engine.backward(loss, scale_wrt_gas=divides), loss / 4 if divides else loss)
 
-    in_each_mode(check, ["0", "3"])
+    on_ranks(check)
 
 
-def test_plain_backward_is_divided_and_scaled_like_the_engines():
-    def check(mode):
+@each_mode()
+def test_plain_backward_is_divided_and_scaled_like_the_engines(mode):
+    def check():
         for dtype, scaled in [(torch.float32, False), (torch.float16, False), (torch.float16, True)]:
 
             def micro(engine, _, turn, scaled=scaled):
@@ -97,12 +113,13 @@ def test_plain_backward_is_divided_and_scaled_like_the_engines():
             recipe = Recipe(gas=2, dtype=dtype)
             recipe.compare(recipe.but(micro=micro).train(recipe.engine(mode)))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("block", ["no_sync", "coalesce_grad_reduction"])
-def test_gradients_that_are_held_back_still_count(block):
-    def check(mode):
+@each_mode()
+def test_gradients_that_are_held_back_still_count(mode, block):
+    def check():
         recipe = Recipe()
         engine = recipe.engine(mode)
         for step, length in enumerate([3, 2, 3]):
@@ -114,11 +131,12 @@ def test_gradients_that_are_held_back_still_count(block):
             engine.step()
         recipe.compare(engine, plain_windows(recipe, [3, 2, 3]))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_no_sync_keeps_this_ranks_own_gradient_on_the_parameter():
-    def check(mode):
+@each_mode(STAGES)
+def test_no_sync_keeps_this_ranks_own_gradient_on_the_parameter(mode):
+    def check():
         recipe = Recipe()
         engine, plain = recipe.engine(mode), recipe.model()
         with engine.no_sync():
@@ -126,11 +144,12 @@ def test_no_sync_keeps_this_ranks_own_gradient_on_the_parameter():
         one_pass(plain, torch.Tensor.backward, recipe.turn(engine, 0))
         assert_same([p.grad for p in engine.parameters()], [p.grad for p in plain.parameters()], atol=1e-7)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_set_train_batch_size_changes_the_window():
-    def check(mode):
+@each_mode(STAGES)
+def test_set_train_batch_size_changes_the_window(mode):
+    def check():
         recipe, plain = Recipe(), Recipe().plain()
         engine = recipe.engine(mode)
         for step, gas in enumerate([1, 3, 2]):
@@ -142,14 +161,15 @@ def test_set_train_batch_size_changes_the_window():
         with pytest.raises(ValueError, match="no multiple"):
             engine.set_train_batch_size(12)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_a_step_without_gradients_changes_nothing():
-    def check(mode):
+@each_mode()
+def test_a_step_without_gradients_changes_nothing(mode):
+    def check():
         engine = Recipe(steps=1).train(Recipe().engine(mode))
         before = whole_weights(engine)
         engine.step()
         assert_same(whole_weights(engine), before)
 
-    in_each_mode(check, MODES)
+    on_ranks(check)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from oracle import STAGES, Recipe, config_for, in_each_mode, logged, loss_of, one_pass, sgd
+from oracle import STAGES, Recipe, config_for, each_mode, logged, loss_of, on_ranks, one_pass, sgd
 
 import deepspeed
 
@@ -16,8 +16,9 @@ def steep(net, backward, turn):
 
 
 @pytest.mark.parametrize("world", [2, 3])
-def test_the_norm_is_that_of_the_whole_batch_before_clipping(world):
-    def check(mode):
+@each_mode(STAGES)
+def test_the_norm_is_that_of_the_whole_batch_before_clipping(mode, world):
+    def check():
         for clip in (0.0, 0.1, 1000.0):
             recipe = Recipe(clip=clip, gas=2)
             engine, plain = recipe.engine(mode), recipe.plain().train()
@@ -27,21 +28,23 @@ def test_the_norm_is_that_of_the_whole_batch_before_clipping(world):
             assert min(norms) > 0.1
             recipe.compare(engine, plain)
 
-    in_each_mode(check, STAGES, world)
+    on_ranks(check, world=world)
 
 
-def test_the_norm_does_not_carry_the_loss_scale():
-    def check(mode):
+@each_mode(STAGES)
+def test_the_norm_does_not_carry_the_loss_scale(mode):
+    def check():
         recipe = Recipe(clip=0.1, dtype=torch.float16)
         engine, plain = recipe.train(recipe.engine(mode)), recipe.plain().train()
         assert engine.get_global_grad_norm() == pytest.approx(plain.norms[-1], rel=5e-3)
         recipe.compare(engine, plain)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_clipping_is_at_one_unless_the_config_says_otherwise():
-    def check(mode):
+@each_mode(STAGES)
+def test_clipping_is_at_one_unless_the_config_says_otherwise(mode):
+    def check():
         recipe, config = Recipe(micro=steep, clip=1.0), config_for(mode)
         del config["gradient_clipping"]
         module, plain = recipe.model(), recipe.plain().train()
@@ -49,25 +52,28 @@ def test_clipping_is_at_one_unless_the_config_says_otherwise():
         assert min(plain.norms) > 1
         recipe.compare(recipe.train(engine), plain)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_parameters_that_the_optimizer_lacks_do_not_count_in_the_norm():
-    Recipe(trained=lambda module: list(module[4].parameters()), clip=0.1).check_all(STAGES)
+@each_mode(STAGES)
+def test_parameters_that_the_optimizer_lacks_do_not_count_in_the_norm(mode):
+    on_ranks(Recipe(trained=lambda module: list(module[4].parameters()), clip=0.1).check, mode)
 
 
-def test_a_gradient_whose_square_overflows_fp32_is_clipped_and_not_skipped():
-    def check(mode):
+@each_mode(STAGES)
+def test_a_gradient_whose_square_overflows_fp32_is_clipped_and_not_skipped(mode):
+    def check():
         recipe = Recipe(clip=0.1)
         huge = recipe.but(micro=lambda net, backward, turn: backward(1e25 * loss_of(net(turn.x))))
         recipe.compare(huge.train(recipe.engine(mode)))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_is_named(dtype):
-    def check(mode):
+@each_mode(STAGES)
+def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_is_named(mode, dtype):
+    def check():
         for value in (math.nan, math.inf):
             recipe = Recipe(dtype=dtype, gas=2)
             halving = lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 100)
@@ -90,4 +96,4 @@ def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_is_named(dtyp
                 assert "2.weight" in messages[0] and "bias" not in messages[0]
             recipe.compare(recipe.train(engine, [2]), recipe.plain().train([0, 2]))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)

@@ -5,17 +5,17 @@ from collections import OrderedDict
 import pytest
 import torch
 from oracle import (
-    MODES,
     STAGES,
     Recipe,
     Turn,
     assert_same,
     config_for,
-    in_each_mode,
+    each_mode,
     labelled,
     linear,
     loss_of,
     mlp,
+    on_ranks,
     one_pass,
     sgd,
     whole_weights,
@@ -32,8 +32,9 @@ def evaluator(mode, module, dtype=torch.float32, **arguments):
     return deepspeed.initialize(model=module, config=config_for(mode, dtype), **arguments)[0]
 
 
-def test_an_engine_without_an_optimizer_evaluates_the_first_ranks_weights():
-    def check(mode):
+@each_mode()
+def test_an_engine_without_an_optimizer_evaluates_the_first_ranks_weights(mode):
+    def check():
         for dtype, arguments in ((torch.float32, {}), (torch.bfloat16, {"model_parameters": []})):
             rank = torch.distributed.get_rank()
             engine = evaluator(mode, mlp() if rank else Recipe().model(), dtype, **arguments)
@@ -45,24 +46,26 @@ def test_an_engine_without_an_optimizer_evaluates_the_first_ranks_weights():
                 with pytest.raises(RuntimeError, match="needs an optimizer"):
                     call()
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("teacher_mode", ["0", "3 tight"])
-def test_gradients_flow_through_an_engine_that_does_not_train(teacher_mode):
-    def check(mode):
+@each_mode(STAGES)
+def test_gradients_flow_through_an_engine_that_does_not_train(mode, teacher_mode):
+    def check():
         def through(judge):
             return Recipe(micro=lambda net, backward, turn: backward(loss_of(judge(net(turn.x)))), gas=2)
 
         recipe = through(evaluator(teacher_mode, Recipe().model()))
         recipe.compare(recipe.train(recipe.engine(mode)), through(Recipe().model()).plain().train())
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("critic_mode", ["0", "2", "3 tight"])
-def test_a_generator_and_a_critic_train_in_turn(critic_mode):
-    def check(mode):
+@each_mode(STAGES)
+def test_a_generator_and_a_critic_train_in_turn(mode, critic_mode):
+    def check():
         recipe = Recipe(gas=2)
         generator, critic = recipe.engine(mode), recipe.engine(critic_mode)
         plain_generator, plain_critic = recipe.plain(), recipe.plain()
@@ -82,11 +85,12 @@ def test_a_generator_and_a_critic_train_in_turn(critic_mode):
         recipe.compare(generator, plain_generator)
         recipe.compare(critic, plain_critic)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_one_backward_trains_two_engines():
-    def check(mode):
+@each_mode()
+def test_one_backward_trains_two_engines(mode):
+    def check():
         recipe = Recipe(gas=2)
         module = recipe.model()
         first, second = recipe.engine(mode, module[:2]), recipe.engine(mode, module[2:])
@@ -97,11 +101,12 @@ def test_one_backward_trains_two_engines():
             second.step()
         assert_same(whole_weights(module), whole_weights(recipe.plain().train().module), atol=1e-6)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_two_engines_share_a_frozen_backbone():
-    def check(mode):
+@each_mode()
+def test_two_engines_share_a_frozen_backbone(mode):
+    def check():
         recipe = Recipe(lambda: nn.Sequential(mlp().requires_grad_(False), linear()))
         actor, critic = recipe.model(), recipe.model()
         critic[0] = actor[0]
@@ -112,11 +117,12 @@ def test_two_engines_share_a_frozen_backbone():
         for engine in engines:
             recipe.compare(engine)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_an_evaluation_engine_follows_the_model_that_another_trains():
-    def check(mode):
+@each_mode()
+def test_an_evaluation_engine_follows_the_model_that_another_trains(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
         watcher = evaluator(mode, engine.module)
@@ -124,11 +130,12 @@ def test_an_evaluation_engine_follows_the_model_that_another_trains():
         x = recipe.turn(engine, 9).x
         assert_same(watcher(x), recipe.plain().train().module(x), atol=1e-6)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_a_sharded_model_can_be_wrapped_again_after_its_hooks_were_emptied():
-    def check(mode):
+@each_mode(["3", "3 tight"])
+def test_a_sharded_model_can_be_wrapped_again_after_its_hooks_were_emptied(mode):
+    def check():
         recipe = Recipe()
         module = recipe.train(recipe.engine(mode)).module
         for part in module.modules():
@@ -136,12 +143,13 @@ def test_a_sharded_model_can_be_wrapped_again_after_its_hooks_were_emptied():
         x = Turn(9, 0, 0).x
         assert_same(evaluator(mode, module, model_parameters=[])(x), recipe.plain().train().module(x), atol=1e-6)
 
-    in_each_mode(check, ["3", "3 tight"])
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("destroyed", [True, False])
-def test_a_model_goes_on_training_under_a_new_engine_at_any_stage(destroyed):
-    def check(mode):
+@each_mode(STAGES)
+def test_a_model_goes_on_training_under_a_new_engine_at_any_stage(mode, destroyed):
+    def check():
         for later in STAGES:
             with labelled(f"then {later}"):
                 recipe = Recipe(optimizer=lambda params: torch.optim.SGD(params, 0.1))
@@ -153,12 +161,13 @@ def test_a_model_goes_on_training_under_a_new_engine_at_any_stage(destroyed):
                 with pytest.raises(RuntimeError, match="destroyed, or a later initialize"):
                     old.step()
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("destroyed", [True, False])
-def test_the_same_optimizer_can_be_given_again(destroyed):
-    def check(mode):
+@each_mode(STAGES)
+def test_the_same_optimizer_can_be_given_again(mode, destroyed):
+    def check():
         recipe = Recipe()
         module = recipe.model()
         optimizer = sgd(module.parameters())
@@ -167,11 +176,12 @@ def test_the_same_optimizer_can_be_given_again(destroyed):
             old.destroy()
         recipe.compare(recipe.train(recipe.engine(mode, module, optimizer=optimizer)))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_the_model_still_computes_after_destroy():
-    def check(mode):
+@each_mode()
+def test_the_model_still_computes_after_destroy(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode))
         engine.destroy()
@@ -179,7 +189,7 @@ def test_the_model_still_computes_after_destroy():
         x = recipe.turn(engine, 9).x
         assert_same(engine.module(x), recipe.plain().train().module(x), atol=1e-6)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
 def large():
@@ -190,8 +200,9 @@ LARGE_BYTES = 4 * 2 * 300 * 300
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_destroy_frees_all_but_the_weights_and_they_go_with_the_model(dtype):
-    def check(mode):
+@each_mode()
+def test_destroy_frees_all_but_the_weights_and_they_go_with_the_model(mode, dtype):
+    def check():
         recipe = Recipe(large, optimizer=torch.optim.AdamW, dtype=dtype, steps=2)
         before = live_bytes()
         engine = recipe.train(recipe.engine(mode))
@@ -202,4 +213,4 @@ def test_destroy_frees_all_but_the_weights_and_they_go_with_the_model(dtype):
         del engine
         assert live_bytes() - before < 0.05 * LARGE_BYTES
 
-    in_each_mode(check, MODES)
+    on_ranks(check)

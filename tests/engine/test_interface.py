@@ -7,7 +7,20 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import STAGES, Net, Recipe, assert_same, config_for, in_each_mode, linear, loss_of, mlp, sgd, whole_weights
+from oracle import (
+    STAGES,
+    Net,
+    Recipe,
+    assert_same,
+    config_for,
+    each_mode,
+    linear,
+    loss_of,
+    mlp,
+    on_ranks,
+    sgd,
+    whole_weights,
+)
 from ranks import run_ranks
 from torch import nn
 
@@ -17,8 +30,9 @@ from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.zero.utils import is_zero_param
 
 
-def test_train_and_eval_return_the_engine_and_reach_the_model():
-    def check(mode):
+@each_mode(["0", "3"])
+def test_train_and_eval_return_the_engine_and_reach_the_model(mode):
+    def check():
         engine = Recipe().engine(mode)
         assert isinstance(engine, nn.Module)
         assert engine.eval() is engine and not engine.module[0].training and not engine.training
@@ -26,22 +40,24 @@ def test_train_and_eval_return_the_engine_and_reach_the_model():
         assert engine.train(False) is engine and not engine.module.training
         assert "Linear" in repr(engine)
 
-    in_each_mode(check, ["0", "3"])
+    on_ranks(check)
 
 
-def test_unknown_attributes_are_the_models_but_config_is_the_clients_dict():
-    def check(mode):
+@each_mode(["0", "3"])
+def test_unknown_attributes_are_the_models_but_config_is_the_clients_dict(mode):
+    def check():
         module, config = Net(None, layer=linear(), config="the model's", flavour="plum"), config_for(mode)
         engine = deepspeed.initialize(model=module, config=config)[0]
         assert engine.module is module and engine.layer is module.layer and engine.flavour == "plum"
         assert engine.config is config
         assert not hasattr(engine, "colour")
 
-    in_each_mode(check, ["0", "3"])
+    on_ranks(check)
 
 
-def test_parameters_keep_their_identity_and_attributes():
-    def check(mode):
+@each_mode()
+def test_parameters_keep_their_identity_and_attributes(mode):
+    def check():
         module = mlp()
         params = list(module.parameters())
         params[0].foreign = "kept"
@@ -50,11 +66,12 @@ def test_parameters_keep_their_identity_and_attributes():
         assert params[0].foreign == "kept"
         assert hasattr(params[0], "ds_id") == mode.startswith("3")
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_every_rank_starts_from_the_first_ranks_weights(transport):
-    def check(mode):
+@each_mode()
+def test_every_rank_starts_from_the_first_ranks_weights(mode, transport):
+    def check():
         def build():
             module = mlp()
             module[2].requires_grad_(False)
@@ -63,54 +80,59 @@ def test_every_rank_starts_from_the_first_ranks_weights(transport):
         recipe = Recipe(build)
         recipe.compare(recipe.train(recipe.engine(mode, build() if dist.get_rank() else recipe.model())))
 
-    in_each_mode(check, world=3)
+    on_ranks(check, world=3)
 
 
-def test_the_engine_draws_no_random_numbers():
-    def check(mode):
+@each_mode(STAGES)
+def test_the_engine_draws_no_random_numbers(mode):
+    def check():
         module = Recipe().model()
         state = torch.get_rng_state()
         Recipe().train(Recipe().engine(mode, module))
         assert_same(torch.get_rng_state(), state)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_global_steps_can_be_written():
-    def check(mode):
+@each_mode(["1"])
+def test_global_steps_can_be_written(mode):
+    def check():
         engine = Recipe().engine(mode)
         engine.global_steps = 40
         assert Recipe(steps=2).train(engine).global_steps == 42
 
-    in_each_mode(check, ["1"], world=1)
+    on_ranks(check, world=1)
 
 
-def test_a_compiled_model_trains():
-    def check(mode):
+@each_mode(["2", "3 tight"])
+def test_a_compiled_model_trains(mode):
+    def check():
         engine = Recipe().engine(mode)
         engine.compile(backend="aot_eager")
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, ["2", "3 tight"])
+    on_ranks(check)
 
 
-def test_a_compiled_loop_may_use_its_layers_weights():
+@each_mode(["3 tight"])
+def test_a_compiled_loop_may_use_its_layers_weights(mode):
     def forward(self, x):
         for layer in self.layers:
             x = x @ layer.weight.t()
         return x
 
-    def check(mode):
+    def check():
         recipe = Recipe(lambda: Net(forward, layers=nn.ModuleList(linear() for _ in range(8))), steps=2)
         engine = recipe.engine(mode)
         engine.compile(backend="eager")
         recipe.compare(recipe.train(engine))
 
-    in_each_mode(check, ["3 tight"], world=1)
+    on_ranks(check, world=1)
 
 
-def test_the_engine_tells_what_it_was_given():
-    def check(mode):
+@each_mode(["0", "3"])
+def test_the_engine_tells_what_it_was_given(mode):
+    def check():
         def schedule(optimizer):
             return torch.optim.lr_scheduler.StepLR(optimizer, 1)
 
@@ -124,25 +146,27 @@ def test_the_engine_tells_what_it_was_given():
             stages = deepspeed.PipelineModule([linear(), linear()], num_stages=1)
             assert Recipe().engine(mode, stages).pipeline_parallelism
 
-    in_each_mode(check, ["0", "3"])
+    on_ranks(check)
 
 
-def test_the_bucket_size_of_allreduce_gradients_changes_nothing():
+@each_mode(STAGES)
+def test_the_bucket_size_of_allreduce_gradients_changes_nothing(mode):
     def micro(net, backward, turn):
         backward(loss_of(net(turn.x)))
         if isinstance(net, deepspeed.DeepSpeedEngine):
             net.allreduce_gradients(bucket_size=3)
 
-    in_each_mode(Recipe(micro=micro, gas=2).check, STAGES)
+    on_ranks(Recipe(micro=micro, gas=2).check, mode)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_load_module_state_dict_sets_the_weights_that_training_goes_on_from(dtype):
+@each_mode([*STAGES, "3 mixed"])
+def test_load_module_state_dict_sets_the_weights_that_training_goes_on_from(mode, dtype):
     def copy(src, dst):
         for name, param in dst.named_parameters():
             param.data.copy_(src[name].view(param.shape))
 
-    def check(mode):
+    def check():
         recipe = Recipe(dtype=dtype, steps=1)
         weights, expected = recipe.model().state_dict(), whole_weights(recipe.train(recipe.engine(mode)))
         for options in ({}, {"custom_load_fn": copy}, {"fetch_z3_params": True}):
@@ -155,7 +179,7 @@ def test_load_module_state_dict_sets_the_weights_that_training_goes_on_from(dtyp
         with pytest.raises(RuntimeError, match="Missing key"):
             engine.load_module_state_dict({"module": {}})
 
-    in_each_mode(check, [*STAGES, "3 mixed"])
+    on_ranks(check)
 
 
 def test_clients_find_exclude_frozen_parameters_in_the_signatures():
@@ -177,7 +201,8 @@ def test_the_config_may_come_in_any_of_its_ways(tmp_path):
     assert run_ranks(stages, world=1) == [[2] * 4]
 
 
-def test_a_config_as_clients_send_it_trains():
+@each_mode(["1", "3"])
+def test_a_config_as_clients_send_it_trains(mode):
     dirty = {"steps_per_print": float("inf"), "zero_optimization.reduce_bucket_size": 1, "train_batch_size": "auto"}
     zero = {
         "reduce_bucket_size": 5e8,
@@ -185,7 +210,7 @@ def test_a_config_as_clients_send_it_trains():
         "stage3_module_granularity_threshold": "auto",
         "offload_param": {"device": "none", "nvme_path": None},
     }
-    Recipe(config=dirty, zero=zero).check_all(["1", "3"])
+    on_ranks(Recipe(config=dirty, zero=zero).check, mode)
 
 
 def test_initialize_names_what_is_wrong():
@@ -211,15 +236,16 @@ def test_initialize_names_what_is_wrong():
     run_ranks(main, world=1)
 
 
-def test_casting_the_model_after_initialize_is_an_error_that_names_a_parameter():
-    def check(mode):
+@each_mode(STAGES)
+def test_casting_the_model_after_initialize_is_an_error_that_names_a_parameter(mode):
+    def check():
         engine = Recipe().engine(mode)
         with pytest.raises(RuntimeError, match=r"\d\.(weight|bias) .* after initialize"):
             engine.module.double()
             engine.backward(loss_of(engine(Recipe().turn(engine, 0).x.double())))
             engine.step()
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 def epochs(loader, count):

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from offload.kit import Lion
-from oracle import STAGES, Recipe, config_for, in_each_mode, labelled, logged, one_pass, sgd
+from oracle import STAGES, Recipe, config_for, each_mode, labelled, logged, on_ranks, one_pass, sgd
 from torch import optim
 
 import deepspeed
@@ -19,23 +19,31 @@ def two_groups(module):
 
 
 @pytest.mark.parametrize("name", "AdamW Adam Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop".split())  # noqa: SIM905
-def test_torchs_element_wise_optimizers_work_on_ranges(name):
-    Recipe(optimizer=functools.partial(getattr(optim, name), lr=0.05), tolerance=1e-3).check_all(["0", "1", "3"], 3)
+@each_mode(["0", "1", "3"])
+def test_torchs_element_wise_optimizers_work_on_ranges(mode, name):
+    on_ranks(Recipe(optimizer=functools.partial(getattr(optim, name), lr=0.05), tolerance=1e-3).check, mode, world=3)
 
 
-def test_groups_keep_their_settings(transport):
-    Recipe(trained=two_groups).check_all()
-    Recipe(trained=two_groups, dtype=torch.bfloat16).check_all(STAGES)
+@each_mode()
+def test_groups_keep_their_settings(mode, transport):
+    on_ranks(Recipe(trained=two_groups).check, mode)
 
 
-def test_ranks_may_list_the_parameters_in_different_orders(transport):
+@each_mode(STAGES)
+def test_groups_keep_their_settings_in_16_bits(mode, transport):
+    on_ranks(Recipe(trained=two_groups, dtype=torch.bfloat16).check, mode)
+
+
+@each_mode()
+def test_ranks_may_list_the_parameters_in_different_orders(mode, transport):
     def as_from_a_set(module):
         return list(module.parameters())[:: 1 if torch.distributed.get_rank() else -1]
 
-    Recipe(trained=as_from_a_set).check_all()
+    on_ranks(Recipe(trained=as_from_a_set).check, mode)
 
 
-def test_optimizers_from_the_config(transport):
+@each_mode(STAGES)
+def test_optimizers_from_the_config(mode, transport):
     decay = {"lr": 0.02, "weight_decay": 0.1}
     kinds = [
         ("Adam", decay, optim.AdamW),
@@ -45,33 +53,35 @@ def test_optimizers_from_the_config(transport):
         ("SGD", decay, optim.SGD),
     ]
 
-    def check(mode):
+    def check():
         for name, params, twin in kinds:
             with labelled((name, params)):
                 config = {"optimizer": {"type": name, "params": params}}
                 Recipe(optimizer=functools.partial(twin, **decay), config=config, clip=0.1, tolerance=1e-3).check(mode)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_adagrad_and_lion_from_the_config():
+@each_mode(STAGES)
+def test_adagrad_and_lion_from_the_config(mode):
     kinds = [
         ("Adagrad", {"lr": 0.05, "eps": 0.01}, functools.partial(optim.Adagrad, lr=0.05, eps=0.01)),
         ("Adagrad", {"lr": 0.05, "lr_decay": 0.5}, functools.partial(optim.Adagrad, lr=0.05, lr_decay=0.5)),
         ("Lion", {"betas": [0.9, 0.99]}, Lion),
     ]
 
-    def check(mode):
+    def check():
         for name, params, twin in kinds:
             with labelled((name, params)):
                 config = {"optimizer": {"type": name, "params": params}}
                 Recipe(optimizer=twin, config=config, clip=0.1, tolerance=1e-3).check(mode)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_model_parameters_may_be_groups_or_a_one_shot_iterator():
-    def check(mode):
+@each_mode(["0", "2", "3"])
+def test_model_parameters_may_be_groups_or_a_one_shot_iterator(mode):
+    def check():
         config = {"optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.1}}}
         for chosen in (two_groups, lambda module: filter(lambda p: True, module[2].parameters())):
             for arguments, settings in (({}, config), ({"optimizer": sgd}, {})):
@@ -80,11 +90,12 @@ def test_model_parameters_may_be_groups_or_a_one_shot_iterator():
                 engine = recipe.engine(mode, module, model_parameters=chosen(module), **arguments)
                 recipe.compare(recipe.train(engine))
 
-    in_each_mode(check, ["0", "2", "3"])
+    on_ranks(check)
 
 
-def test_the_clients_optimizer_is_changed_in_place():
-    def check(mode):
+@each_mode(STAGES)
+def test_the_clients_optimizer_is_changed_in_place(mode):
+    def check():
         for dtype in (torch.float32, torch.bfloat16):
             module = Recipe().model()
             given = sgd(two_groups(module))
@@ -100,11 +111,12 @@ def test_the_clients_optimizer_is_changed_in_place():
                 assert isinstance(optimizer, DeepSpeedOptimizer) and not isinstance(optimizer, optim.Optimizer)
                 assert optimizer.optimizer is given and optimizer.state is given.state and not optimizer.overflow
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_a_subclass_that_skips_the_constructor_and_forwards_attributes_can_step():
-    def check(mode):
+@each_mode(["1", "3"])
+def test_a_subclass_that_skips_the_constructor_and_forwards_attributes_can_step(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.engine(mode)
         members = {"__init__": lambda self: None, "__getattr__": lambda self, name: getattr(engine.optimizer, name)}
@@ -115,11 +127,12 @@ def test_a_subclass_that_skips_the_constructor_and_forwards_attributes_can_step(
             proxy.step()
         recipe.compare(engine)
 
-    in_each_mode(check, ["1", "3"])
+    on_ranks(check)
 
 
-def test_stepping_the_given_optimizer_warns_and_loses_no_gradient():
-    def check(mode):
+@each_mode(["2"])
+def test_stepping_the_given_optimizer_warns_and_loses_no_gradient(mode):
+    def check():
         recipe = Recipe(steps=1)
         module = recipe.model()
         given = sgd(module.parameters())
@@ -131,27 +144,29 @@ def test_stepping_the_given_optimizer_warns_and_loses_no_gradient():
         engine.step()
         recipe.compare(engine)
 
-    in_each_mode(check, ["2"])
+    on_ranks(check)
 
 
-def test_state_from_before_initialize_is_kept(transport):
-    def check(mode):
+@each_mode(STAGES)
+def test_state_from_before_initialize_is_kept(mode, transport):
+    def check():
         recipe = Recipe(optimizer=lambda params: optim.AdamW(params, 0.02), tolerance=1e-3)
         warm = recipe.plain().train([0])
         recipe.compare(recipe.train(recipe.engine(mode, warm.module, optimizer=warm.optimizer), [1, 2]))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_whole_matrix_optimizers_work_at_stage_0_and_are_refused_by_name_above():
-    def check(mode):
+@each_mode(STAGES)
+def test_whole_matrix_optimizers_work_at_stage_0_and_are_refused_by_name_above(mode):
+    def check():
         recipe = Recipe(optimizer=optim.Adafactor, tolerance=1e-3)
         if mode == "0":
             return recipe.check(mode)
         with pytest.raises(ZeRORuntimeException, match="Adafactor"):
             recipe.engine(mode)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 def halving(optimizer):
@@ -159,11 +174,12 @@ def halving(optimizer):
 
 
 @pytest.mark.parametrize("form", ["instance", "function", "outside", "taken away"])
-def test_a_scheduler_steps_once_for_each_update(form):
+@each_mode(STAGES)
+def test_a_scheduler_steps_once_for_each_update(mode, form):
     def set_rate(module, optimizer, step):
         optimizer.param_groups[0]["lr"] = 0.1 * 0.5**step
 
-    def check(mode):
+    def check():
         recipe = Recipe(gas=2)
         module = recipe.model()
         given = sgd(module.parameters())
@@ -177,11 +193,12 @@ def test_a_scheduler_steps_once_for_each_update(form):
                 scheduler.step()
         recipe.compare(engine, recipe.but(before_step=set_rate).plain().train())
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_the_configs_scheduler_sets_the_rate_of_each_update():
-    def check(mode):
+@each_mode(["0", "3"])
+def test_the_configs_scheduler_sets_the_rate_of_each_update(mode):
+    def check():
         params = {"warmup_min_lr": 0.02, "warmup_max_lr": 0.2, "warmup_num_steps": 3, "warmup_type": "linear"}
         recipe = Recipe(gas=2, steps=5, config={"scheduler": {"type": "WarmupLR", "params": params}})
         engine, plain, rates = recipe.engine(mode), recipe.plain(), []
@@ -193,17 +210,18 @@ def test_the_configs_scheduler_sets_the_rate_of_each_update():
         assert rates[0] == pytest.approx(0.02) and rates[-1] == pytest.approx(0.2)
         recipe.compare(engine, plain)
 
-    in_each_mode(check, ["0", "3"])
+    on_ranks(check)
 
 
-def test_lr_kwargs_reach_a_scheduler_that_is_not_torchs():
+@each_mode(["2"])
+def test_lr_kwargs_reach_a_scheduler_that_is_not_torchs(mode):
     class Counter:
         total = 0
 
         def step(self, increment):
             self.total += increment
 
-    def check(mode):
+    def check():
         recipe = Recipe(gas=2)
         engine = recipe.engine(mode, lr_scheduler=Counter())
         for _ in range(4):
@@ -211,4 +229,4 @@ def test_lr_kwargs_reach_a_scheduler_that_is_not_torchs():
             engine.step(lr_kwargs={"increment": 16})
         assert engine.lr_scheduler.total == 32
 
-    in_each_mode(check, ["2"])
+    on_ranks(check)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import STAGES, Recipe, in_each_mode, loss_of, one_pass, sgd
+from oracle import STAGES, Recipe, each_mode, loss_of, on_ranks, one_pass, sgd
 
 from deepspeed._comm.host import RanksOutOfStep
 
@@ -24,8 +24,9 @@ def junk_loss(recipe, engine):
 
 
 @pytest.mark.parametrize("owner", ["engine", "returned optimizer", "module", "given optimizer"])
-def test_zero_grad_drops_the_gradients_so_far(owner):
-    def check(mode):
+@each_mode(STAGES)
+def test_zero_grad_drops_the_gradients_so_far(mode, owner):
+    def check():
         recipe = Recipe()
         module = recipe.model()
         given = sgd(module.parameters())
@@ -35,25 +36,27 @@ def test_zero_grad_drops_the_gradients_so_far(owner):
         owners[owner].zero_grad()
         recipe.compare(recipe.train(engine, [1, 2]))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("owner", ["engine", "optimizer"])
-def test_zero_grad_before_every_micro_batch_keeps_the_accumulation(owner):
+@each_mode(STAGES)
+def test_zero_grad_before_every_micro_batch_keeps_the_accumulation(mode, owner):
     def micro(engine, backward, turn):
         (engine if owner == "engine" else engine.optimizer).zero_grad()
         one_pass(engine, backward, turn)
 
-    def check(mode):
+    def check():
         # At stage 0 in fp32 the optimizer that comes back is torch's own, and so is its zero_grad.
         recipe = Recipe(gas=3, dtype=torch.float16 if (mode, owner) == ("0", "optimizer") else torch.float32)
         recipe.compare(recipe.but(micro=micro).train(recipe.engine(mode)))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_dropping_a_batch_whose_backward_one_rank_skipped_is_an_error_that_loses_no_weights():
-    def check(mode):
+@each_mode()
+def test_dropping_a_batch_whose_backward_one_rank_skipped_is_an_error_that_loses_no_weights(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
         loss = junk_loss(recipe, engine)
@@ -64,12 +67,13 @@ def test_dropping_a_batch_whose_backward_one_rank_skipped_is_an_error_that_loses
             recipe.train(engine, [1])
         recipe.compare(recipe.train(engine, [1, 2]))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("failing", [(0, 1), (1,)], ids=["on every rank", "on one rank"])
-def test_training_goes_on_after_a_backward_that_raised(failing):
-    def check(mode):
+@each_mode()
+def test_training_goes_on_after_a_backward_that_raised(mode, failing):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
         if engine.global_rank in failing:
@@ -82,20 +86,21 @@ def test_training_goes_on_after_a_backward_that_raised(failing):
         engine.zero_grad()
         recipe.compare(recipe.train(engine, [1, 2]))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("through_engine", [True, False])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
-def test_training_goes_on_after_a_forward_that_raised(error, through_engine):
+@each_mode(["2", "3", "3 tight"])
+def test_training_goes_on_after_a_forward_that_raised(mode, error, through_engine):
     def fail(*_):
         raise error
 
-    def check(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
         with engine.module[2].register_forward_pre_hook(fail), pytest.raises(error):
             (engine if through_engine else engine.module)(recipe.turn(engine, 9).x)
         recipe.compare(recipe.train(engine, [1, 2]))
 
-    in_each_mode(check, ["2", "3", "3 tight"])
+    on_ranks(check)

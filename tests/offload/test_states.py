@@ -50,20 +50,19 @@ def on_device(engine):
     return {kind: sum(t.nbytes for t in tensors if there(t)) for kind, tensors in held.items()}
 
 
-def move_each_kind(folder):
-    for stage in (2, 3):
-        job = Job(stage, dtype=BF16)
-        engine = job.train(job.engine(folder), [0, 1])
-        engine.backward(engine(batch(2, 0, 0, BF16), 1))
-        before = on_device(engine)
-        assert min(before.values()) > WIDTH**2
-        for kind in before:
-            allocated = torch.cuda.memory_allocated() if ON_GPU else 0
-            engine.optimizer.offload_states(include=[kind])
-            assert on_device(engine) == {**before, kind: 0}
-            assert not ON_GPU or torch.cuda.memory_allocated() <= allocated - before[kind], kind
-            engine.reload_states()
-            assert on_device(engine) == before
+def move_each_kind(folder, stage):
+    job = Job(stage, dtype=BF16)
+    engine = job.train(job.engine(folder), [0, 1])
+    engine.backward(engine(batch(2, 0, 0, BF16), 1))
+    before = on_device(engine)
+    assert min(before.values()) > WIDTH**2
+    for kind in before:
+        allocated = torch.cuda.memory_allocated() if ON_GPU else 0
+        engine.optimizer.offload_states(include=[kind])
+        assert on_device(engine) == {**before, kind: 0}
+        assert not ON_GPU or torch.cuda.memory_allocated() <= allocated - before[kind], kind
+        engine.reload_states()
+        assert on_device(engine) == before
 
     with pytest.raises(ValueError, match="'weights'.*lp_params"):
         engine.offload_states(["weights"])
@@ -74,5 +73,6 @@ def move_each_kind(folder):
 
 
 @pytest.mark.parametrize("place, world", PLACES[-1:])
-def test_each_kind_leaves_the_device_and_returns(place, world, tmp_path):
-    run_ranks(on, place, move_each_kind, tmp_path, world=world)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_each_kind_leaves_the_device_and_returns(stage, place, world, tmp_path):
+    run_ranks(on, place, move_each_kind, tmp_path, stage, world=world)

@@ -25,7 +25,8 @@ def compare(jobs, folder):
         engine.destroy()
 
 
-def test_every_placement(place, world, tmp_path):
+@pytest.mark.parametrize("stage", range(4))
+def test_every_placement(stage, place, world, tmp_path):
     jobs = [Job(3, *where) for where in itertools.product(["none", "cpu", "nvme"], repeat=2)]
     jobs += [Job(stage, state) for stage in (1, 2) for state in ("cpu", "nvme")]
     jobs += [dataclasses.replace(job, dtype=BF16, bucket=10**6) for job in jobs]
@@ -34,7 +35,7 @@ def test_every_placement(place, world, tmp_path):
         Job(2, "cpu", dtype=FP16, pinned=False, accumulation=1),
         Job(3, "nvme", "nvme", dtype=FP16),
     ]
-    run_ranks(on, place, compare, jobs, tmp_path, world=world)
+    run_ranks(on, place, compare, [job for job in jobs if job.stage == stage], tmp_path, world=world)
 
 
 def test_every_optimizer(place, world, tmp_path):

@@ -6,8 +6,8 @@ import math
 
 import pytest
 import torch
-from ops.whole_kit import check_everywhere, check_resuming, check_tensor_parallel, recipe_for
-from oracle import Recipe, assert_same, in_each_mode, noise
+from ops.whole_kit import check_resuming, check_tensor_parallel, check_variant, each_variant, recipe_for
+from oracle import Recipe, assert_same, each_mode, noise, on_ranks
 from ranks import run_ranks
 
 from deepspeed._comm.grid import Grid
@@ -106,12 +106,14 @@ CONFIG = {"optimizer": {"type": "Lamb", "params": OPTIONS}}
 RECIPE = recipe_for(optimizer=functools.partial(Lamb, **OPTIONS), config=CONFIG)
 
 
-def test_every_stage_gives_the_result_of_one_rank(tmp_path):
-    check_everywhere(RECIPE, RECIPE, tmp_path)
+@each_variant
+def test_every_stage_gives_the_result_of_one_rank(variant, late_copies, tmp_path):
+    check_variant(variant, late_copies, RECIPE, RECIPE, tmp_path)
 
 
-def test_every_rank_reports_all_trusts_in_its_own_order(transport):
-    def check(mode):
+@each_mode(["2", "3 tight"])
+def test_every_rank_reports_all_trusts_in_its_own_order(mode, transport):
+    def check():
         order = 1 if torch.distributed.get_rank() else -1
         recipe = RECIPE.but(trained=lambda module: list(module.parameters())[::order], config={})
         plain = recipe.plain().train()
@@ -119,23 +121,26 @@ def test_every_rank_reports_all_trusts_in_its_own_order(transport):
         recipe.compare(engine, plain)
         assert_same(engine.basic_optimizer.get_lamb_coeffs(), plain.optimizer.trusts, rtol=1e-4)
 
-    in_each_mode(check, ["2", "3 tight"], world=3)
+    on_ranks(check, world=3)
 
 
-def test_a_checkpoint_resumes_at_another_stage_and_size(tmp_path):
-    check_resuming(RECIPE, tmp_path)
+@each_mode(["0", "2"])
+def test_a_checkpoint_resumes_at_another_stage_and_size(mode, tmp_path):
+    check_resuming(RECIPE, mode, tmp_path)
 
 
-def test_tensor_parallelism_gives_the_result_of_one_rank():
-    check_tensor_parallel(RECIPE)
+@each_mode(["0", "2", "3 tight"])
+def test_tensor_parallelism_gives_the_result_of_one_rank(mode):
+    check_tensor_parallel(RECIPE, mode)
 
 
-def test_parameters_that_the_program_has_split_itself_are_refused():
-    def check(mode):
+@each_mode(["1"])
+def test_parameters_that_the_program_has_split_itself_are_refused(mode):
+    def check():
         recipe = Recipe(config=CONFIG)
         module = recipe.model()
         module[0].weight.tensor_model_parallel = True
         with pytest.raises(ZeRORuntimeException, match="FusedLamb.*0.weight"):
             recipe.engine(mode, module, mpu=Grid.splitting_model(torch.distributed.group.WORLD))
 
-    in_each_mode(check, ["1"])
+    on_ranks(check)

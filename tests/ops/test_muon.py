@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from checkpoint import peer
-from ops.whole_kit import check_everywhere, check_resuming, check_tensor_parallel, recipe_for
-from oracle import Net, Recipe, assert_same, config_for, device, in_each_mode, linear, noise
+from ops.whole_kit import check_resuming, check_tensor_parallel, check_variant, each_variant, recipe_for
+from oracle import Net, Recipe, assert_same, config_for, device, each_mode, linear, noise, on_ranks
 from ranks import run_ranks
 from torch import nn
 
@@ -115,23 +115,27 @@ def test_bad_input_is_refused_before_anything_changes():
     assert matrix.eq(1).all()
 
 
-def test_every_stage_gives_the_result_of_one_rank(tmp_path):
+@each_variant
+def test_every_stage_gives_the_result_of_one_rank(variant, late_copies, tmp_path):
     """Five iterations magnify a small singular value 500 times, and with it the rounding of a 16-bit gradient."""
     config = {"optimizer": {"type": "Muon", "params": {**PARAMS, "ns_steps": 2}}}
     gentle = RECIPE.but(config=config, trained=lambda module: [group | {"ns_steps": 2} for group in halves(module)])
-    check_everywhere(RECIPE, gentle, tmp_path)
+    check_variant(variant, late_copies, RECIPE, gentle, tmp_path)
 
 
-def test_a_checkpoint_resumes_at_another_stage_and_size(tmp_path):
-    check_resuming(RECIPE, tmp_path)
+@each_mode(["0", "2"])
+def test_a_checkpoint_resumes_at_another_stage_and_size(mode, tmp_path):
+    check_resuming(RECIPE, mode, tmp_path)
 
 
-def test_tensor_parallelism_gives_the_result_of_one_rank():
-    check_tensor_parallel(RECIPE)
+@each_mode(["0", "2", "3 tight"])
+def test_tensor_parallelism_gives_the_result_of_one_rank(mode):
+    check_tensor_parallel(RECIPE, mode)
 
 
-def test_ranks_share_the_matrices_in_rounds_whatever_their_own_order(transport):
-    def check(mode):
+@each_mode(["0", "2"])
+def test_ranks_share_the_matrices_in_rounds_whatever_their_own_order(mode, transport):
+    def check():
         for bucket, rounds in ((1000, 1), (72, 2), (1, 4)):
             recipe = Recipe(lambda: nn.Sequential(*(linear() for _ in range(8))), steps=1, tolerance=RECIPE.tolerance)
             recipe = recipe.but(optimizer=RECIPE.optimizer, trained=halves, config=CONFIG)
@@ -145,7 +149,7 @@ def test_ranks_share_the_matrices_in_rounds_whatever_their_own_order(transport):
                 recipe.compare(recipe.train(engine))
             assert (computed.call_count, exchanged.call_count) == (4, 0 if mode == "0" else 2 * rounds)
 
-    in_each_mode(check, ["0", "2"])
+    on_ranks(check)
 
 
 def attention():

@@ -1,8 +1,11 @@
 """What an optimizer that needs whole parameters must pass in an engine."""
 
+import os
+
+import pytest
 import torch
 from offload import delayed
-from oracle import MODES, WIDTH, Net, Recipe, device, in_each_mode, labelled, linear, one_pass, pass_with_turn
+from oracle import MODES, WIDTH, Net, Recipe, case_name, device, linear, on_ranks, one_pass, pass_with_turn
 from torch import nn
 
 from deepspeed._sharding.swap import is_swapped
@@ -33,7 +36,19 @@ def recipe_for(**settings):
     return Recipe(build, pass_with_turn, thaw, clip=0.05, tolerance=tolerance, **settings)
 
 
-def check_everywhere(recipe, in_16_bits, folder):
+VARIANTS = [*MODES, "zero.Init", "bf16 replicas", "bf16", "fp16", "nvme", "partly offloaded"]
+_needs_cpu = pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="the late copies stand in for a GPU's")
+each_variant = pytest.mark.parametrize(
+    "variant, late_copies",
+    [pytest.param(name, False, id=case_name(name) if name in MODES else name) for name in VARIANTS]
+    + [
+        pytest.param(name, True, id=f"{name}, late copies", marks=_needs_cpu)
+        for name in ("bf16", "nvme", "partly offloaded")
+    ],
+)
+
+
+def check_variant(name, late_copies, recipe, in_16_bits, folder):
     cpu, nvme = {"device": "cpu"}, {"device": "nvme", "nvme_path": str(folder)}
     partly = recipe.but(zero={"offload_optimizer": {**cpu, "ratio": 0.5}})
     swapped = recipe.but(zero={"offload_optimizer": nvme, "offload_param": nvme})
@@ -45,44 +60,43 @@ def check_everywhere(recipe, in_16_bits, folder):
         "nvme": (swapped, "3 mixed"),
         "partly offloaded": (partly, "3 tight"),
     }
+    variant, mode = variants[name]
 
-    def check(name):
-        variant, mode = variants[name]
+    def check():
         engine = variant.train(variant.engine(mode))
         variant.compare(engine)
         if variant is swapped:
             state = [value for each in engine.optimizer.state.values() for value in each.values()]
             assert {is_swapped(value) for value in state if torch.is_tensor(value) and value.numel()} == {True}
 
-    def check_with_late_copies(_):
+    def check_with_late_copies():
         stand_in = delayed.install()
-        for name in ("bf16", "nvme", "partly offloaded"):
-            with labelled(name):
-                check(name)
+        check()
         assert not stand_in.faults
 
-    in_each_mode(check, list(variants), world=3)
-    if device().type == "cpu":
-        in_each_mode(check_with_late_copies, ["delayed"])
+    if late_copies:
+        on_ranks(check_with_late_copies)
+    else:
+        on_ranks(check, world=3)
 
 
-def check_resuming(recipe, folder):
+def check_resuming(recipe, mode, folder):
     """All ranks get the same batches, so their number does not matter."""
     recipe = recipe.but(
         micro=lambda net, backward, turn: pass_with_turn(net, backward, turn._replace(rank=0)),
         before_step=lambda *_: None,
     )
 
-    def resume(mode):
+    def resume():
         engine = recipe.engine(mode)
         engine.load_checkpoint(folder)
         recipe.compare(recipe.train(engine, [2]))
 
-    in_each_mode(lambda mode: recipe.train(recipe.engine(mode), [0, 1]).save_checkpoint(folder), ["3 tight"], world=3)
-    in_each_mode(resume, ["0", "2"])
+    on_ranks(lambda: recipe.train(recipe.engine("3 tight"), [0, 1]).save_checkpoint(folder), world=3)
+    on_ranks(resume)
 
 
-def check_tensor_parallel(recipe):
+def check_tensor_parallel(recipe, mode):
     """Two by two ranks. The hidden width is odd, so the two data-parallel groups are cut differently."""
 
     def block():
@@ -97,10 +111,10 @@ def check_tensor_parallel(recipe):
     recipe = recipe.but(build=block, micro=one_pass, before_step=lambda *_: None)
     recipe = recipe.but(config={**recipe.config, "tensor_parallel": section})
 
-    def check(mode):
+    def check():
         engine = recipe.train(recipe.engine(mode))
         assert engine.module[1].up_proj.weight.tensor_model_parallel
         with GatherReplacedLayerParams(engine.module.parameters(), engine.module):
             recipe.compare(engine)
 
-    in_each_mode(check, ["0", "2", "3 tight"], world=4)
+    on_ranks(check, world=4)

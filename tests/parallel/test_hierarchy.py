@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import STAGE_3, Net, Recipe, in_each_mode, linear, loss_of, pass_with_turn
+from oracle import STAGE_3, Net, Recipe, each_mode, linear, loss_of, on_ranks, pass_with_turn
 from parallel.kit import check, language_recipe
 from ranks import run_ranks
 from torch import nn
@@ -53,5 +53,6 @@ def experts():
     ],
     ids=["edits", "ranks that differ", "offload", "llama", "qwen2", "gpt2"],
 )
-def test_computes_what_plain_pytorch_does(recipe):
-    in_each_mode(lambda mode: check(recipe.but(zero=recipe.zero | NODES), mode), STAGE_3, world=4)
+@each_mode(STAGE_3)
+def test_computes_what_plain_pytorch_does(mode, recipe):
+    on_ranks(lambda: check(recipe.but(zero=recipe.zero | NODES), mode), world=4)

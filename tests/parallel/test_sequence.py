@@ -6,7 +6,19 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from oracle import STAGES, Recipe, Turn, assert_same, device, in_each_mode, logged, loss_of, noise
+from oracle import (
+    STAGES,
+    Recipe,
+    Turn,
+    assert_same,
+    device,
+    each_mode,
+    labelled,
+    logged,
+    loss_of,
+    noise,
+    on_ranks,
+)
 from parallel.kit import check, language_model, language_recipe, tokens
 from ranks import run_ranks
 from torch import nn
@@ -74,27 +86,36 @@ def check_sequence(recipe, mode, size):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
-def test_combines_with_every_stage(name):
+@each_mode(STAGES)
+def test_combines_with_every_stage(mode, name):
     recipe = sequence_recipe(name, LAYOUTS["packed"], gas=2)
-    in_each_mode(lambda mode: check_sequence(recipe, mode, 2), STAGES, world=4)
+    on_ranks(lambda: check_sequence(recipe, mode, 2), world=4)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_any_size_family_and_layout(size):
-    cases = list(itertools.product(["llama", "qwen3", "gpt2", "mistral"], LAYOUTS))
-    in_each_mode(lambda case: check_sequence(sequence_recipe(case[0], LAYOUTS[case[1]]), "1", size), cases, world=size)
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "mistral"])
+def test_any_size_family_and_layout(name, size):
+    def one():
+        for label, layout in LAYOUTS.items():
+            with labelled(label):
+                check_sequence(sequence_recipe(name, layout), "1", size)
+
+    on_ranks(one, world=size)
 
 
-def test_recomputation_and_16_bits():
+@pytest.mark.parametrize("variant", ["reentrant", "non-reentrant", "fp16"])
+def test_recomputation_and_16_bits(variant):
     def checkpointed(reentrant):
         model = language_model("llama")
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
 
-    changes = [{"build": lambda: checkpointed(True)}, {"build": lambda: checkpointed(False)}, {"dtype": torch.float16}]
-    in_each_mode(
-        lambda more: check_sequence(sequence_recipe("llama", LAYOUTS["packed"], **more), "3 tight", 2), changes
-    )
+    changes = {
+        "reentrant": {"build": lambda: checkpointed(True)},
+        "non-reentrant": {"build": lambda: checkpointed(False)},
+        "fp16": {"dtype": torch.float16},
+    }[variant]
+    on_ranks(lambda: check_sequence(sequence_recipe("llama", LAYOUTS["packed"], **changes), "3 tight", 2))
 
 
 def flash_stand_in(module, query, key, value, mask, cu_seq_lens_q=None, max_length_q=None, **_):
@@ -106,8 +127,9 @@ def flash_stand_in(module, query, key, value, mask, cu_seq_lens_q=None, max_leng
     return torch.cat(outputs, 2).transpose(1, 2), None
 
 
-def test_flash_attention_gets_the_edges_of_whole_documents():
-    def one(name):
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_flash_attention_gets_the_edges_of_whole_documents(name):
+    def one():
         batch, own = batch_of(LAYOUTS[name], Turn(0, 0, 0)), [slice(0, 4), slice(4, 11)][dist.get_rank()]
         three = [noise(2, heads, 11, 4, seed=seed) for seed, heads in enumerate((6, 2, 2))]
         attention = UlyssesSPAttentionHF(flash_stand_in, 2, 6, 4, 2, 1, dist.group.WORLD)
@@ -120,7 +142,7 @@ def test_flash_attention_gets_the_edges_of_whole_documents():
         real = ~expected[:, own].isnan()
         assert_same(found[real], expected[:, own][real], atol=1e-5)
 
-    in_each_mode(one, LAYOUTS)
+    on_ranks(one)
 
 
 @pytest.mark.parametrize("batch_dim", [0, 1])
@@ -156,7 +178,8 @@ def test_distributed_attention(batch_dim):
 
 
 @pytest.mark.parametrize("way", ["config", "mesh_param", "module"])
-def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(way):
+@each_mode(["0", "3 tight"])
+def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(mode, way):
     def micro(net, backward, turn):
         if isinstance(net, deepspeed.DeepSpeedEngine):  # A plain backward gets the same factor.
             loss = loss_of(net(turn.x.chunk(2)[groups._get_sequence_parallel_rank()])) / 2
@@ -164,7 +187,7 @@ def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(way):
         else:
             backward(loss_of(net(turn.x)))
 
-    def one(mode):
+    def one():
         recipe = Recipe(micro=micro, gas=2, config={"sequence_parallel_size": 2} if way == "config" else {})
         if way == "module":
             parallel_state_sp.initialize_sequence_parallel(2)
@@ -173,12 +196,20 @@ def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(way):
         with pytest.raises(ValueError, match="data_parallel_size is 3"):
             recipe.engine(mode, mesh_param=(3, 2))
 
-    in_each_mode(one, ["0", "3 tight"], world=4)
+    on_ranks(one, world=4)
 
 
-def test_gradients_travel_in_the_dtype_asked_for():
-    def one(case):
-        keys, expected = case
+@pytest.mark.parametrize(
+    "keys, expected",
+    [
+        ({}, torch.float32),
+        ({"seq_parallel_communication_data_type": "bf16"}, torch.bfloat16),
+        ({"seq_parallel_communication_data_type": "bf16", "communication_data_type": "fp16"}, torch.float16),
+    ],
+    ids=["default", "own key", "both keys"],
+)
+def test_gradients_travel_in_the_dtype_asked_for(keys, expected):
+    def one():
         recipe = Recipe(dtype=torch.bfloat16, config={"sequence_parallel_size": 2, **keys}, steps=1)
         engine, seen = recipe.engine("2"), set()
         transport = engine.sharding.schedule.transport
@@ -188,8 +219,7 @@ def test_gradients_travel_in_the_dtype_asked_for():
         recipe.train(engine)
         assert seen == {expected}
 
-    own, general = {"seq_parallel_communication_data_type": "bf16"}, {"communication_data_type": "fp16"}
-    in_each_mode(one, [({}, torch.float32), (own, torch.bfloat16), (own | general, torch.float16)])
+    on_ranks(one)
 
 
 def test_the_loader_shares_every_ranks_batches():

@@ -9,7 +9,19 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import STAGES, WIDTH, Net, Recipe, Turn, assert_same, config_for, in_each_mode, linear, noise
+from oracle import (
+    STAGES,
+    WIDTH,
+    Net,
+    Recipe,
+    Turn,
+    assert_same,
+    config_for,
+    each_mode,
+    linear,
+    noise,
+    on_ranks,
+)
 from parallel.kit import CONFIGS, VOCABULARY, check, language_model, language_recipe, next_token_loss, split, tokens
 from ranks import run_ranks
 from torch import nn
@@ -47,14 +59,16 @@ def test_each_query_head_has_one_rank_which_has_its_keys(kv_heads, group, ranks)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
-def test_combines_with_every_stage(name):
+@each_mode([*STAGES, "3"])
+def test_combines_with_every_stage(mode, name):
     recipe = split(language_recipe(name, gas=2), 2)
-    in_each_mode(lambda mode: check(recipe, mode), [*STAGES, "3"], world=4)
+    on_ranks(lambda: check(recipe, mode), world=4)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_splits_each_family_at_any_size(size):
-    def one(name):
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "phimoe"])  # Its router draws at random.
+def test_splits_each_family_at_any_size(name, size):
+    def one():
         recipe = split(language_recipe(name), size)
         engine, whole = recipe.engine("1"), recipe.model()
         assert (engine.dp_world_size, engine.mp_world_size, groups.get_model_parallel_rank()) == (
@@ -66,7 +80,7 @@ def test_splits_each_family_at_any_size(size):
         assert_same(next_token_loss(engine, FIRST), next_token_loss(whole, FIRST), rtol=1e-5)
         check(recipe, "1", recipe.train(engine))
 
-    in_each_mode(one, [name for name in CONFIGS if name != "phimoe"], world=size)  # Its router draws at random.
+    on_ranks(one, world=size)
 
 
 def checkpointed(reentrant):
@@ -105,8 +119,9 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_variants(variant):
-    in_each_mode(lambda mode: check(VARIANTS[variant], mode), ["2", "3 tight"], world=4)
+@each_mode(["2", "3 tight"])
+def test_variants(mode, variant):
+    on_ranks(lambda: check(VARIANTS[variant], mode), world=4)
 
 
 def test_a_merged_adapter_leaves_a_model_that_is_still_split():
@@ -118,13 +133,14 @@ def test_a_merged_adapter_leaves_a_model_that_is_still_split():
     run_ranks(main)
 
 
-def test_patterns_split_any_module():
+@each_mode(STAGES)
+def test_patterns_split_any_module(mode):
     def build():
         blocks = [linear(), nn.PReLU(), linear(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 7), nn.Tanh(), nn.Linear(7, 5)]
         return nn.Sequential(*blocks, nn.Linear(5, 5), nn.Softmax(-1), nn.Linear(5, WIDTH))
 
     layers = specs(("[04]$", "column"), ("[269]$", "row"), ("7$", "column", {"gather_output": True}))
-    in_each_mode(lambda mode: check(split(Recipe(build=build, clip=0.1), 2, **layers), mode), STAGES, world=4)
+    on_ranks(lambda: check(split(Recipe(build=build, clip=0.1), 2, **layers), mode), world=4)
 
 
 def test_tp_model_init_alone_is_enough_and_the_first_ranks_weights_win():
@@ -172,17 +188,19 @@ def test_dropout_differs_between_heads_and_keeps_whole_activations_equal():
     assert not torch.equal(masks[0], other_masks[0]) and not torch.equal(*masks)
 
 
-def test_generates_what_the_whole_model_does():
-    def one(name):
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_generates_what_the_whole_model_does(name):
+    def one():
         recipe, options = split(language_recipe(name), 2), {"max_new_tokens": 5, "use_cache": True, "pad_token_id": 0}
         found = recipe.engine("3").eval().generate(tokens(FIRST), **options)
         assert_same(found, recipe.model().eval().generate(tokens(FIRST), **options))
 
-    in_each_mode(one, ["qwen3", "gpt2"])
+    on_ranks(one)
 
 
-def test_edits_and_whole_state_dicts_are_kept():
-    def one(mode):
+@each_mode(["1", "3 tight"])
+def test_edits_and_whole_state_dicts_are_kept(mode):
+    def one():
         recipe = split(language_recipe("gpt2"), 2)
         engine, plain = recipe.engine(mode), recipe.plain(2)
         doubled = {key: 2 * value for key, value in plain.module.state_dict().items()}
@@ -198,7 +216,7 @@ def test_edits_and_whole_state_dicts_are_kept():
         with pytest.raises(RuntimeError, match="leave the block"), GatherReplacedLayerParams(weight, engine):
             next_token_loss(engine, FIRST)
 
-    in_each_mode(one, ["1", "3 tight"], world=4)
+    on_ranks(one, world=4)
 
 
 def planned(**plan):

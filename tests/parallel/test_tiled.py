@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import STAGES, WIDTH, Net, Recipe, assert_same, in_each_mode, linear, mlp, noise
+from oracle import STAGES, WIDTH, Net, Recipe, assert_same, each_mode, linear, mlp, noise, on_ranks
 from parallel.kit import check, language_recipe, split, tokens
 from ranks import run_ranks
 from torch import nn
@@ -42,12 +42,14 @@ def build(listed=2, frozen=False):
     [{}, {"dtype": torch.bfloat16}, {"dtype": torch.float16}, {"build": lambda: build(listed=1, frozen=True)}],
     ids=["fp32", "bf16", "fp16", "frozen input and an unlisted bias"],
 )
-def test_every_factor_on_the_loss_reaches_every_parameter(changes):
+@each_mode([*STAGES, "3"])
+def test_every_factor_on_the_loss_reaches_every_parameter(mode, changes):
     recipe = Recipe(build=build, micro=micro, gas=2).but(**changes)
-    in_each_mode(lambda mode: check(recipe, mode), [*STAGES, "3"])
+    on_ranks(lambda: check(recipe, mode))
 
 
-def test_the_loss_outside_the_engines_forward_on_a_tied_or_split_head():
+@each_mode(["2", "3 tight"])
+def test_the_loss_outside_the_engines_forward_on_a_tied_or_split_head(mode):
     def outside(net, backward, turn):
         ids, head = tokens(turn), net.lm_head
         x = net.model(ids).last_hidden_state
@@ -57,7 +59,7 @@ def test_the_loss_outside_the_engines_forward_on_a_tied_or_split_head():
             backward(head_loss(head, x, ids) / 20)
 
     recipe = language_recipe("qwen2", micro=outside)
-    in_each_mode(lambda mode: [check(each, mode) for each in (recipe, split(recipe, 2))], ["2", "3 tight"])
+    on_ranks(lambda: [check(each, mode) for each in (recipe, split(recipe, 2))])
 
 
 def test_a_weight_that_was_computed_ahead_of_the_tiles():

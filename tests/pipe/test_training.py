@@ -7,7 +7,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from moe.kit import PlainMoE, own_share, real_moe
-from oracle import STAGES, WIDTH, Net, Turn, assert_same, device, in_each_mode, linear, noise, whole_weights
+from oracle import (
+    STAGES,
+    WIDTH,
+    Net,
+    Turn,
+    assert_same,
+    device,
+    each_mode,
+    linear,
+    noise,
+    on_ranks,
+    whole_weights,
+)
 from pipe.kit import Chain, Pipeline, blocks, loss_fn, pair, tied
 from ranks import run_ranks
 from torch import nn
@@ -20,24 +32,27 @@ from deepspeed.runtime.pipe.module import PipelineError
 ZERO = STAGES[:3]
 
 
-def check(pipeline, stages=2, world=2, modes=ZERO):
-    in_each_mode(lambda mode: pipeline.check(mode, stages), modes, world)
+def check(pipeline, mode, stages=2, world=2):
+    on_ranks(pipeline.check, mode, stages, world=world)
 
 
 @pytest.mark.parametrize("layers", [blocks, tied])
 @pytest.mark.parametrize("stages, world, gas", [(1, 2, 2), (2, 4, 3), (3, 3, 1), (4, 4, 6)])
-def test_any_number_of_stages(layers, stages, world, gas):
-    check(Pipeline(layers=layers, gas=gas), stages, world)
+@each_mode(ZERO)
+def test_any_number_of_stages(mode, layers, stages, world, gas):
+    check(Pipeline(layers=layers, gas=gas), mode, stages, world)
 
 
 @pytest.mark.parametrize("dtype, accumulate", [(torch.bfloat16, None), (torch.bfloat16, "fp32"), (torch.float16, None)])
-def test_16_bits(dtype, accumulate, transport):
+@each_mode(ZERO)
+def test_16_bits(mode, dtype, accumulate, transport):
     config = {"data_types": {"grad_accum_dtype": accumulate}}
-    check(Pipeline(layers=tied, dtype=dtype, clip=0.5, config=config), world=4)
+    check(Pipeline(layers=tied, dtype=dtype, clip=0.5, config=config), mode, world=4)
 
 
-def test_an_overflow_in_one_stage_skips_the_step_in_all():
-    def rank(mode):
+@each_mode(ZERO)
+def test_an_overflow_in_one_stage_skips_the_step_in_all(mode):
+    def rank():
         pipeline = Pipeline(dtype=torch.float16)
         engine = pipeline.engine(mode, 2)
         before = whole_weights(engine)
@@ -46,7 +61,7 @@ def test_an_overflow_in_one_stage_skips_the_step_in_all():
         assert pipeline.train(engine, [0, 1]).skipped_steps == 2 and engine.optimizer.cur_scale < 256
         assert_same(whole_weights(engine), before)
 
-    in_each_mode(rank, ZERO)
+    on_ranks(rank)
 
 
 @dataclasses.dataclass
@@ -56,7 +71,8 @@ class Carried:
     more: tuple
 
 
-def test_activations_of_any_kind_and_changing_shape():
+@each_mode(ZERO)
+def test_activations_of_any_kind_and_changing_shape(mode):
     def start(net, inputs):
         ids, mask = inputs
         hidden = net.table(ids)
@@ -77,32 +93,41 @@ def test_activations_of_any_kind_and_changing_shape():
         return (x.argmax(1), x[:, 0] > 0), labels
 
     layers = lambda: [Net(start, table=nn.Embedding(WIDTH, WIDTH), idle=linear()), Net(middle, layer=linear()), end]
-    check(Pipeline(layers=layers, item=item), 3, 3)
+    check(Pipeline(layers=layers, item=item), mode, 3, 3)
 
 
-def test_stages_that_are_frozen_or_empty():
+@each_mode(ZERO)
+def test_stages_that_are_frozen_or_empty(mode):
     layers = lambda: [linear().requires_grad_(False), linear(), torch.tanh]
-    check(Pipeline(layers=layers, trained=lambda net: [p for p in net.parameters() if p.requires_grad]), 4, 4)
+    check(Pipeline(layers=layers, trained=lambda net: [p for p in net.parameters() if p.requires_grad]), mode, 4, 4)
 
 
-def test_modules_that_share_a_parameter_stay_tied():
+@each_mode(ZERO)
+def test_modules_that_share_a_parameter_stay_tied(mode):
     def layers():
         made = [linear() for _ in range(4)]
         made[3].weight, made[2].bias = made[0].weight, made[1].bias
         return [*made, made[0]]
 
+    check(Pipeline(layers=layers), mode, 3, 3)
+
+
+def test_a_parameter_that_is_shared_through_a_spec_stays_tied():
     def in_a_spec():
         first = linear()
         return [first, linear(), LayerSpec(Net, lambda net, x: x @ net.other.weight, other=first)]
 
+    check(Pipeline(layers=in_a_spec), "2", 3, 3)
+
+
+@each_mode(ZERO)
+def test_a_parameter_that_is_shared_through_a_closure_is_refused(mode):
     def in_a_closure():
         first = linear()
         return [first, lambda x: x @ first.weight]
 
-    check(Pipeline(layers=layers), 3, 3)
-    check(Pipeline(layers=in_a_spec), 3, 3, ["2"])
     with pytest.raises(AssertionError, match=r"uses the parameter 0\.weight"):
-        check(Pipeline(layers=in_a_closure))
+        check(Pipeline(layers=in_a_closure), mode)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -126,8 +151,9 @@ def test_tied_specs_of_different_classes_share_only_the_named_weight(stages):
 
 
 @pytest.mark.parametrize("function", [None, functools.partial(checkpoint, use_reentrant=True)])
-def test_recomputation(function):
-    def rank(mode):
+@each_mode(["0", "2"])
+def test_recomputation(mode, function):
+    def rank():
         calls = []
 
         def counted(net, x):
@@ -141,7 +167,7 @@ def test_recomputation(function):
         assert len(calls) == 2 * 9 * (1 + engine.stage_id)
         pipeline.compare(engine)
 
-    in_each_mode(rank, ["0", "2"])
+    on_ranks(rank)
 
 
 def test_seeded_dropout_does_not_depend_on_stages_or_recomputation():
@@ -155,11 +181,12 @@ def test_seeded_dropout_does_not_depend_on_stages_or_recomputation():
     run_ranks(rank)
 
 
-def test_experts_in_one_stage(tmp_path):
+@each_mode(ZERO)
+def test_experts_in_one_stage(mode, tmp_path):
     def layers(make):
         return [linear(), linear(), Net(lambda net, x: x + net.moe(x)[0], moe=make()), linear()]
 
-    def rank(mode):
+    def rank():
         pipeline = Pipeline(layers=lambda: layers(PlainMoE))
         plain, real = pipeline.plain(2), pipeline.but(layers=lambda: layers(lambda: real_moe(2)))
         engine = real.engine(mode, 2)
@@ -170,7 +197,7 @@ def test_experts_in_one_stage(tmp_path):
         assert_same(whole.module.state_dict(), plain.train().module.state_dict(), atol=1e-6)
         assert_same(engine.get_global_grad_norm(), plain.norms[-1], rtol=1e-5)
 
-    in_each_mode(rank, ZERO, world=4)
+    on_ranks(rank, world=4)
 
 
 def test_muon_takes_both_copies_of_a_tie_alike_and_a_stage_with_no_parameters():
@@ -212,8 +239,9 @@ def test_evaluation():
     run_ranks(rank, world=4)
 
 
-def test_data_that_runs_out_stops_every_stage_and_loses_only_that_batch():
-    def rank(mode):
+@each_mode(ZERO)
+def test_data_that_runs_out_stops_every_stage_and_loses_only_that_batch(mode):
+    def rank():
         pipeline = Pipeline(layers=tied)
         engine = pipeline.engine(mode, 3)
         for count in range(3):
@@ -223,17 +251,18 @@ def test_data_that_runs_out_stops_every_stage_and_loses_only_that_batch():
             engine.eval_batch(iter([pair(Turn(9, 0, 0))]))
         pipeline.compare(pipeline.train(engine))
 
-    in_each_mode(rank, ZERO, world=3)
+    on_ranks(rank, world=3)
 
 
-def test_data_that_runs_out_in_one_replica_stops_all():
-    def rank(mode):
+@each_mode(ZERO)
+def test_data_that_runs_out_in_one_replica_stops_all(mode):
+    def rank():
         engine = (pipeline := Pipeline()).engine(mode, 2)
         with pytest.raises(StopIteration, match="after 2 of"):
             engine.train_batch(iter([pair(Turn(9, 0, 0))] * (2 + engine.get_data_parallel_rank())))
         pipeline.compare(pipeline.train(engine))
 
-    in_each_mode(rank, ZERO, world=4)
+    on_ranks(rank, world=4)
 
 
 def test_training_data_batch_fn_a_new_batch_size_and_additional_losses():
@@ -328,7 +357,7 @@ def test_layers_that_change_a_dict_or_reuse_their_output():
         start = lambda x: {"hidden": x, "count": count.add_(1)}
         return [start, dict.copy, dict.copy, *middle, dict.copy, lambda values: values["hidden"] + values["count"] / 9]
 
-    check(Pipeline(layers=layers, options={"activation_checkpoint_interval": 1}), 3, 3, ["1"])
+    check(Pipeline(layers=layers, options={"activation_checkpoint_interval": 1}), "1", 3, 3)
 
 
 def test_mistakes_are_named():

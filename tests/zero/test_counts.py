@@ -10,7 +10,7 @@ import torch
 from ranks import run_ranks
 from torch import nn
 
-import deepspeed.runtime.engine  # Here, or each forked rank would import it.
+import deepspeed
 from benchmarks.counting import Counter
 
 LAYERS, WIDTH = 8, 128
@@ -87,10 +87,11 @@ def collectives(monkeypatch):
 
 
 @pytest.mark.parametrize("world", [2, 4])
-def test_collectives_follow_the_zero_arithmetic(collectives, world):
-    cases = [dict(stage=stage, accumulation=world // 2, bf16=world > 2) for stage in range(4)]
+@pytest.mark.parametrize("stage", range(4))
+def test_collectives_follow_the_zero_arithmetic(stage, collectives, world):
+    cases = [dict(stage=stage, accumulation=world // 2, bf16=world > 2)]
     for case, step in measure(cases, world):
-        stage, micro, layer = case["stage"], case["accumulation"], LAYER * (2 if case["bf16"] else 4)
+        micro, layer = case["accumulation"], LAYER * (2 if case["bf16"] else 4)
         if stage == 0:
             assert (step.calls, step.bytes) == ({"all_reduce": BUCKETS}, {"all_reduce": LAYERS * layer}), case
             continue
@@ -115,34 +116,37 @@ def test_stage_3_moves_only_what_it_must(collectives):
 
 
 @pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="only CPU ranks send and receive into place")
-def test_gloo_sends_each_byte_once(monkeypatch):
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_gloo_sends_each_byte_once(stage, monkeypatch):
     monkeypatch.setenv("DS_TRANSPORT", "torch")
-    for case, step in measure([dict(stage=stage) for stage in (1, 2, 3)]):
-        rounds = 3 if case["stage"] == 3 else 2
+    for case, step in measure([dict(stage=stage)]):
+        rounds = 3 if stage == 3 else 2
         assert step.calls.keys() == {"send", "recv", "all_reduce"}, case
-        assert step.calls["send"] <= BUCKETS + (2 * LAYERS if case["stage"] == 3 else BUCKETS), case
+        assert step.calls["send"] <= BUCKETS + (2 * LAYERS if stage == 3 else BUCKETS), case
         assert 4 * (rounds * MODEL - LAYER) // 2 <= step.bytes["send"] <= 4 * rounds * MODEL // 2, case
 
 
-def test_the_host_votes_little_and_waits_for_the_device_once(transport):
-    for case, step in measure([dict(stage=stage) for stage in range(4)]):
-        assert 0 < step.votes <= (5 if case["stage"] == 3 else 3), case  # Two for each pass, and one for the update.
+@pytest.mark.parametrize("stage", range(4))
+def test_the_host_votes_little_and_waits_for_the_device_once(stage, transport):
+    for case, step in measure([dict(stage=stage)]):
+        assert 0 < step.votes <= (5 if stage == 3 else 3), case  # Two for each pass, and one for the update.
         assert step.exchanges == 0, case
         assert step.host_reads <= 1, case
 
 
 @pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="on a GPU, torch's allocator reuses the buffers")
-def test_only_autograd_allocates(transport):
-    cases = [dict(stage=stage, bf16=stage % 2 == 1, count_from_start=True) for stage in range(4)]
+@pytest.mark.parametrize("stage", range(4))
+def test_only_autograd_allocates(stage, transport):
+    cases = [dict(stage=stage, bf16=stage % 2 == 1, count_from_start=True)]
     for case, step in measure(cases):
         gradient = WIDTH * WIDTH * (2 if case["bf16"] else 4)
         assert [size for size in step.allocations if size > 4 * WIDTH] == [gradient] * 4 * LAYERS, case
 
 
-def test_memory_is_shared_as_each_stage_promises(collectives):
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_memory_is_shared_as_each_stage_promises(stage, collectives):
     world = 4
-    for case, step in measure([dict(stage=stage, bf16=True, count_from_start=True) for stage in (1, 2, 3)], world):
-        stage = case["stage"]
+    for case, step in measure([dict(stage=stage, bf16=True, count_from_start=True)], world):
         states = MODEL * (16 / world if stage == 3 else 2 + 14 / world)
         # In 16 bits: three buckets (being filled, issued, in flight), and at stage 3 the live parameters.
         buffers = 2 * (3 * 2 * LAYER + (2 * LAYER if stage == 3 else 0))

@@ -11,11 +11,12 @@ from oracle import (
     Net,
     Recipe,
     assert_same,
-    in_each_mode,
+    each_mode,
     linear,
     loss_of,
     mlp,
     noise,
+    on_ranks,
     one_pass,
     pass_with_turn,
     whole_weights,
@@ -50,18 +51,21 @@ def routed(path, call=lambda layer, x: layer(x)):
 
 
 @pytest.mark.parametrize("name", PATHS)
-def test_ranks_take_different_paths(name):
-    routed(PATHS[name]).check_all(world=3 if name == "experts" else 2)
+@each_mode()
+def test_ranks_take_different_paths(mode, name):
+    on_ranks(routed(PATHS[name]).check, mode, world=3 if name == "experts" else 2)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_different_paths_are_recomputed(reentrant):
+@each_mode(["2", *STAGE_3])
+def test_different_paths_are_recomputed(mode, reentrant):
     recompute = lambda layer, x: checkpoint(layer, x.requires_grad_(), use_reentrant=reentrant)
-    routed(PATHS["experts"], recompute).but(steps=3).check_all(["2", *STAGE_3])
+    on_ranks(routed(PATHS["experts"], recompute).but(steps=3).check, mode)
 
 
-def test_experts_may_still_be_marked_as_a_leaf():
-    def check(mode):
+@each_mode(["3 tight"])
+def test_experts_may_still_be_marked_as_a_leaf(mode):
+    def check():
         recipe = routed(PATHS["experts"]).but(steps=2)
         module = recipe.model()
         assert set_z3_leaf_modules(module, [Net]) == [module]
@@ -72,10 +76,11 @@ def test_experts_may_still_be_marked_as_a_leaf():
         recipe.compare(recipe.train(engine))
         assert seen == {"AVAILABLE"}
 
-    in_each_mode(check, ["3 tight"])
+    on_ranks(check)
 
 
-def test_ranks_call_the_model_and_its_parts_a_different_number_of_times():
+@each_mode()
+def test_ranks_call_the_model_and_its_parts_a_different_number_of_times(mode):
     def micro(net, backward, turn):
         with torch.no_grad():
             for _ in range((turn.rank + turn.step) % 3):
@@ -83,15 +88,20 @@ def test_ranks_call_the_model_and_its_parts_a_different_number_of_times():
         parts = getattr(net, "module", net)
         backward(loss_of(net(turn.x)) + (loss_of(parts[2](turn.x)) if turn.rank else 0))
 
-    Recipe(micro=micro).check_all()
+    on_ranks(Recipe(micro=micro).check, mode)
 
 
-def test_a_rank_with_no_batch_only_steps():
-    Recipe(micro=lambda net, backward, turn: turn.rank == turn.step % 2 and one_pass(net, backward, turn)).check_all()
+@each_mode()
+def test_a_rank_with_no_batch_only_steps(mode):
+    on_ranks(
+        Recipe(micro=lambda net, backward, turn: turn.rank == turn.step % 2 and one_pass(net, backward, turn)).check,
+        mode,
+    )
 
 
-def test_ranks_generate_for_different_lengths():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_ranks_generate_for_different_lengths(mode):
+    def check():
         engine, plain = Recipe().engine(mode), Recipe().model()
         found = expected = noise(1, WIDTH, seed=dist.get_rank())
         with torch.inference_mode():
@@ -100,21 +110,23 @@ def test_ranks_generate_for_different_lengths():
         assert_same(found, expected, atol=1e-6)
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
-def test_ranks_in_different_calls_are_told_where_each_is():
-    def check(mode):
+@each_mode(["0", "3"])
+def test_ranks_in_different_calls_are_told_where_each_is(mode):
+    def check():
         engine = Recipe().engine(mode)
         with pytest.raises(RanksOutOfStep, match=r"ranks 0, 1: at step\(\)\n +rank 2: at empty_partition_cache"):
             engine.step() if dist.get_rank() < 2 else engine.empty_partition_cache()
 
-    in_each_mode(check, ["0", "3"], world=3)
+    on_ranks(check, world=3)
 
 
 @pytest.mark.parametrize("difference", ["sizes", "shapes", "order"])
-def test_initialize_refuses_ranks_that_built_different_models(difference):
-    def check(mode):
+@each_mode(["0", "3"])
+def test_initialize_refuses_ranks_that_built_different_models(mode, difference):
+    def check():
         rank = dist.get_rank()
         module = {
             "sizes": nn.Linear(3, 4 + rank),
@@ -124,7 +136,7 @@ def test_initialize_refuses_ranks_that_built_different_models(difference):
         with pytest.raises(RanksOutOfStep, match="rank 1"):
             Recipe().engine(mode, module)
 
-    in_each_mode(check, ["0", "3"])
+    on_ranks(check)
 
 
 def train_until_rank_1_stops(mode, where, stop):

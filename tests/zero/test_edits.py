@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import MODES, STAGES, WIDTH, Net, Recipe, in_each_mode, linear, mlp, noise, whole_weights
+from oracle import (
+    STAGES,
+    WIDTH,
+    Net,
+    Recipe,
+    each_mode,
+    linear,
+    mlp,
+    noise,
+    on_ranks,
+    whole_weights,
+)
 from torch import nn
 
 from deepspeed.zero import GatheredParameters
@@ -61,12 +72,13 @@ def at_step_1(edit):
 
 
 @pytest.mark.parametrize("edit", [load, in_place, through_data, gathered_alike, gathered_on_one_rank, reinitialise])
-def test_an_edit_between_steps_lasts(edit):
+@each_mode()
+def test_an_edit_between_steps_lasts(mode, edit):
     offload = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
     fused = {"optimizer": {"type": "AdamW", "params": {"lr": 0.004, "eps": 0.01, "weight_decay": 0.01}}}
     adam = lambda params: torch.optim.AdamW(params, 0.004, eps=0.01)
 
-    def check(mode):
+    def check():
         recipe = Recipe(before_step=at_step_1(edit))
         recipe.check(mode)
         if mode in STAGES:
@@ -74,11 +86,12 @@ def test_an_edit_between_steps_lasts(edit):
             halves.check(mode)
             halves.but(optimizer=adam, config=fused, zero=offload).check(mode)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_an_edit_between_backward_and_step_lasts():
-    def check(mode):
+@each_mode()
+def test_an_edit_between_backward_and_step_lasts(mode):
+    def check():
         recipe = Recipe(steps=1)
         engine, plain = recipe.engine(mode), recipe.plain()
         recipe.micro(engine, engine.backward, recipe.turn(engine, 0))
@@ -89,10 +102,11 @@ def test_an_edit_between_backward_and_step_lasts():
             trainer.step()
         recipe.compare(engine, plain)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_an_edit_that_the_model_makes_in_its_forward_lasts():
+@each_mode()
+def test_an_edit_that_the_model_makes_in_its_forward_lasts(mode):
     class Clamped(nn.Linear):
         def forward(self, x):
             self.weight.data.clamp_(-0.2, 0.2)
@@ -100,11 +114,12 @@ def test_an_edit_that_the_model_makes_in_its_forward_lasts():
                 self.bias.clamp_(-0.1, 0.1)
             return super().forward(x)
 
-    Recipe(lambda: nn.Sequential(linear(), Clamped(WIDTH, WIDTH), linear())).check_all()
+    on_ranks(Recipe(lambda: nn.Sequential(linear(), Clamped(WIDTH, WIDTH), linear())).check, mode)
 
 
-def test_a_forward_sees_an_edit_although_generation_has_kept_the_old_weights_gathered():
-    def check(mode):
+@each_mode()
+def test_a_forward_sees_an_edit_although_generation_has_kept_the_old_weights_gathered(mode):
+    def check():
         engine, plain, x = Recipe().engine(mode), Recipe().model(), noise(2, WIDTH)
         for edit in (load, in_place, gathered_on_one_rank):
             with torch.no_grad():
@@ -114,11 +129,12 @@ def test_a_forward_sees_an_edit_although_generation_has_kept_the_old_weights_gat
                 edit(plain)
                 torch.testing.assert_close(engine(x), plain(x))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_one_ranks_edit_of_a_frozen_weight_reaches_the_others():
-    def check(mode):
+@each_mode(STAGES)
+def test_one_ranks_edit_of_a_frozen_weight_reaches_the_others(mode):
+    def check():
         engine = Recipe(lambda: nn.Sequential(linear(), mlp().requires_grad_(False))).engine(mode)
         params = list(engine.parameters())
         with GatheredParameters(params[:: -1 if dist.get_rank() else 1], modifier_rank=0):  # As from a set.
@@ -126,12 +142,13 @@ def test_one_ranks_edit_of_a_frozen_weight_reaches_the_others():
                 param.data.fill_(index)
         assert [value.unique().tolist() for value in whole_weights(engine).values()] == [[i] for i in range(8)]
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("value", [lambda rank: rank, lambda rank: None if rank else 1], ids=["differently", "alone"])
-def test_edits_that_differ_between_ranks_raise_and_name_the_remedy(value):
-    def check(mode):
+@each_mode(["3", "3 tight"])
+def test_edits_that_differ_between_ranks_raise_and_name_the_remedy(mode, value):
+    def check():
         engine = Recipe().engine(mode)
         weight, mine = engine.module[0].weight, value(dist.get_rank())
         with pytest.raises(RuntimeError, match=r"0\.weight .*modifier_rank=0"), GatheredParameters(weight):
@@ -139,32 +156,35 @@ def test_edits_that_differ_between_ranks_raise_and_name_the_remedy(value):
                 weight.data.fill_(mine)
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, ["3", "3 tight"])
+    on_ranks(check)
 
 
-def test_loading_on_one_rank_only_raises():
-    def check(mode):
+@each_mode(["1", "2", "3", "3 mixed"])
+def test_loading_on_one_rank_only_raises(mode):
+    def check():
         engine = Recipe().engine(mode)
         if dist.get_rank() == 0:
             load(engine.module)
         with pytest.raises(RuntimeError, match=r"load_state_dict\(\) .* only on rank\(s\) \[0\]"):
             Recipe().train(engine)
 
-    in_each_mode(check, ["1", "2", "3", "3 mixed"])
+    on_ranks(check)
 
 
-def test_load_state_dict_reports_missing_and_misshapen_keys():
-    def check(mode):
+@each_mode(["2", "3"])
+def test_load_state_dict_reports_missing_and_misshapen_keys(mode):
+    def check():
         module, state = Recipe().engine(mode).module, new_state()
         assert module.load_state_dict({"0.weight": state["0.weight"]}, strict=False).missing_keys == list(state)[1:]
         with pytest.raises(RuntimeError, match="size mismatch for 2.weight"):
             module.load_state_dict({**state, "2.weight": state["2.weight"].t()})
 
-    in_each_mode(check, ["2", "3"])
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("gathered", [True, False])
-def test_weights_that_are_swapped_out_for_an_evaluation_come_back_or_the_swap_raises(gathered):
+@each_mode()
+def test_weights_that_are_swapped_out_for_an_evaluation_come_back_or_the_swap_raises(mode, gathered):
     def swap(module, values):
         with GatheredParameters(module.parameters(), modifier_rank=0, enabled=gathered):
             old = [param.data for param in module.parameters()]
@@ -172,7 +192,7 @@ def test_weights_that_are_swapped_out_for_an_evaluation_come_back_or_the_swap_ra
                 param.data = value
         return old
 
-    def check(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
         try:
@@ -185,21 +205,23 @@ def test_weights_that_are_swapped_out_for_an_evaluation_come_back_or_the_swap_ra
         else:
             recipe.compare(recipe.train(engine, [1, 2]))
 
-    in_each_mode(check, MODES)
+    on_ranks(check)
 
 
-def test_moves_that_change_nothing_are_harmless():
-    def check(mode):
+@each_mode()
+def test_moves_that_change_nothing_are_harmless(mode):
+    def check():
         build = lambda: Net(lambda self, x: self.conv(x.view(1, 2, 3, 4)), conv=nn.Conv2d(2, 3, 2))
         move = lambda module, *_: module.float().to(noise(1).device).to(memory_format=torch.channels_last)
         Recipe(build, before_step=move).check(mode)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_training_goes_on_after_a_round_trip_through_another_dtype():
-    def check(mode):
+@each_mode(["0", "1", "2"])
+def test_training_goes_on_after_a_round_trip_through_another_dtype(mode):
+    def check():
         recipe = Recipe(before_step=at_step_1(lambda module: module.double().float()), steps=6)
         recipe.check(mode)
 
-    in_each_mode(check, ["0", "1", "2"])
+    on_ranks(check)

@@ -12,11 +12,12 @@ from oracle import (
     Net,
     Recipe,
     assert_same,
-    in_each_mode,
+    each_mode,
     linear,
     loss_of,
     mlp,
     noise,
+    on_ranks,
     whole_weights,
 )
 from ranks import run_ranks
@@ -70,14 +71,15 @@ def test_1_init_and_gathers_work_in_a_group_without_global_rank_0(way):
 
 
 @pytest.mark.parametrize("bucket", [4 * 64, 10 * 64])
-def test_2_stage_3_reduces_by_the_bucket_on_every_step(bucket):
+@each_mode(STAGE_3)
+def test_2_stage_3_reduces_by_the_bucket_on_every_step(mode, bucket):
     def forward(self, x):
         x = F.pad(x, (0, 2))
         for layer in self.layers:
             x = x + 0.2 * layer(x).tanh()
         return x
 
-    def check(mode):
+    def check():
         build = lambda: Net(forward, layers=nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(30)))
         recipe = Recipe(build, zero={"reduce_bucket_size": bucket}, steps=5)
         engine = recipe.engine(mode)
@@ -88,7 +90,7 @@ def test_2_stage_3_reduces_by_the_bucket_on_every_step(bucket):
             assert len(sizes) == math.ceil(30 * 64 / bucket) and max(sizes) == 4 * bucket, step
         recipe.compare(engine)
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
 class InTiles(torch.autograd.Function):
@@ -114,12 +116,13 @@ class InTiles(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("gas", [1, 2])
-def test_3_a_gradient_that_is_not_ready_is_held_back_and_reduced_once(gas):
+@each_mode()
+def test_3_a_gradient_that_is_not_ready_is_held_back_and_reduced_once(mode, gas):
     def recipe(call):
         forward = lambda self, x: self.last(call(self.block, self.first(x)))
         return Recipe(lambda: Net(forward, first=linear(), block=mlp(), last=linear()), gas=gas)
 
-    def check(mode):
+    def check():
         volumes, untiled = [], recipe(lambda block, x: block(x))
         for variant in (untiled, recipe(InTiles.apply)):
             engine = variant.engine(mode)
@@ -129,16 +132,17 @@ def test_3_a_gradient_that_is_not_ready_is_held_back_and_reduced_once(gas):
             untiled.compare(engine)
         assert volumes[0] == volumes[1] > 0
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_3_a_gradient_that_never_becomes_ready_still_counts():
+@each_mode()
+def test_3_a_gradient_that_never_becomes_ready_still_counts(mode):
     def build():
         module = mlp()
         module[2].weight.ds_grad_is_ready = False
         return module
 
-    Recipe(build).check_all()
+    on_ranks(Recipe(build).check, mode)
 
 
 TOKENS = [1, 7, 38]
@@ -162,19 +166,21 @@ def language_model():
     return net
 
 
-def test_4_trainable_tokens_train_over_a_tied_sharded_table():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_4_trainable_tokens_train_over_a_tied_sharded_table(mode):
+    def check():
         micro = lambda net, backward, turn: backward(loss_of(net(7 * (turn.x[:, 0] > 0) + turn.rank)))
         recipe = Recipe(lambda: add_trainable_tokens(language_model()), micro, trained=lambda net: [net.rows])
         with zero.Init():
             module = Recipe(language_model).model()
         recipe.compare(recipe.train(recipe.engine(mode, add_trainable_tokens(module))))
 
-    in_each_mode(check, STAGE_3, world=3)
+    on_ranks(check, world=3)
 
 
-def test_4_gather_rows_moves_only_those_rows():
-    def check(mode):
+@each_mode(["2", "3"])
+def test_4_gather_rows_moves_only_those_rows(mode):
+    def check():
         recipe = Recipe(lambda: nn.Embedding(500, 7), under_init=True)
         module, expected = recipe.engine(mode).module, recipe.model().weight.detach()
         moved = record(transport_of(module), "all_gather", "all_reduce", "broadcast", "scatter")
@@ -191,7 +197,7 @@ def test_4_gather_rows_moves_only_those_rows():
             with pytest.raises(RanksOutOfStep, match="gather_rows"):
                 zero.gather_rows(module.weight, [dist.get_rank()])
 
-    in_each_mode(check, ["2", "3"], world=3)
+    on_ranks(check, world=3)
 
 
 @pytest.mark.parametrize("skip_init", [False, True])

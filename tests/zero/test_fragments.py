@@ -5,7 +5,19 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import STAGES, Recipe, Turn, assert_same, in_each_mode, linear, mlp, noise, one_pass, whole_weights
+from oracle import (
+    STAGES,
+    Recipe,
+    Turn,
+    assert_same,
+    each_mode,
+    linear,
+    mlp,
+    noise,
+    on_ranks,
+    one_pass,
+    whole_weights,
+)
 from torch import nn
 
 from deepspeed import utils
@@ -23,8 +35,9 @@ def after_backward(recipe, mode):
     return engine, plain, list(zip(engine.parameters(), plain.module.parameters(), strict=True))
 
 
-def test_full_values_are_the_oracles():
-    def check(mode):
+@each_mode([*STAGES, "3 mixed"])
+def test_full_values_are_the_oracles(mode):
+    def check():
         for recipe, atol in ((ADAM, 1e-6), (ADAM.but(gas=2), 1e-6), (ADAM.but(dtype=torch.float16), 1e-3)):
             _, plain, pairs = after_backward(recipe, mode)
             for param, twin in pairs:
@@ -34,11 +47,12 @@ def test_full_values_are_the_oracles():
                 moment = utils.safe_get_full_optimizer_state(param, "exp_avg")
                 assert_same(moment, plain.optimizer.state[master]["exp_avg"], atol)
 
-    in_each_mode(check, [*STAGES, "3 mixed"], world=3)
+    on_ranks(check, world=3)
 
 
-def test_local_values_are_consecutive_ranges_of_the_full_ones():
-    def check(mode):
+@each_mode(["1", "3", "3 mixed"])
+def test_local_values_are_consecutive_ranges_of_the_full_ones(mode):
+    def check():
         engine, _, _ = after_backward(ADAM.but(dtype=torch.bfloat16), mode)
         for param in engine.parameters():
             for kind, arguments in (("fp32_param", ()), ("grad", ()), ("optimizer_state", ("exp_avg_sq",))):
@@ -46,11 +60,12 @@ def test_local_values_are_consecutive_ranges_of_the_full_ones():
                 dist.all_gather_object(parts, getattr(utils, f"safe_get_local_{kind}")(param, *arguments).cpu())
                 assert_same(torch.cat(parts), getattr(utils, f"safe_get_full_{kind}")(param, *arguments).flatten())
 
-    in_each_mode(check, ["1", "3", "3 mixed"], world=3)
+    on_ranks(check, world=3)
 
 
-def test_the_next_step_uses_what_was_set():
-    def check(mode):
+@each_mode([*STAGES, "3 mixed"])
+def test_the_next_step_uses_what_was_set(mode):
+    def check():
         for recipe in (ADAM, ADAM.but(dtype=torch.float16, tolerance=0.01)):
             engine, plain, pairs = after_backward(recipe, mode)
             for param, twin in pairs:
@@ -68,11 +83,12 @@ def test_the_next_step_uses_what_was_set():
             plain.step()
             recipe.compare(engine, plain)
 
-    in_each_mode(check, [*STAGES, "3 mixed"])
+    on_ranks(check)
 
 
-def test_the_next_step_uses_ranges_that_were_set_and_updated():
-    def check(mode):
+@each_mode(STAGES)
+def test_the_next_step_uses_ranges_that_were_set_and_updated(mode):
+    def check():
         engine, plain, pairs = after_backward(ADAM, mode)
         for param, twin in pairs:
             utils.safe_set_local_fp32_param(param, 0.5 * utils.safe_get_local_fp32_param(param))
@@ -87,11 +103,12 @@ def test_the_next_step_uses_ranges_that_were_set_and_updated():
         plain.step()
         ADAM.compare(engine, plain)
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
-def test_what_does_not_exist_reads_as_none_and_cannot_be_set():
-    def check(mode):
+@each_mode(STAGES)
+def test_what_does_not_exist_reads_as_none_and_cannot_be_set(mode):
+    def check():
         engine = ADAM.but(build=lambda: nn.Sequential(linear().requires_grad_(False), mlp())).engine(mode)
         frozen, weight = engine.module[0].weight, engine.module[1][0].weight
         assert utils.safe_get_full_grad(weight) is None
@@ -107,4 +124,4 @@ def test_what_does_not_exist_reads_as_none_and_cannot_be_set():
         engine.step()
         assert utils.safe_get_full_grad(weight) is None
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)

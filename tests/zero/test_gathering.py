@@ -15,9 +15,10 @@ from oracle import (
     Recipe,
     Turn,
     assert_same,
-    in_each_mode,
+    each_mode,
     labelled,
     linear,
+    on_ranks,
     one_pass,
     whole_weights,
 )
@@ -29,8 +30,9 @@ from deepspeed.zero import GatheredParameters, ZeroParamStatus
 pytestmark = pytest.mark.usefixtures("transport")
 
 
-def test_it_takes_whatever_clients_pass():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_it_takes_whatever_clients_pass(mode):
+    def check():
         module, expected = Recipe().engine(mode).module, Recipe().model()[0].weight
         weight, everything = module[0].weight, list(module.parameters())
         for source in (None, 0):
@@ -50,20 +52,22 @@ def test_it_takes_whatever_clients_pass():
         with pytest.raises(ValueError, match="modifier_rank is 2"), GatheredParameters(weight, 2):
             pass
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
-def test_parameters_of_two_engines_gather_in_one_list():
-    def check(mode):
+@each_mode(["3 mixed"])
+def test_parameters_of_two_engines_gather_in_one_list(mode):
+    def check():
         params = [param for _ in range(2) for param in Recipe().engine(mode).parameters()]
         with GatheredParameters(set(params)):
             assert_same(params, 2 * list(Recipe().model().parameters()))
 
-    in_each_mode(check, ["3 mixed"])
+    on_ranks(check)
 
 
-def test_blocks_nest_and_overlap_and_the_edits_of_both_are_kept():
-    def check(mode):
+@each_mode(["2", *STAGE_3])
+def test_blocks_nest_and_overlap_and_the_edits_of_both_are_kept(mode):
+    def check():
         for outer, inner in itertools.product((None, 0), (None, 1)):
             module, plain = Recipe().engine(mode).module, Recipe().model()
             with labelled((outer, inner)), torch.no_grad():
@@ -75,11 +79,12 @@ def test_blocks_nest_and_overlap_and_the_edits_of_both_are_kept():
                 plain[2].weight.add_(1).mul_(2)
                 assert_same(whole_weights(module), whole_weights(plain))
 
-    in_each_mode(check, ["2", *STAGE_3])
+    on_ranks(check)
 
 
-def test_an_exception_in_the_block_releases_the_parameters_and_training_goes_on():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_an_exception_in_the_block_releases_the_parameters_and_training_goes_on(mode):
+    def check():
         engine = Recipe().engine(mode)
         for source in (None, 0):
             with pytest.raises(KeyError), GatheredParameters(engine.parameters(), source):
@@ -87,22 +92,24 @@ def test_an_exception_in_the_block_releases_the_parameters_and_training_goes_on(
             assert engine.module[0].weight.numel() == 0
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize("source", [None, 0])
-def test_the_model_may_gather_in_its_own_forward(source):
+@each_mode(["2", *STAGE_3])
+def test_the_model_may_gather_in_its_own_forward(mode, source):
     def forward(self, x):
         with GatheredParameters(self.head.weight, source):
             gate = x @ self.head.weight.t() * self.head.weight.norm()
         return self.body(gate) * self.head(x)
 
-    Recipe(lambda: Net(forward, body=linear(), head=linear())).check_all(["2", *STAGE_3])
+    on_ranks(Recipe(lambda: Net(forward, body=linear(), head=linear())).check, mode)
 
 
 @pytest.mark.parametrize("source", [None, 0])
-def test_a_step_inside_the_block_counts_or_is_refused(source):
-    def check(mode):
+@each_mode(["2", "3", "3 mixed"])
+def test_a_step_inside_the_block_counts_or_is_refused(mode, source):
+    def check():
         recipe = Recipe()
         engine = recipe.engine(mode)
         try:
@@ -113,11 +120,12 @@ def test_a_step_inside_the_block_counts_or_is_refused(source):
         else:
             recipe.compare(engine)
 
-    in_each_mode(check, ["2", "3", "3 mixed"])
+    on_ranks(check)
 
 
-def test_the_methods_on_a_parameter_gather_and_release():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_the_methods_on_a_parameter_gather_and_release(mode):
+    def check():
         engine = Recipe().engine(mode)
         params = list(engine.parameters())
         params[0].all_gather(param_list=params)
@@ -126,11 +134,12 @@ def test_the_methods_on_a_parameter_gather_and_release():
         assert params[0].numel() == 0
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
-def test_generation_with_the_hooks_taken_off_needs_no_other_rank():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_generation_with_the_hooks_taken_off_needs_no_other_rank(mode):
+    def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
         offload, expected = engine.optimizer.parameter_offload, recipe.plain().train([0]).module
@@ -144,11 +153,12 @@ def test_generation_with_the_hooks_taken_off_needs_no_other_rank():
             offload._register_deepspeed_module(offload.module)
         recipe.compare(recipe.train(engine, [1, 2]))
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
-def test_a_block_that_one_rank_never_enters_is_an_error_that_says_where_each_is():
-    def check(mode):
+@each_mode(["3"])
+def test_a_block_that_one_rank_never_enters_is_an_error_that_says_where_each_is(mode):
+    def check():
         engine = Recipe().engine(mode)
         one_pass(engine, engine.backward, Recipe().turn(engine, 0))
         with pytest.raises(RanksOutOfStep, match=r"rank 0: .*GatheredParameters\n +rank 1: at step\(\)"):
@@ -156,7 +166,7 @@ def test_a_block_that_one_rank_never_enters_is_an_error_that_says_where_each_is(
                 whole_weights(engine)
             engine.step()
 
-    in_each_mode(check, ["3"])
+    on_ranks(check)
 
 
 def saved(thing):
@@ -165,8 +175,9 @@ def saved(thing):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-def test_copies_made_inside_the_block_are_plain_and_stay_as_they_were():
-    def check(mode):
+@each_mode([*STAGES, "3 mixed"])
+def test_copies_made_inside_the_block_are_plain_and_stay_as_they_were(mode):
+    def check():
         recipe, x = Recipe(), Turn(9, 0, 0).x
         engine = recipe.train(recipe.engine(mode), [0])
         with GatheredParameters(engine.parameters()):
@@ -179,7 +190,7 @@ def test_copies_made_inside_the_block_are_plain_and_stay_as_they_were():
             assert all(type(param) is nn.Parameter and not vars(param) for param in twin.parameters())
             assert_same(twin(x), expected(x), atol=1e-6)
 
-    in_each_mode(check, [*STAGES, "3 mixed"])
+    on_ranks(check)
 
 
 def assigned(values):
@@ -188,26 +199,28 @@ def assigned(values):
     return other.detach()
 
 
-def test_a_sharded_parameter_gathers_for_arithmetic():
-    uses = {
-        "operator": lambda weight: 2 * weight + weight.T,
-        "reduction": lambda weight: weight.norm(),
-        "through data": lambda weight: weight.data.abs().max(),
-        "in a list": lambda weight: torch.cat([weight, weight]),
-        "by keyword": lambda weight: torch.add(input=weight, other=weight),
-        "as a source": lambda weight: torch.zeros_like(weight).copy_(weight.data),
-        "rows": lambda weight: torch.stack(list(weight)),
-        "numbers": lambda weight: weight.tolist(),
-        "vector": lambda weight: nn.utils.parameters_to_vector([weight]),
-        "cast": lambda weight: weight.double(),
-    }
+USES = {
+    "operator": lambda weight: 2 * weight + weight.T,
+    "reduction": lambda weight: weight.norm(),
+    "through data": lambda weight: weight.data.abs().max(),
+    "in a list": lambda weight: torch.cat([weight, weight]),
+    "by keyword": lambda weight: torch.add(input=weight, other=weight),
+    "as a source": lambda weight: torch.zeros_like(weight).copy_(weight.data),
+    "rows": lambda weight: torch.stack(list(weight)),
+    "numbers": lambda weight: weight.tolist(),
+    "vector": lambda weight: nn.utils.parameters_to_vector([weight]),
+    "cast": lambda weight: weight.double(),
+}
 
-    def check(name):
+
+@pytest.mark.parametrize("name", USES)
+def test_a_sharded_parameter_gathers_for_arithmetic(name):
+    def check():
         engine = Recipe().engine("3")
-        assert_same(uses[name](engine.module[0].weight), uses[name](Recipe().model()[0].weight))
+        assert_same(USES[name](engine.module[0].weight), USES[name](Recipe().model()[0].weight))
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, uses)
+    on_ranks(check)
 
 
 COPIES = {
@@ -224,8 +237,9 @@ COPIES = {
 }
 
 
-def test_a_copy_has_the_values_or_the_error_says_what_to_do():
-    def check(name):
+@pytest.mark.parametrize("name", COPIES)
+def test_a_copy_has_the_values_or_the_error_says_what_to_do(name):
+    def check():
         engine = Recipe().engine("3")
         try:
             result = COPIES[name](engine.module)
@@ -235,11 +249,12 @@ def test_a_copy_has_the_values_or_the_error_says_what_to_do():
             assert_same(result.detach(), Recipe().model()[0].weight.detach())
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, COPIES)
+    on_ranks(check)
 
 
-def test_one_rank_alone_may_look_at_the_model():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_one_rank_alone_may_look_at_the_model(mode):
+    def check():
         engine = Recipe().engine(mode)
         if dist.get_rank() == 0:
             weight = engine.module[0].weight
@@ -250,4 +265,4 @@ def test_one_rank_alone_may_look_at_the_model():
             assert_same(weight.norm(), Recipe().model()[0].weight.norm())
         Recipe().compare(Recipe().train(engine))
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)

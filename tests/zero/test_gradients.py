@@ -4,7 +4,20 @@ import concurrent.futures
 
 import pytest
 import torch
-from oracle import STAGES, Net, Recipe, assert_same, in_each_mode, linear, loss_of, mlp, one_pass, unwrap, whole_weights
+from oracle import (
+    STAGES,
+    Net,
+    Recipe,
+    assert_same,
+    each_mode,
+    linear,
+    loss_of,
+    mlp,
+    on_ranks,
+    one_pass,
+    unwrap,
+    whole_weights,
+)
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed.zero import GatheredParameters
@@ -14,15 +27,19 @@ pytestmark = pytest.mark.usefixtures("transport")
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
 @pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "non-reentrant"])
-def test_a_shared_block_is_recomputed_many_times_also_in_a_nest(reentrant, frozen):
+@each_mode()
+def test_a_shared_block_is_recomputed_many_times_also_in_a_nest(mode, reentrant, frozen):
     def forward(self, x):
         again = lambda function, x: checkpoint(function, x, use_reentrant=reentrant)
         x = again(self.block, self.block(self.first(x)))
         return self.last(again(lambda x: x + again(self.block, x) @ self.first.weight, x))
 
-    Recipe(
-        lambda: Net(forward, first=linear(), block=mlp().requires_grad_(not frozen), last=linear()), gas=2
-    ).check_all()
+    on_ranks(
+        Recipe(
+            lambda: Net(forward, first=linear(), block=mlp().requires_grad_(not frozen), last=linear()), gas=2
+        ).check,
+        mode,
+    )
 
 
 def several_forwards(net, backward, turn):
@@ -119,8 +136,9 @@ def assigned_by_hand(net, backward, turn):
         assigned_by_hand,
     ],
 )
-def test_loops(micro):
-    Recipe(micro=micro).check_all()
+@each_mode()
+def test_loops(mode, micro):
+    on_ranks(Recipe(micro=micro).check, mode)
 
 
 class LossWithItsOwnBackward(torch.autograd.Function):
@@ -140,20 +158,22 @@ class LossWithItsOwnBackward(torch.autograd.Function):
         return None, grad * ctx.slope
 
 
-def test_a_backward_inside_the_forward():
+@each_mode()
+def test_a_backward_inside_the_forward(mode):
     def recipe(loss):
         build = lambda: Net(lambda self, x: loss(self.head, self.body(x)), body=mlp(), head=linear())
         return Recipe(build, lambda net, backward, turn: backward(net(turn.x)), gas=2)
 
     fused, usual = recipe(LossWithItsOwnBackward.apply), recipe(lambda head, x: loss_of(head(x)))
-    in_each_mode(lambda mode: usual.compare(fused.train(fused.engine(mode))))
+    on_ranks(lambda: usual.compare(fused.train(fused.engine(mode))))
 
 
-def test_a_parameter_without_a_gradient_is_neither_updated_nor_decayed():
+@each_mode()
+def test_a_parameter_without_a_gradient_is_neither_updated_nor_decayed(mode):
     def forward(self, x, step):
         return self.once(self.body(x)) if step == 1 else self.body(x) + 0 * self.zero(x)
 
-    def check(mode):
+    def check():
         build = lambda: Net(forward, never=linear(), once=linear(), zero=linear(), body=mlp())
         recipe = Recipe(build, lambda net, backward, turn: backward(loss_of(net(turn.x, turn.step))), steps=4)
         adam = {"optimizer": {"type": "AdamW", "params": {"lr": 0.05, "weight_decay": 0.5}}}
@@ -163,13 +183,14 @@ def test_a_parameter_without_a_gradient_is_neither_updated_nor_decayed():
             variant.compare(engine)
             assert_same(whole_weights(engine.module.never), whole_weights(variant.model().never))
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_an_activation_that_was_changed_in_place_is_still_an_error():
-    def check(mode):
+@each_mode(STAGES)
+def test_an_activation_that_was_changed_in_place_is_still_an_error(mode):
+    def check():
         engine = Recipe(lambda: Net(lambda self, x: self.layer(x).exp().mul_(2), layer=linear())).engine(mode)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             one_pass(engine, engine.backward, Recipe().turn(engine, 0))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)

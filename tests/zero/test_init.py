@@ -15,10 +15,11 @@ from oracle import (
     assert_same,
     config_for,
     device,
-    in_each_mode,
+    each_mode,
     linear,
     mlp,
     noise,
+    on_ranks,
     whole_weights,
 )
 from ranks import run_ranks
@@ -84,8 +85,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_values_and_training_are_those_outside_the_block(name):
-    def check(mode):
+@each_mode(["3 mixed"])
+def test_values_and_training_are_those_outside_the_block(mode, name):
+    def check():
         recipe = Recipe(MODELS[name])
         with zero.Init():
             module = recipe.model()
@@ -93,16 +95,17 @@ def test_values_and_training_are_those_outside_the_block(name):
         assert_same(whole_weights(module), whole_weights(recipe.model()))
         recipe.compare(recipe.train(recipe.engine(mode, module)))
 
-    in_each_mode(check, ["3 mixed"], world=3)
+    on_ranks(check, world=3)
 
 
-def test_the_model_can_go_to_an_engine_of_any_stage():
-    def check(mode):
+@each_mode(STAGES)
+def test_the_model_can_go_to_an_engine_of_any_stage(mode):
+    def check():
         with zero.Init():
             module = Recipe().model()
         Recipe().compare(Recipe().train(Recipe().engine(mode, module)))
 
-    in_each_mode(check, STAGES)
+    on_ranks(check)
 
 
 def test_ranks_that_are_seeded_differently_end_with_the_first_ranks_values():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import Net, Recipe, in_each_mode, labelled, loss_of, noise
+from oracle import Net, Recipe, each_mode, labelled, loss_of, noise, on_ranks
 from storages import live_bytes
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
@@ -29,8 +29,9 @@ STACK = Recipe(stack, micro, optimizer=torch.optim.AdamW, zero={"reduce_bucket_s
 
 
 @pytest.mark.parametrize("world", [2, 4])
-def test_each_stage_holds_the_bytes_that_it_promises(world):
-    def check(mode):
+@each_mode(["0", "1", "2", "3"])
+def test_each_stage_holds_the_bytes_that_it_promises(mode, world):
+    def check():
         for dtype, weight, state in ((torch.float32, 4, 8), (torch.bfloat16, 2, 12)):
             recipe, before = STACK.but(dtype=dtype, steps=1), live_bytes()
             engine = recipe.train(recipe.engine(mode))
@@ -41,18 +42,19 @@ def test_each_stage_holds_the_bytes_that_it_promises(world):
             engine.destroy()
             del engine
 
-    in_each_mode(check, ["0", "1", "2", "3"], world)
+    on_ranks(check, world=world)
 
 
-def test_only_stage_1_holds_whole_gradients_inside_a_window():
-    def check(mode):
+@each_mode(["1", "2", "3"])
+def test_only_stage_1_holds_whole_gradients_inside_a_window(mode):
+    def check():
         recipe = STACK.but(gas=2)
         engine = recipe.engine(mode)
         before = live_bytes()
         micro(engine, engine.backward, recipe.turn(engine, 0))
         assert (live_bytes() - before) / MODEL == pytest.approx(4 if mode == "1" else 2, rel=0.05)
 
-    in_each_mode(check, ["1", "2", "3"])
+    on_ranks(check)
 
 
 def layers_gathered(recipe, loss=lambda engine: loss_of(engine(noise(2, SIDE)))):
@@ -72,30 +74,35 @@ def layers_gathered(recipe, loss=lambda engine: loss_of(engine(noise(2, SIDE))))
     return round(most / (4 * LAYER)), round(left / (4 * LAYER))
 
 
-def test_the_live_reuse_and_prefetch_limits_bound_what_is_gathered():
-    def check(limits):
-        live, reuse, prefetch, most, left = limits
+EVERYTHING = 10 * DEPTH
+
+
+@pytest.mark.parametrize(
+    "live, reuse, prefetch, most, left",
+    [
+        (0, 0, 0, 1, 0),
+        (EVERYTHING, 0, 0, 1, 0),
+        (EVERYTHING, 0, 3, 4, 0),
+        (2, 0, 3, 2, 0),
+        (3, EVERYTHING, 0, 3, 3),
+        (EVERYTHING, 5, 0, 3, 3),
+        (EVERYTHING, EVERYTHING, 3, DEPTH, DEPTH),
+    ],
+)
+def test_the_live_reuse_and_prefetch_limits_bound_what_is_gathered(live, reuse, prefetch, most, left):
+    def check():
         sizes = {"max_live_parameters": live, "max_reuse_distance": reuse, "prefetch_bucket_size": prefetch}
         found = layers_gathered(STACK.but(zero={**STACK.zero, **{key: n * LAYER for key, n in sizes.items()}}))
         assert found == (most, left)
 
-    everything = 10 * DEPTH
-    rows = [
-        (0, 0, 0, 1, 0),
-        (everything, 0, 0, 1, 0),
-        (everything, 0, 3, 4, 0),
-        (2, 0, 3, 2, 0),
-        (3, everything, 0, 3, 3),
-        (everything, 5, 0, 3, 3),
-        (everything, everything, 3, DEPTH, DEPTH),
-    ]
-    in_each_mode(check, rows)
+    on_ranks(check)
 
 
 @pytest.mark.parametrize(
     "way", ["frozen", "reentrant", "non-reentrant", "autocast", "transposed by the parent", "detached"]
 )
-def test_the_graph_holds_no_gathered_weights(way):
+@each_mode(["3 tight"])
+def test_the_graph_holds_no_gathered_weights(mode, way):
     def forward(self, x):
         for layer in self.layers:
             if "reentrant" in way:
@@ -111,7 +118,7 @@ def test_the_graph_holds_no_gathered_weights(way):
         layers[1:].requires_grad_(way != "frozen")
         return Net(forward, layers=layers)
 
-    def check(mode):
+    def check():
         config = {"torch_autocast": {"enabled": way == "autocast", "dtype": "bfloat16"}}
         recipe = STACK.but(build=build, config=config)
         engine, x = recipe.engine(mode), noise(2, SIDE).requires_grad_()
@@ -124,11 +131,12 @@ def test_the_graph_holds_no_gathered_weights(way):
         assert 0 < kept < 2 * 4 * LAYER
         engine.backward(loss)
 
-    in_each_mode(check, ["3 tight"])
+    on_ranks(check)
 
 
-def test_small_parameters_stay_whole_up_to_the_models_limit():
-    def check(mode):
+@each_mode(["3"])
+def test_small_parameters_stay_whole_up_to_the_models_limit(mode):
+    def check():
         build = lambda: nn.Sequential(*(nn.Linear(6, 6) for _ in range(4)))
         for limits, expected in [
             ({"param_persistence_threshold": 6}, [False, True] * 4),
@@ -143,11 +151,11 @@ def test_small_parameters_stay_whole_up_to_the_models_limit():
                 assert [param.ds_status is ZeroParamStatus.AVAILABLE for param in engine.parameters()] == expected
                 recipe.compare(engine)
 
-    in_each_mode(check, ["3"])
+    on_ranks(check)
 
 
 def test_zero_init_never_holds_the_whole_model():
-    def check(mode):
+    def check():
         before, seen = live_bytes(), []
         with deepspeed.zero.Init():
             layers = []
@@ -157,11 +165,12 @@ def test_zero_init_never_holds_the_whole_model():
         assert seen[0] <= 4 * (MODEL / 4 + LAYER) * 1.05
         assert live_bytes() - before == pytest.approx(4 * MODEL / 4, rel=0.05)
 
-    in_each_mode(check, ["3"], world=4)
+    on_ranks(check, world=4)
 
 
-def test_memory_does_not_grow_with_steps_evaluations_and_gathers():
-    def check(mode):
+@each_mode(["0", "2", "3", "3 tight"])
+def test_memory_does_not_grow_with_steps_evaluations_and_gathers(mode):
+    def check():
         engine, sizes = STACK.engine(mode), []
         for step in range(8):
             STACK.train(engine, [step])
@@ -171,11 +180,12 @@ def test_memory_does_not_grow_with_steps_evaluations_and_gathers():
             sizes += [live_bytes()] if step in (2, 7) else []
         assert sizes[0] == sizes[1]
 
-    in_each_mode(check, ["0", "2", "3", "3 tight"])
+    on_ranks(check)
 
 
-def test_empty_partition_cache_lets_go_of_what_generation_keeps():
-    def check(mode):
+@each_mode(["3"])
+def test_empty_partition_cache_lets_go_of_what_generation_keeps(mode):
+    def check():
         engine = STACK.engine(mode)
         before = live_bytes()
         with torch.no_grad():
@@ -185,4 +195,4 @@ def test_empty_partition_cache_lets_go_of_what_generation_keeps():
         engine.empty_partition_cache()
         assert live_bytes() - before < LAYER
 
-    in_each_mode(check, ["3"])
+    on_ranks(check)

@@ -5,7 +5,21 @@ import types
 
 import pytest
 import torch
-from oracle import STAGE_3, WIDTH, Net, Recipe, assert_same, in_each_mode, linear, loss_of, mlp, noise, one_pass, unwrap
+from oracle import (
+    STAGE_3,
+    WIDTH,
+    Net,
+    Recipe,
+    assert_same,
+    each_mode,
+    linear,
+    loss_of,
+    mlp,
+    noise,
+    on_ranks,
+    one_pass,
+    unwrap,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
@@ -104,8 +118,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_models(name):
-    Recipe(MODELS[name]).check_all(["0", "2", *STAGE_3], world=3 if name == "tiny" else 2)
+@each_mode(["0", "2", *STAGE_3])
+def test_models(mode, name):
+    on_ranks(Recipe(MODELS[name]).check, mode, world=3 if name == "tiny" else 2)
 
 
 @dataclasses.dataclass
@@ -113,21 +128,22 @@ class Output:
     value: torch.Tensor
 
 
-def test_outputs_may_come_in_any_wrapping():
+@each_mode(STAGE_3)
+def test_outputs_may_come_in_any_wrapping(mode):
     wrappings = [
         (lambda value: {"a": [None, (value,)]}, lambda output: output["a"][1][0]),
         (Output, lambda output: output.value),
         (lambda value: types.SimpleNamespace(get=lambda: value), lambda output: output.get()),
     ]
 
-    def check(mode):
+    def check():
         for wrap, get in wrappings:
             block = lambda wrap=wrap: Net(lambda self, x: wrap(x @ self.weight), weight=parameter(WIDTH, WIDTH))
             forward = lambda self, x, get=get: self.second(get(self.first(x)).tanh())
             micro = lambda net, backward, turn, get=get: backward(loss_of(get(net(turn.x))))
             Recipe(lambda block=block, forward=forward: Net(forward, first=block(), second=block()), micro).check(mode)
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)
 
 
 class WithMethod(nn.Module):
@@ -160,21 +176,23 @@ def head_outside(net, backward, turn):
 
 
 @pytest.mark.parametrize("micro", [through_a_method, forward_by_name, with_a_penalty, head_outside])
-def test_parameters_are_used_outside_any_forward(micro):
-    Recipe(WithMethod, micro, gas=2).check_all(["2", *STAGE_3])
+@each_mode(["2", *STAGE_3])
+def test_parameters_are_used_outside_any_forward(mode, micro):
+    on_ranks(Recipe(WithMethod, micro, gas=2).check, mode)
 
 
-def test_the_optimizer_trains_a_tensor_that_is_not_in_the_model():
+@each_mode()
+def test_the_optimizer_trains_a_tensor_that_is_not_in_the_model(mode):
     def build():
         module = mlp()
         module.loose = [parameter(WIDTH), torch.ones((), requires_grad=True)]
         return module
 
-    def check(mode):
+    def check():
         micro = lambda net, backward, turn: backward(loss_of(net(turn.x) * net.loose[0] * net.loose[1]))
         Recipe(build, micro, trained=lambda module: [*module.parameters(), *module.loose]).check(mode)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
 def first_frozen():
@@ -216,8 +234,9 @@ def remove_layers(module, optimizer, step):
 @pytest.mark.parametrize(
     "change", [thaw_and_freeze, thaw_into_a_new_group, attach_an_adapter, prune_and_restore, remove_layers]
 )
-def test_the_model_changes_after_initialize(change):
-    def check(mode):
+@each_mode()
+def test_the_model_changes_after_initialize(mode, change):
+    def check():
         recipe = Recipe(first_frozen, before_step=change, steps=4, gas=2)
         if change is thaw_into_a_new_group:
             recipe = recipe.but(trained=lambda module: list(module[2:].parameters()))
@@ -225,18 +244,20 @@ def test_the_model_changes_after_initialize(change):
         if mode in ("1", "3 mixed"):
             recipe.but(dtype=torch.float16).check(mode)
 
-    in_each_mode(check)
+    on_ranks(check)
 
 
-def test_a_thaw_counts_when_the_call_bypasses_the_engine():
+@each_mode()
+def test_a_thaw_counts_when_the_call_bypasses_the_engine(mode):
     micro = lambda net, backward, turn: one_pass(unwrap(net), backward, turn)
-    Recipe(first_frozen, micro, thaw_and_freeze, steps=4, gas=2).check_all()
+    on_ranks(Recipe(first_frozen, micro, thaw_and_freeze, steps=4, gas=2).check, mode)
 
 
-def test_torchs_fast_path_for_evaluation_sees_whole_weights():
-    def check(mode):
+@each_mode(STAGE_3)
+def test_torchs_fast_path_for_evaluation_sees_whole_weights(mode):
+    def check():
         recipe = Recipe(lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True), 2))
         with torch.no_grad():
             assert_same(recipe.engine(mode).eval()(noise(2, 4, WIDTH)), recipe.model().eval()(noise(2, 4, WIDTH)), 1e-5)
 
-    in_each_mode(check, STAGE_3)
+    on_ranks(check)

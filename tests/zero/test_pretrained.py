@@ -93,11 +93,20 @@ def test_every_kind_of_model(tmp_path):
         model = empty(dtype="bf16")
         load_pretrained(model, path)
         kit.assert_same(state_of(model), {n: t if n in ("shift", "order") else t.bfloat16() for n, t in state.items()})
-        for stage in range(4):
-            for dtype in "fp32", "bf16":
-                engine = kit.make_engine(stage, dtype, seed=1)
-                load_pretrained(engine, path)
-                kit.assert_near(kit.weights(kit.train(engine, kit.STEPS)), kit.oracle(), dtype)
+
+    run_ranks(body)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_loading_into_an_engine(tmp_path, stage):
+    path = tmp_path / "model.safetensors"
+    save_file(reference(), path)
+
+    def body():
+        for dtype in "fp32", "bf16":
+            engine = kit.make_engine(stage, dtype, seed=1)
+            load_pretrained(engine, path)
+            kit.assert_near(kit.weights(kit.train(engine, kit.STEPS)), kit.oracle(), dtype)
 
     run_ranks(body)
 

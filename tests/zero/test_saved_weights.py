@@ -11,12 +11,13 @@ from oracle import (
     Net,
     Recipe,
     assert_same,
-    in_each_mode,
+    each_mode,
     labelled,
     linear,
     loss_of,
     mlp,
     noise,
+    on_ranks,
     unwrap,
     whole_weights,
 )
@@ -65,7 +66,8 @@ def spectral():
     return Net(forward, a=linear(), w=nn.Parameter(torch.randn(WIDTH, WIDTH, dtype=torch.cfloat)), c=linear())
 
 
-def test_models_that_save_their_weights_in_odd_ways():
+@each_mode(["3", "3 tight"])
+def test_models_that_save_their_weights_in_odd_ways(mode):
     recipes = {
         "swapped": chain(binarised),
         "detached": chain(lambda layer, x: layer(x) @ layer.weight.detach()[1:].t() @ layer.weight[1:]),
@@ -74,12 +76,12 @@ def test_models_that_save_their_weights_in_odd_ways():
         "conjugate, clipped": Recipe(spectral, clip=0.05),
     }
 
-    def check(mode):
+    def check():
         for name, recipe in recipes.items():
             with labelled(name):
                 recipe.check(mode)
 
-    in_each_mode(check, ["3", "3 tight"])
+    on_ranks(check)
 
 
 def keeping_parameters():
@@ -91,8 +93,9 @@ def with_norm():
     return Net(lambda m, x: m.body(x), body=nn.Sequential(linear(), nn.LayerNorm(WIDTH)), norm=nn.LayerNorm(WIDTH))
 
 
-def test_a_hook_may_hold_a_parameter_from_outside_the_forward_and_across_another_engines_step():
-    def check(mode):
+@each_mode(["3", "3 tight"])
+def test_a_hook_may_hold_a_parameter_from_outside_the_forward_and_across_another_engines_step(mode):
+    def check():
         other = Recipe().engine(mode)
 
         def micro(net, backward, turn):
@@ -107,10 +110,11 @@ def test_a_hook_may_hold_a_parameter_from_outside_the_forward_and_across_another
 
         Recipe(with_norm, micro).check(mode)
 
-    in_each_mode(check, ["3", "3 tight"])
+    on_ranks(check)
 
 
-def test_collected_garbage_does_not_hide_that_a_recomputation_holds_a_frozen_weight():
+@each_mode(["3 tight"])
+def test_collected_garbage_does_not_hide_that_a_recomputation_holds_a_frozen_weight(mode):
     def build():
         body = nn.Sequential(linear(), nn.LayerNorm(WIDTH).requires_grad_(False), linear(), linear())
         return Net(lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=False)), body=body, head=linear())
@@ -127,7 +131,7 @@ def test_collected_garbage_does_not_hide_that_a_recomputation_holds_a_frozen_wei
         output.register_hook(collect)
         backward(loss_of(output))
 
-    in_each_mode(Recipe(build, micro).check, ["3 tight"])
+    on_ranks(Recipe(build, micro).check, mode)
 
 
 def gated(bias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -135,8 +139,9 @@ def gated(bias: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_registered_external_parameter_is_whole_for_a_scripted_function():
-    def check(mode):
+@each_mode(["3 tight"])
+def test_a_registered_external_parameter_is_whole_for_a_scripted_function(mode):
+    def check():
         scripted = torch.jit.script(gated)
 
         def forward(self, x):
@@ -148,10 +153,11 @@ def test_a_registered_external_parameter_is_whole_for_a_scripted_function():
 
         Recipe(lambda: Net(forward, a=linear(), b=linear()), before_step=register).check(mode)
 
-    in_each_mode(check, ["3 tight"])
+    on_ranks(check)
 
 
-def test_a_plain_backward_is_still_divided_after_a_trip_through_another_dtype():
+@each_mode(["3 tight"])
+def test_a_plain_backward_is_still_divided_after_a_trip_through_another_dtype(mode):
     def trip(module, optimizer, step):
         with GatheredParameters(module.parameters()):
             module.double().float()
@@ -159,19 +165,21 @@ def test_a_plain_backward_is_still_divided_after_a_trip_through_another_dtype():
     def micro(net, backward, turn):
         (backward if net is unwrap(net) else torch.Tensor.backward)(loss_of(net(turn.x)))
 
-    in_each_mode(Recipe(micro=micro, before_step=trip, gas=2).check, ["3 tight"])
+    on_ranks(Recipe(micro=micro, before_step=trip, gas=2).check, mode)
 
 
-def test_the_model_of_a_dropped_engine_gets_its_gradients():
-    def check(mode):
+@each_mode(["3 tight"])
+def test_the_model_of_a_dropped_engine_gets_its_gradients(mode):
+    def check():
         module = Recipe().train(Recipe().engine(mode)).module
         loss_of(module(noise(4, WIDTH))).backward()
         assert all(param.grad is not None for param in module.parameters())
 
-    in_each_mode(check, ["3 tight"])
+    on_ranks(check)
 
 
-def test_a_forward_may_average_one_childs_weights_into_anothers():
+@each_mode(["3 tight", "3 mixed"])
+def test_a_forward_may_average_one_childs_weights_into_anothers(mode):
     def through_data(targets, sources):
         for target, source in zip(targets, sources, strict=True):
             target.data.mul_(0.5).add_(source.data, alpha=0.5)
@@ -188,11 +196,11 @@ def test_a_forward_may_average_one_childs_weights_into_anothers():
     def build(average):
         return Net(functools.partial(forward, average), query=mlp(), key=mlp().requires_grad_(False))
 
-    def check(mode):
+    def check():
         for average in (through_data, at_once):
             recipe = Recipe(functools.partial(build, average))
             # The usual oracle would run the forward, and so the average, once for each rank.
             found, expected = (whole_weights(recipe.train(recipe.engine(m))) for m in (mode, "0"))
             assert_same(found, expected, atol=1e-6)
 
-    in_each_mode(check, ["3 tight", "3 mixed"])
+    on_ranks(check)
