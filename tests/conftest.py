@@ -10,9 +10,12 @@ if os.environ["DS_ACCELERATOR"] == "cpu":
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# The deadline and the check for slow generation both read the clock, so a busy machine would fail them.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 

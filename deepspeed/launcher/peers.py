@@ -71,6 +71,8 @@ class Peers:
             with contextlib.suppress(ValueError, TypeError):
                 key, sender, news = json.loads(data)
                 if key == self._key and sender in range(len(self._job.nodes)):
+                    if sender not in self._addresses:
+                        logger.debug(f"heard from node {sender}'s launcher at {address[0]}")
                     self._addresses[sender] = address
                     if news and not heard:
                         status, message, requested = news

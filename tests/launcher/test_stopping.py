@@ -133,10 +133,12 @@ def test_success_spares_only_what_was_detached(lab):
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("what", ["rank", "launcher"])
 def test_no_ssh_launchers_stop_together(lab, victim, what):
-    lab.script("start_worker(); time.sleep(0.5); record(); time.sleep(300)")
-    flags = ["--no_ssh", "--num_nodes", 3, "--num_gpus", 1, "--master_addr", "127.0.0.1"]
+    lab.script(BUSY)
+    flags = ["--no_ssh", "--num_nodes", 3, "--num_gpus", 1, "--master_addr", "127.0.0.1", "--log_level", "debug"]
     launches = [lab.start(*flags, "--node_rank", node, "script.py") for node in range(3)]
     lab.await_processes(6)
+    # Node 0 can pass a failure on only to the nodes whose greeting has reached it.
+    lab.until(lambda: all(f"heard from node {node}" in launches[0].log.read_text() for node in (1, 2)))
     os.kill(lab.records()[victim]["pid"] if what == "rank" else launches.pop(victim).pid, signal.SIGKILL)
     for launch in launches:
         assert f"on node {victim}" in launch.finish(137).last_line and what in launch.last_line

@@ -1,8 +1,9 @@
 """The comms logger, and the labels in a profiler's trace."""
 
 import collections
+import multiprocessing
 import os
-import time
+import types
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ import deepspeed
 import deepspeed.runtime.engine
 from benchmarks.counting import Counter
 from deepspeed import comm
+from deepspeed._utils import timer
 from deepspeed.comm import all_reduce  # Bound before any logger is on.
 
 
@@ -97,18 +99,37 @@ def test_the_programs_own_calls(capfd):
 
 
 def test_a_late_rank_shows_as_the_others_wait():
+    """The ranks share a clock that ticks once for each reading, and jumps while the early rank is in its call."""
+    fork = multiprocessing.get_context("fork")
+    seconds, early_rank_waits = fork.Value("d", 0.0), fork.Event()
+
+    def advance(by=0.001):
+        with seconds.get_lock():
+            seconds.value += by
+            return seconds.value
+
+    def read_and_tell():
+        now = advance()
+        early_rank_waits.set()
+        return now
+
     def main():
         pair, values = dist.new_group([0, 2]), torch.ones(1, device=device())
         comm.configure(enabled=True)
-        if dist.get_rank() != 1:
-            dist.barrier(pair)
-            time.sleep(0.2 * dist.get_rank())
+        timer.time = clock = types.SimpleNamespace(perf_counter=advance)
+        if dist.get_rank() == 0:
+            work = comm.all_reduce(values, group=pair, async_op=True)
+            clock.perf_counter = read_and_tell
+            work.wait()
+        elif dist.get_rank() == 2:
+            assert early_rank_waits.wait(100)
+            advance(0.4)
             comm.all_reduce(values, group=pair, async_op=True).wait()
         return comm.log_summary(show_straggler=True, return_dict=True)
 
     early, apart, late = run_ranks(main, world=3)
     waited, least = (each["summary"]["all_reduce"][4]["total_latency_ms"] for each in (early, late))
-    assert waited > least and apart["straggler_analysis"] == {}
+    assert waited > 400 > least and apart["straggler_analysis"] == {}
     for result, excess in ((early, waited - least), (late, 0)):
         row = result["straggler_analysis"]["all_reduce"][4]
         assert (row["total_comm_lat_ms"], row["total_straggler_ms"]) == (least, excess)
