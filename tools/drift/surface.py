@@ -192,7 +192,7 @@ def _parser(module: str, function: str) -> argparse.ArgumentParser | None:
     def stop(parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         raise _Parsing(parser)
 
-    as_script = functools.partial(runpy.run_module, module, run_name="__main__")
+    as_script = functools.partial(runpy.run_module, sys.modules[module].__name__, run_name="__main__")
     if not (run := getattr(sys.modules[module], function, None) if function else as_script):
         return None
     if "parser" in inspect.signature(run).parameters:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from deepspeed._paths import pickled_as
+
 _JITTER = 0.01
 
 
@@ -28,6 +30,7 @@ def _count(experts: Tensor, bins: int) -> Tensor:
     return experts.new_zeros(bins).scatter_add_(0, experts, torch.ones_like(experts))
 
 
+@pickled_as("deepspeed.moe.sharded_moe")
 class TopKGate(nn.Module):
     """It computes in fp32, since rounding would tie scores that differ."""
 

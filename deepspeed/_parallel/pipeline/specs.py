@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from deepspeed._paths import pickled_as
 from deepspeed._utils.logging import logger
 
 
+@pickled_as("deepspeed.runtime.pipe.module")
 class LayerSpec:
     def __init__(self, typename: type[nn.Module], *module_args: Any, **module_kwargs: Any) -> None:
         if not (isinstance(typename, type) and issubclass(typename, nn.Module)):
@@ -33,6 +35,7 @@ class LayerSpec:
         return arguments and self.typename is other.typename
 
 
+@pickled_as("deepspeed.runtime.pipe.module")
 class TiedLayerSpec(LayerSpec):
     """The specs with one `key` are one module, wherever they lie. `forward_fn(module, inputs)` replaces its call.
 
