@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm.streams import Lane, Pending
+from deepspeed.ops.adam.from_torch import kernel_step, takes_the_kernel
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
+from deepspeed._utils.torch_internals import step_hooks
 
 from .flat import Flat, fingerprint
+from .intercepts import StepWarning
 from .offload import Offload, position
 from .slot import Slot
 from .swap import is_swapped
@@ -115,6 +118,11 @@ def call_optimizer(
     if isinstance(optimizer, OnePassOptimizer):
         optimizer.step(grads=grads, weights=copies, grad_factor=factor)
         return
+    in_kernel = takes_the_kernel(optimizer, grads)
+    if in_kernel and all(isinstance(hook, StepWarning) for hook in step_hooks(optimizer)):
+        kernel_step(optimizer, grads, copies, factor)
+        return
+    # Other optimizers, and the program's hooks, read `.grad` and may write to the masters.
     if isinstance(optimizer, WholeTensorOptimizer):
         grads = {**optimizer.pieces.empty_gradients(), **grads}
     arrays = [(master, weights) for master, weights in arrays if master.dtype != weights.dtype]
@@ -124,7 +132,10 @@ def call_optimizer(
         master.grad = grad.to(master.dtype)
     if factor != 1 and grads:
         torch._foreach_mul_([master.grad for master in grads], factor)  # type: ignore[misc]
-    optimizer.step()
+    if in_kernel:
+        torch.optim.Optimizer.profile_hook_step(kernel_step)(optimizer)
+    else:
+        optimizer.step()
     for master in grads:
         master.grad = None
     for master, weights in arrays:

@@ -25,6 +25,15 @@ class _ZeroGrad:
         return functools.partial, (type(self.target).zero_grad, self.target)
 
 
+class StepWarning:
+    def __init__(self, updater: "Updater") -> None:
+        self._updater = updater
+
+    def __call__(self, *_: Any) -> None:
+        if self._updater.model.reducer.unread:
+            warn_once("step() on the optimizer that was passed to initialize() does nothing; call engine.step()")
+
+
 class Intercepts:
     def __init__(self, updater: "Updater") -> None:
         self._updater = updater
@@ -32,11 +41,7 @@ class Intercepts:
         for target in self._targets:
             vars(target)["zero_grad"] = _ZeroGrad(target, updater)
         hookable = hasattr(updater.optimizer, "_optimizer_step_pre_hooks")
-        self._hook = updater.optimizer.register_step_pre_hook(self._before_step) if hookable else None
-
-    def _before_step(self, *_: Any) -> None:
-        if self._updater.model.reducer.unread:
-            warn_once("step() on the optimizer that was passed to initialize() does nothing; call engine.step()")
+        self._hook = updater.optimizer.register_step_pre_hook(StepWarning(updater)) if hookable else None
 
     def remove(self) -> None:
         for target in self._targets:

@@ -194,3 +194,31 @@ def in_custom_backward() -> bool:
 def is_tracing() -> bool:
     """Whether a profiler is recording."""
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def step_is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether nobody has replaced `step` of one of torch's optimizers. A scheduler's wrapper only notes each call."""
+    own = type(optimizer).step
+    if "step" in vars(optimizer):
+        step = vars(optimizer)["step"]
+        if getattr(step, "__wrapped__", None) is not own or not _is_defined_in(step, torch.optim.lr_scheduler):
+            return False
+    return _is_defined_in(own, sys.modules[torch.optim.Optimizer.__module__])
+
+
+def _is_defined_in(function: Any, module: Any) -> bool:
+    """`functools.wraps` copies `__module__`, but not the globals."""
+    return getattr(function, "__globals__", None) is vars(module)
+
+
+def note_step_taken(optimizer: torch.optim.Optimizer) -> None:
+    """Schedulers warn if they are stepped before their optimizer."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """All that torch calls before and after this optimizer's `step`."""
+    shared = vars(sys.modules[torch.optim.Optimizer.__module__])
+    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    tables += [shared["_global_optimizer_pre_hooks"], shared["_global_optimizer_post_hooks"]]
+    return [hook for table in tables for hook in table.values()]

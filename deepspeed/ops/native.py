@@ -47,6 +47,12 @@ def cuda_library(index: int) -> ctypes.CDLL | None:
         return None
 
 
+def has_kernels(device: torch.device) -> bool:
+    if device.type not in ("cpu", "cuda") or library() is None:
+        return False
+    return device.type == "cpu" or cuda_library(device.index) is not None
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":  # Once for each host, since hosts differ in their tools.
@@ -68,8 +74,7 @@ class Table:
         self.rejected: Sequence[int] = range(self._rows)
         self.devices = {tensor.device for tensor in tensors[::width]}
         for device in self.devices:
-            kernels = library() if device.type in columns else None
-            if kernels and (device.type == "cpu" or cuda_library(device.index)):
+            if has_kernels(device) and (kernels := library()):
                 words, kinds = _describer(kernels)(tensors, device), array("q", columns[device.type])
                 rejected = _zeros(self._rows)
                 count = kernels.ds_screen(_at(words), c_int64(self._rows), _at(kinds), c_int64(width), _at(rejected))

@@ -78,9 +78,16 @@ class OnePassOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for plan in [plan for group in self.param_groups for plan in self._plans(group, grads, weights)]:
-            self._run(plan, -grad_factor if plan.group.get("maximize") else grad_factor)
+        self.update(grads, weights, grad_factor)
         return loss
+
+    @torch.no_grad()
+    def update(
+        self, grads: Mapping[Tensor, Tensor] | None, weights: Mapping[Tensor, Tensor] | None, factor: float | Tensor
+    ) -> None:
+        """`step`, without the hooks that torch puts around it."""
+        for plan in [plan for group in self.param_groups for plan in self._plans(group, grads, weights)]:
+            self._run(plan, -factor if plan.group.get("maximize") else factor)
 
     def _plans(
         self, group: Group, grads: Mapping[Tensor, Tensor] | None, weights: Mapping[Tensor, Tensor] | None
