@@ -45,7 +45,9 @@ class DeepSpeedZeroConfig(Section):
     reduce_bucket_size: Annotated[Size, Field(gt=0)] = works(500_000_000, "Most elements reduced in one collective.")
     allgather_bucket_size: Size = works(500_000_000, "Most elements gathered in one collective at stages 1 and 2.")
     prefetch_bucket_size: Size = works(
-        50_000_000, "Elements gathered ahead of their use at stage 3.", "stage3_prefetch_bucket_size"
+        50_000_000,
+        "Elements gathered ahead of their use at stage 3. The next block always is, unless this is 0.",
+        "stage3_prefetch_bucket_size",
     )
     param_persistence_threshold: Size = works(
         100_000, "Parameters up to this size stay whole at stage 3.", "stage3_param_persistence_threshold"
@@ -54,12 +56,20 @@ class DeepSpeedZeroConfig(Section):
         sys.maxsize, "Most elements that stay whole in that way.", "stage3_model_persistence_threshold"
     )
     max_live_parameters: Size = works(
-        1_000_000_000, "Most elements kept gathered for later use.", "stage3_max_live_parameters"
+        1_000_000_000,
+        "Most elements kept gathered. The block in use and the next one are, whatever their size.",
+        "stage3_max_live_parameters",
     )
     max_reuse_distance: Size = works(
         1_000_000_000,
         "A parameter stays gathered if it is needed again within this many elements.",
         "stage3_max_reuse_distance",
+    )
+    max_block_parameters: Size | None = works(
+        None,
+        "A repeated layer above this size is gathered in parts. By default, one above a sixteenth of the device's "
+        "memory is. Upstream has no such key.",
+        "stage3_max_block_parameters",
     )
     gather_16bit_weights_on_model_save: bool = works(
         False,

@@ -3,7 +3,9 @@
 The peak is the resident state plus the worst moment of a traced micro-step, replayed with the core's own grouping.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+import sys
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from deepspeed._config.zero import DeepSpeedZeroConfig
 from deepspeed._sharding.estimates import Choice, Counts, model_states
 from deepspeed._sharding.layout import runs
-from deepspeed._sharding.packing import group_by_module
+from deepspeed._sharding.packing import find_blocks, group_by_module
 
 from .trace import Arrival
 
@@ -92,8 +94,9 @@ class Planner:
         host = host + loading if choice.stage == 3 else max(host, loading)
         return Needs(states, activations, peak - activations, *(self.job.gpus_per_node * n for n in (host, disk)))
 
-    def _groups(self, params: Sequence[Tensor]) -> list[list[Tensor]]:
-        return group_by_module(self.model, {param: param.numel() for param in params}, self._bucket, lambda _: False)
+    def _groups(self, params: Sequence[Tensor], whole: Container[nn.Module] = ()) -> list[list[Tensor]]:
+        sizes = {param: param.numel() for param in params}
+        return group_by_module(self.model, sizes, self._bucket, whole.__contains__)
 
     def _buckets(self, groups: list[list[Tensor]]) -> list[list[Tensor]]:
         flats = ([param for param in group if param.requires_grad] for group in groups)
@@ -104,14 +107,16 @@ class Planner:
         """Bytes beyond the resident state, before and after each gradient moves into its bucket."""
         threshold = DeepSpeedZeroConfig().param_persistence_threshold if choice.stage == 3 else -1
         params: list[Tensor] = [param for param in self.model.parameters() if param.requires_grad or choice.stage == 3]
-        units = self._groups([param for param in params if param.numel() > threshold])
+        blocks = find_blocks(self.model, {p: p.numel() for p in params}, sys.maxsize) if choice.stage == 3 else set()
+        units = self._groups([param for param in params if param.numel() > threshold], blocks)
         buckets = self._buckets(units) + self._buckets(self._groups([p for p in params if p.numel() <= threshold]))
         sizes = [sum(param.nbytes for param in bucket) for bucket in buckets]
         home = {param: index for index, bucket in enumerate(buckets) for param in bucket}
         last = {home[arrival.param]: arrival.param for arrival in self.arrivals}
 
         unit_bytes = [sum(param.nbytes for param in unit) for unit in units if choice.stage == 3] or [0]
-        most_gathered, to_come = max(self._itemsize * self._live, *unit_bytes), sum(unit_bytes)
+        with_the_next = map(sum, itertools.pairwise([0, *unit_bytes]))
+        most_gathered, to_come = max(self._itemsize * self._live, *with_the_next), sum(unit_bytes)
         # Inside a window, stages 0 and 1 leave whole gradients on the parameters.
         waiting = sum(sizes) if choice.stage < 2 and self.job.accumulation > 1 else 0
         yield max(arrival.peak for arrival in self.arrivals) + waiting

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _LAYOUT_KEYS = (
     *("stage", "reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size", "max_live_parameters"),
     *("max_reuse_distance", "param_persistence_threshold", "model_persistence_threshold", "zero_hpz_partition_size"),
+    "max_block_parameters",
 )
 
 
@@ -39,6 +40,7 @@ class _Registrations:
     """Counts changes to any module tree, so that a step need not walk its own to learn that nothing has changed."""
 
     count = 0
+    modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Those of the engines' trees.
     _watching = False
 
     @classmethod
@@ -50,8 +52,10 @@ class _Registrations:
         return cls.count
 
     @classmethod
-    def _note(cls, *_: Any) -> None:
-        cls.count += 1
+    def _note(cls, module: nn.Module, name: str, value: Any) -> None:
+        """Slicing a ModuleList registers its layers anew, but in a list that is in no tree."""
+        if module in cls.modules and value is not module._modules.get(name, module._parameters.get(name)):
+            cls.count += 1
 
 
 class ShardedModel:
@@ -189,6 +193,7 @@ class ShardedModel:
         return False
 
     def _named(self) -> dict[torch.Tensor, str]:
+        _Registrations.modules.update(self.module.modules())
         with plain_tensor_ops():
             named: dict[torch.Tensor, str] = {param: name for name, param in self.module.named_parameters()}
             return named | {param: name for param, name in self._outside.items() if param not in named}

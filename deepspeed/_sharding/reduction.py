@@ -22,7 +22,7 @@ from deepspeed._utils.torch_internals import after_backward, plain_tensor_ops
 from .bucket import Bucket, is_ready
 from .flat import Flat
 from .layout import runs
-from .slot import Slot
+from .slot import Slot, slot_of
 
 if TYPE_CHECKING:
     from .model import ShardedModel
@@ -53,10 +53,22 @@ class Reducer:
             alike = [(flat, flat.numel) for flat in flats if kind_of(flat) == kind]
             buckets += [Bucket(run, self) for run in runs(alike, limit)]
         self.buckets += buckets
+        self._measure_spans()
         for bucket in buckets:
             for slot in bucket.slots:
                 self.hook(slot)
             self.unreduced |= bool(bucket.held())
+
+    def _measure_spans(self) -> None:
+        """A bucket of norm weights is small, but its gradients come from one end of the backward to the other."""
+        first: dict[Bucket, int] = {}
+        self._spans = {bucket: bucket.numel for bucket in self.buckets}
+        position = 0
+        for slot in map(slot_of, self.model.module.parameters()):
+            if slot and slot.bucket in self._spans:
+                start = first.setdefault(slot.bucket, position)
+                position += slot.numel
+                self._spans[slot.bucket] = max(position - start, slot.bucket.numel)
 
     def hook(self, slot: Slot) -> None:
         assert slot.bucket is not None
@@ -103,7 +115,7 @@ class Reducer:
     def _expect(self, bucket: Bucket) -> None:
         # A bucket with an unused parameter never fills. It goes out once backward has clearly moved on.
         for other in list(self._unfinished):
-            if self._clock - other.last_touched > 2 * max(other.numel, bucket.numel):
+            if self._clock - other.last_touched > 2 * max(self._spans[other], bucket.numel):
                 self._due(other)
         bucket.missing = {slot for slot in bucket.slots if slot.param.requires_grad}
         self._unfinished[bucket] = None

@@ -232,9 +232,9 @@ class Residency:
         for later in range(index + 1, len(tasks)):
             task = tasks[later]
             if task.gathers:
-                # The first may exceed the prefetch size, or a large layer would never be prefetched.
+                # The next unit is on its way whatever its size, or compute would wait for every gather.
                 fetched += task.numel
-                if fetched > room or not limits.prefetch or (ahead and fetched > limits.prefetch):
+                if not limits.prefetch or (ahead and fetched > min(room, limits.prefetch)):
                     break
                 ahead.append(task)
         wanted = [unit, *ahead]

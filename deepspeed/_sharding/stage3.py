@@ -9,12 +9,13 @@ from deepspeed._comm.grid import neighbours
 from deepspeed._comm.transport import Transport
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import mark_from_config, z3_leaf_module
+from deepspeed.accelerator import get_accelerator
 
 from .flat import Placement
 from .model import ShardedModel, numel
 from .module_hooks import Gate, accept_whole_weights
 from .offload import Offload
-from .packing import group_by_module
+from .packing import find_blocks, group_by_module
 from .residency import Limits, Unit
 from .schedule import Schedule, schedule_for
 from .slot import slot_of
@@ -33,6 +34,7 @@ class Stage3Model(ShardedModel):
         self.may_be_unloaded = True
         self.hooks: list[Any] = []
         self._gates: list[Gate] = []
+        self._blocks: set[nn.Module] = set()
         self.node: Transport | None = None  # Among the ranks that share a second copy of the parameters.
         if trains and 1 < zero.zero_hpz_partition_size < schedule.transport.size:
             group = neighbours(zero.zero_hpz_partition_size, "zero_hpz_partition_size", schedule.transport.group)
@@ -45,6 +47,16 @@ class Stage3Model(ShardedModel):
         most = min(bucket, self._limits.prefetch, self._limits.live // 2)
         return bucket // -(-bucket // most) if most else 0
 
+    def _block_limit(self) -> int:
+        """Collective. Some five buffers of a block's size are alive at once, and the model's state needs room too."""
+        if (limit := self.config.zero_config.max_block_parameters) is not None:
+            return limit
+        memory = min(self.schedule.transport.host.exchange(get_accelerator().total_memory()))
+        return memory // 16 // (self.config.dtype or torch.float32).itemsize
+
+    def _is_whole(self, module: nn.Module) -> bool:
+        return module in self._blocks or z3_leaf_module(module)
+
     def _place(self, params: dict[torch.Tensor, str]) -> None:
         zero, small = self.config.zero_config, {}
         # Scripted code takes no hooks, so its parameters cannot be gathered for it.
@@ -56,7 +68,9 @@ class Stage3Model(ShardedModel):
                 small[param] = name
         self._make_resident(small, zero.reduce_bucket_size, Placement.RESIDENT)
         sizes = {param: numel(param) for param in params if param not in small}
-        for group in group_by_module(self.module, sizes, self._unit_size(), z3_leaf_module):
+        sizes_of_all: dict[torch.Tensor, int] = {param: numel(param) for param in self.module.parameters()}
+        self._blocks = find_blocks(self.module, sizes_of_all, self._block_limit())
+        for group in group_by_module(self.module, sizes, self._unit_size(), self._is_whole):
             members = {param: params[param] for param in group}
             Unit(self._make_flats(members, Placement.SHARDED, self.param_offload), self, self._limits)
 
@@ -80,7 +94,7 @@ class Stage3Model(ShardedModel):
                 done[module] = [], []
                 below = [visit(child, f"{name}.{key}") for key, child in module.named_children()]
                 external = vars(module).get("_ds_external", ())
-                slots = map(slot_of, [*module.parameters(recurse=z3_leaf_module(module)), *external])
+                slots = map(slot_of, [*module.parameters(recurse=self._is_whole(module)), *external])
                 own = list(dict.fromkeys(s.flat.unit for s in slots if s and s.flat.unit))
                 units = list(dict.fromkeys([*own, *(unit for units, _ in below for unit in units)]))
                 if units:

@@ -30,6 +30,8 @@ class TiledLinear(nn.Module):
     init_linear: a whole layer whose values the tiles start from.
     """
 
+    gathers_in_parts = True  # Stage 3 would otherwise gather all the tiles at once, with the block around them.
+
     def __init__(
         self,
         in_features: int,
