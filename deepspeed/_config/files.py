@@ -1,6 +1,7 @@
 """Reads a config from wherever it is: a dict, a JSON or Hjson file, or base64 text."""
 
 import base64
+import io
 import json
 import os
 import re
@@ -8,18 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import hjson
+import hjson.decoder
 
 from .base import DeepSpeedConfigError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
 
-# Each pattern matches strings first, so that nothing inside one is touched.
-_STRING = r'("(?:\\.|[^"\\\n])*"?)'
-_COMMENT = re.compile(_STRING + r"|(?:#|//).*|/\*(?s:.*?)(?:\*/|\Z)")
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[]}])")
-# Hjson takes Python's `False,` or `.5,` for a string, comma and all, and an optimizer would take that string for true.
-_BARE_VALUE = re.compile(r"(True|False|[-+]?[\d.][\d_.eE+-]*)[\s,]*(?:(?:#|//).*)?")
+# A number, a constant of JSON, or Python's spelling of either, with the blanks that follow it.
+_LITERAL = re.compile(r"([Tt]rue|[Ff]alse|null|NaN|-?Infinity|[-+]?[\d.][\d_.eE+-]*)[ \t]*")
+_END_OF_VALUE = re.compile(r"[,\]}#\n]|//|/\*|\Z")
 
 
 def read_config(config: Any) -> Any:
@@ -52,10 +51,9 @@ def _parse(content: bytes, source: str) -> dict[str, Any]:
     try:
         if len(content) > MAX_BYTES:
             raise DeepSpeedConfigError("is larger than 1 MB, which no config is")
-        config = _loads(_decode(content))
+        config = _as_dicts(_Decoder().read(_decode(content)), ())
         if not isinstance(config, dict):
             raise DeepSpeedConfigError(f"must hold one object, {{...}}, not {config!r:.60}")
-        _check(config, ())
     except DeepSpeedConfigError as error:
         raise DeepSpeedConfigError(f"{source} {error}") from None
     except RecursionError:
@@ -66,64 +64,72 @@ def _parse(content: bytes, source: str) -> dict[str, Any]:
 def _decode(content: bytes) -> str:
     encoding = json.detect_encoding(content)
     try:
-        # As with file names, stray bytes are kept as they are: most stand in comments saved in a Windows code page.
-        text = content.decode(encoding, "surrogateescape")
-    except UnicodeDecodeError as error:
-        raise DeepSpeedConfigError(f"is not valid {encoding}: {error.reason} at byte {error.start}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        # Stray bytes are kept as they are, as in file names. Most stand in comments saved in a Windows code page.
+        return io.TextIOWrapper(io.BytesIO(content), encoding, errors="surrogateescape").read()
+    except UnicodeError as error:
+        raise DeepSpeedConfigError(f"is not valid {encoding}: {error}") from None
 
 
-class _Twice:
-    """Stands for the value of a repeated key until `_check`, which knows the whole path, comes by."""
+class _Decoder(hjson.HjsonDecoder):
+    """Hjson, which includes JSON, comments and trailing commas. An object becomes a tuple of its keys and values.
+
+    Only unquoted values are read differently. Left alone, hjson turns 1.0 into an integer, and takes `Infinity`,
+    `False` or `.5` for a string that runs to the end of the line. An optimizer would take "False," for true.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=tuple)
+        self.parse_tfnns = _Decoder._unquoted_value
+        self.scan_once, self.scan_object_once = hjson.decoder.make_scanner(self)
+        self._first_unquoted_string: tuple[str, int] | None = None  # What JSON would object to, and where.
+
+    def read(self, text: str) -> Any:
+        try:
+            value = self.decode(text)
+        except hjson.HjsonDecodeError as error:
+            raise self._syntax_error(text, error) from None
+        except IndexError:
+            raise DeepSpeedConfigError("ends inside a comment or a string") from None
+        except ValueError:
+            raise DeepSpeedConfigError("has a number with too many digits") from None
+        if value == {}:  # A real object would be a tuple.
+            raise DeepSpeedConfigError("is empty")
+        return value
+
+    def _unquoted_value(self, text: str, start: int) -> tuple[Any, int]:
+        """Returns the value at `start`, and the position after it."""
+        literal = _LITERAL.match(text, start)
+        if literal and _END_OF_VALUE.match(text, literal.end()):
+            try:
+                return json.loads(literal[1]), literal.end()
+            except json.JSONDecodeError:
+                return literal[1], literal.end()  # The config's types convert a string such as "False" or ".5".
+        if self._first_unquoted_string is None:
+            fault = ("Expecting ',' delimiter", literal.end()) if literal else ("Expecting value", start)
+            self._first_unquoted_string = fault
+        return hjson.decoder.scantfnns(self, text, start)
+
+    def _syntax_error(self, text: str, error: hjson.HjsonDecodeError) -> DeepSpeedConfigError:
+        # In a file that was meant as JSON, an unquoted string is a typo that has swallowed the rest of its line.
+        # hjson fails only later, so the string is the place to report.
+        if self._first_unquoted_string and re.search(r'"\s*:', text):
+            reason, position = self._first_unquoted_string
+            error = hjson.HjsonDecodeError(reason, text, position)
+        reason = error.msg.replace(" %r", "").removesuffix(" at")
+        return DeepSpeedConfigError(f"has a syntax error at line {error.lineno}, column {error.colno}: {reason}")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        result[key] = _Twice if key in result and not key.startswith("_") else value
+def _as_dicts(value: Any, path: tuple[Any, ...]) -> Any:
+    """Turn the decoder's tuples into dicts. A key may be repeated only if it is a remark, which starts with "_"."""
+    if not isinstance(value, (tuple, list)):
+        return value
+    if len(path) >= MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, list):
+        return [_as_dicts(item, (*path, index)) for index, item in enumerate(value)]
+    result = {}
+    for key, item in value:
+        if key in result and not key.startswith("_"):
+            raise DeepSpeedConfigError(f"has a duplicate key: {'.'.join(map(str, (*path, key)))}")
+        result[key] = _as_dicts(item, (*path, key))
     return result
-
-
-def _hjson_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    def bare(value: Any) -> Any:
-        found = isinstance(value, str) and _BARE_VALUE.fullmatch(value.strip())
-        return found[1] if found else value
-
-    return _object([(key, bare(value)) for key, value in pairs])
-
-
-def _blank(pattern: re.Pattern[str], text: str) -> str:
-    """Put spaces in place of what the pattern finds, so that lines and columns stay."""
-    return pattern.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
-
-
-def _loads(text: str) -> Any:
-    # JSON comes first: Hjson takes Infinity, or a slip, with the rest of its line for a string, and trips much later.
-    plain = _blank(_TRAILING_COMMA, _blank(_COMMENT, text))
-    if not plain.strip():
-        raise DeepSpeedConfigError("is empty")
-    try:
-        return json.loads(plain, object_pairs_hook=_object)
-    except json.JSONDecodeError as error:
-        fault = error
-    except ValueError:
-        raise DeepSpeedConfigError("has a number with too many digits") from None
-    try:
-        return hjson.loads(text, object_pairs_hook=_hjson_object)
-    except hjson.HjsonDecodeError as error:
-        if not re.match(r'\s*{\s*"', plain):  # Unquoted keys: it was meant as Hjson.
-            fault = error
-    except (IndexError, ValueError, OverflowError):  # hjson's own slips give no position.
-        pass
-    reason = fault.msg.replace(" %r", "").removesuffix(" at")
-    raise DeepSpeedConfigError(f"has a syntax error at line {fault.lineno}, column {fault.colno}: {reason}")
-
-
-def _check(value: Any, path: tuple[Any, ...]) -> None:
-    if value is _Twice:
-        raise DeepSpeedConfigError(f"has a duplicate key: {'.'.join(map(str, path))}")
-    if isinstance(value, (dict, list)):
-        if len(path) >= MAX_DEPTH:
-            raise RecursionError
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check(item, (*path, key))

@@ -57,6 +57,13 @@ def test_python_spellings_keep_their_meaning(tmp_path):
     assert parse_config(tmp_path / "pasted.json").optimizer.params == {"adam_w_mode": False, "lr": 0.5}
 
 
+@pytest.mark.parametrize("form", ['{"_a": [0.0, 1, 1e3],}', "_a: [0.0, 1, 1e3] # a remark"])
+def test_a_whole_float_stays_a_float(form, tmp_path):
+    """torch's Adam refuses the integer 0 as a beta."""
+    (tmp_path / "floats.json").write_text(form)
+    assert repr(parse_config(tmp_path / "floats.json").raw["_a"]) == "[0.0, 1, 1000.0]"
+
+
 FAULTS = {
     "is empty": b" // nothing\n",
     "duplicate key: zero_optimization.stage": b'{"zero_optimization": {"stage": 1, "stage": 2}}',
@@ -65,6 +72,9 @@ FAULTS = {
     "line 3, column 7": b'{\n"a": 1,\n"b": [}\n}',
     "line 1, column 9": b'{"a": 1 /',
     "line 2, column 2": b"a: {\n ]",
+    "line 2, column 6": b'{ // a\n"a": bf16, "b": {\n"c": 1}}\n',
+    "ends inside a comment": b'{"a": 1 /* }',
+    "too many digits": b'{"a": ' + b"1" * 5000 + b"}",
     "one object": b"[1, 2]",
     "larger than 1 MB": b"{}" + b" " * 2**20,
     "deeper than 50": b'{"_a":' * 51 + b"1" + b"}" * 51,
