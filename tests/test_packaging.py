@@ -112,16 +112,30 @@ def test_building_ahead_of_time_fails_without_a_compiler(tmp_path):
         build("wheel", copy_checkout(tmp_path / "checkout"), DS_BUILD_CPU_ADAM="1", **NO_COMPILER)
 
 
-def test_what_modules_import_as_they_load_is_required():
+def required():
     lines = (ROOT / "requirements" / "requirements.txt").read_text().split()
-    required = {canonicalize_name(Requirement(line).name) for line in lines}
-    owners, imported = importlib.metadata.packages_distributions(), set()
-    for path in (ROOT / "deepspeed").rglob("*.py"):
-        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+    return {canonicalize_name(Requirement(line).name) for line in lines}
+
+
+def outside_imports(statements_of):
+    """For each outside module that the chosen statements import, the distributions that provide it."""
+    imported = set()
+    for path in [*(ROOT / "deepspeed").rglob("*.py"), *(ROOT / "op_builder").glob("*.py")]:
+        for node in statements_of(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
+    owners = importlib.metadata.packages_distributions()
     outside = imported - sys.stdlib_module_names - {"deepspeed"}
+    return {name: set(map(canonicalize_name, owners.get(name, [name]))) for name in outside}
+
+
+def test_what_modules_import_as_they_load_is_required():
+    outside = outside_imports(lambda module: module.body)
     assert "torch" in outside
-    assert not {name for name in outside if not required & set(map(canonicalize_name, owners.get(name, [name])))}
+    assert not {name for name, owners in outside.items() if not required() & owners}
+
+
+def test_every_requirement_is_imported():
+    assert not required().difference(*outside_imports(ast.walk).values())
