@@ -5,22 +5,26 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from deepspeed._utils.spelling import closest, did_you_mean
+
 from .base import is_auto, lower
-from .spelling import closest
 
 
-def _spelt_right(block: Any) -> Any:
-    for key, value in block.items() if isinstance(block, Mapping) else ():
-        if key != "enabled" and closest(key, ["enabled"]):
-            raise ValueError(f"{key} is not a key; did you mean enabled?")
-        _spelt_right(value)
-    return block
+def _check_switch_spelling(block: Any) -> None:
+    """A misspelt `enabled` would let a config ask for the feature without being refused."""
+    if not isinstance(block, Mapping):
+        return
+    for key, value in block.items():
+        if key != "enabled" and (guesses := closest(key, ["enabled"])):
+            raise ValueError(f"{key} is not a key{did_you_mean(guesses)}")
+        _check_switch_spelling(value)
 
 
 def _block(value: Any) -> Any:
     if value is not None and not isinstance(value, (Mapping, bool)):
         raise ValueError(f"must be a section, {{...}}, not {value!r:.80}")
-    return _spelt_right(value)
+    _check_switch_spelling(value)
+    return value
 
 
 # A section of which only the switch matters, so that its other keys are not listed.

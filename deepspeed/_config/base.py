@@ -15,6 +15,8 @@ import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
+from deepspeed._utils.dtypes import DTYPES, find_dtype
+
 
 class DeepSpeedConfigError(ValueError):
     """The config cannot be read, has a bad key or value, or asks for a feature that is not there."""
@@ -157,20 +159,13 @@ def _interval(value: Any) -> Any:
     return None if value in (0, math.inf) else value
 
 
-_DTYPES = {
-    torch.float32: ("fp32", "float32", "float"),
-    torch.float16: ("fp16", "float16", "half"),
-    torch.bfloat16: ("bf16", "bfloat16"),
-}
-
-
 def _dtype(value: Any) -> torch.dtype | None:
     if value is None:
         return None
-    for dtype, names in _DTYPES.items():
-        if str(value).strip().lower().removeprefix("torch.") in names:
-            return dtype
-    raise ValueError(f'must be "fp32", "fp16" or "bf16", not {value!r}')
+    dtype = find_dtype(value)
+    if dtype not in DTYPES.values():
+        raise ValueError(f'must be "fp32", "fp16" or "bf16", not {value!r}')
+    return dtype
 
 
 def _argument(name: str, value: Any) -> Any:

@@ -1,21 +1,21 @@
 """The config of `init_inference`. The model's own code always runs, so keys that choose kernels are hints."""
 
 import os
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from deepspeed._paths import pickled_as
+from deepspeed._utils.dtypes import find_dtype
 
-from .base import Count, DeepSpeedConfigError, Dtype, Positive, Section, Status, hint, idle, refused, works
-from .spelling import meant
+from .base import Count, DeepSpeedConfigError, Dtype, Positive, Section, hint, idle, refused, works
 from .tensor_parallel import PartitionConfig
+from .validation import validate_into
 
 
 def _not_quantized(value: Any) -> Any:
-    if str(value).lower().removeprefix("torch.") == "int8":
+    if find_dtype(value) is torch.int8:
         raise ValueError("int8 asks for quantization, which is not supported; use fp16 or bf16")
     return value
 
@@ -122,16 +122,7 @@ class DeepSpeedInferenceConfig(Section):
     injection_policy_tuple: Any = refused(None, "Layer names without their class; use `injection_policy`.", on=bool)
 
     def __init__(self, **values: Any) -> None:
-        try:
-            super().__init__(**values)
-        except ValidationError as error:
-            problems = [_explain(each) for each in error.errors()]
-        else:
-            problems = [
-                f"{name} is {value!r:.80}, which asks for something unsupported: {text}"
-                for name, value, text in self.switched_on(Status.REFUSED)
-            ]
-        if problems:
+        if problems := validate_into(self, values):
             raise DeepSpeedConfigError("\n  ".join(["Bad DeepSpeed inference config:", *problems]))
 
     @model_validator(mode="after")
@@ -144,16 +135,6 @@ class DeepSpeedInferenceConfig(Section):
             raise ValueError("mpu and tensor_parallel.mpu differ; keep one")
         section.tp_size, section.mpu = max(sizes, default=1), section.mpu or self.mpu
         return self
-
-
-def _explain(error: Mapping[str, Any]) -> str:
-    path = ".".join(map(str, error["loc"]))
-    if error["type"] == "extra_forbidden":
-        keys = tuple(part for part in error["loc"] if not isinstance(part, int))
-        guesses = meant(DeepSpeedInferenceConfig, keys, error["input"])
-        return f"{path} is not a key" + (f"; did you mean {guesses[0]}?" if guesses else "")
-    text = error["ctx"]["error"] if error["type"] == "value_error" else f"{error['msg']}, not {error['input']!r:.80}"
-    return f"{path}: {text}" if path else str(text)
 
 
 def default_inference_config() -> dict[str, Any]:

@@ -2,13 +2,12 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import torch
 import torch.distributed as dist
-from pydantic import BeforeValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from deepspeed._paths import pickled_as
 from deepspeed._utils.logging import set_log_level_from_string, warn_once
@@ -25,7 +24,6 @@ from .base import (
     Real,
     Section,
     Size,
-    Status,
     hint,
     lower,
     refused,
@@ -36,6 +34,7 @@ from .hybrid import HybridEngineConfig
 from .pipeline import PipelineConfig
 from .spelling import meant
 from .tensor_parallel import TensorParallelConfig
+from .validation import unknown_key, validate_into
 from .zero import DeepSpeedZeroConfig
 
 ADAGRAD_OPTIMIZER = "adagrad"
@@ -225,15 +224,7 @@ class ParsedConfig(Section):
     def _load(self, config: Any) -> None:
         raw = config.raw if isinstance(config, ParsedConfig) else read_config(config)
         values, problems = _top_level(raw)
-        try:
-            Section.__init__(self, **values)
-        except ValidationError as error:
-            problems += [_explain(each) for each in error.errors()]
-        else:
-            problems += [
-                f"{name} is {value!r:.80}, which asks for something unsupported: {text}"
-                for name, value, text in self.switched_on(Status.REFUSED)
-            ]
+        problems += validate_into(self, values, advice="docs/config.md lists them all")
         if problems:
             source = f" in {config}" if isinstance(config, (str, os.PathLike)) and os.path.exists(config) else ""
             raise DeepSpeedConfigError("\n  ".join([f"Bad DeepSpeed config{source}:", *problems]))
@@ -249,7 +240,7 @@ def _top_level(raw: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         if key in known or "." in str(key) or str(key).startswith("_"):
             continue
         if meant(ParsedConfig, (key,), value):
-            problems.append(_unknown((key,), value))
+            problems.append(unknown_key(ParsedConfig, (key,), value))
         else:
             foreign.append(str(key))
     if foreign:
@@ -262,29 +253,10 @@ def _top_level(raw: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return values, problems
 
 
-def _unknown(path: tuple[Any, ...], value: Any) -> str:
-    where = (part for part in path[:-1] if not isinstance(part, int))  # A list has sections at its indices.
-    guesses = meant(ParsedConfig, (*where, path[-1]), value)
-    remedy = f"did you mean {' or '.join(guesses[:3])}?" if guesses else "docs/config.md lists them all"
-    return f"{'.'.join(map(str, path))} is not a key; {remedy}"
-
-
-def _explain(error: Any) -> str:
-    """One of pydantic's findings, in the words of the config."""
-    path, given = error["loc"], error["input"]
-    if error["type"] == "extra_forbidden":
-        return _unknown(path, given)
-    if error["type"] == "value_error":
-        text = str(error["ctx"]["error"])
-    elif error["type"] == "model_type":
-        text = f"must be a section, {{...}}, not {given!r:.80}"
-    else:
-        text = f"{re.sub(', (got|unable) .*', '', error['msg']).replace('Input should', 'must')}, not {given!r:.80}"
-    return f"{'.'.join(map(str, path))}: {text}" if path else text
-
-
 def parse_config(config: Any) -> ParsedConfig:
-    """Read and check a config that need not have batch sizes."""
+    """Read and check a config that need not have batch sizes. An earlier result is returned as it is."""
+    if type(config) is ParsedConfig:
+        return config
     parsed = ParsedConfig.__new__(ParsedConfig)
     parsed._load(config)
     return parsed
@@ -306,7 +278,11 @@ class DeepSpeedConfig(ParsedConfig):
     _world_size: int = 1
 
     def __init__(self, config: Any, mpu: Any = None, mesh_device: Any = None, *, world_size: int | None = None) -> None:
-        self._load(config)
+        if type(config) is ParsedConfig:
+            # The config has been checked already. Its sections are taken over, and are shared from here on.
+            self.__setstate__(config.model_copy().__getstate__())
+        else:
+            self._load(config)
         row = max(self.tensor_parallel.autotp_size, self.sequence_parallel_size, 1)
         self._world_size = world_size or _data_parallel_size(mpu, mesh_device, row)
         self._resolve_batch_sizes()

@@ -47,9 +47,10 @@ def initialize(
     if any(other != given[0] for other in given[1:]):
         raise DeepSpeedConfigError("give only one of `config`, `config_params` and `args.deepspeed_config`")
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    kind: Any = DeepSpeedHybridEngine if parse_config(given[0]).hybrid_engine.enabled else DeepSpeedEngine
+    parsed = parse_config(given[0])
+    kind: Any = DeepSpeedHybridEngine if parsed.hybrid_engine.enabled else DeepSpeedEngine
     kind = PipelineEngine if isinstance(model, PipelineModule) else kind
     updating = {"optimizer": optimizer, "model_parameters": model_parameters, "lr_scheduler": lr_scheduler}
     data = {"training_data": training_data, "collate_fn": collate_fn}
-    engine = kind(model=model, config=given[0], args=args, mpu=mpu, mesh_param=mesh_param, **updating, **data)
+    engine = kind(model=model, config=parsed, args=args, mpu=mpu, mesh_param=mesh_param, **updating, **data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -4,16 +4,16 @@ The counter is -1 during the first update, and `step()` follows each update.
 """
 
 import argparse
-import difflib
 import inspect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from deepspeed._paths import pickled_as
 from deepspeed._utils.logging import warn_once
+from deepspeed._utils.spelling import closest, did_you_mean
 
 LR_SCHEDULE = "lr_schedule"
 LR_RANGE_TEST = "LRRangeTest"
@@ -344,10 +344,8 @@ class WarmupCosineLR(_Warmup):
 _SCHEDULES = {kind.__name__: kind for kind in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)}
 
 
-def _suggest(typed: str, names: Iterable[str]) -> str:
-    by_case = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(typed.lower(), by_case, n=1, cutoff=0.7)
-    return f"did you mean {by_case[close[0]]}?" if close else f"choose from {', '.join(by_case.values())}"
+def _suggest(typed: str, names: Collection[str]) -> str:
+    return did_you_mean(closest(typed, names, 0.7), otherwise=f"choose from {', '.join(names)}")
 
 
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:
@@ -360,11 +358,11 @@ def build_scheduler(name: str, optimizer: Any, params: Mapping[str, Any] | None 
     kinds.update((each, getattr(torch.optim.lr_scheduler, each)) for each in torch.optim.lr_scheduler.__all__)
     del kinds["LRScheduler"]
     if name not in kinds:
-        raise ValueError(f"scheduler.type {name!r} is unknown; {_suggest(name, kinds)}")
+        raise ValueError(f"scheduler.type {name!r} is unknown{_suggest(name, kinds)}")
     params, accepted = params or {}, _parameters(kinds[name])
     for key in params:
         if key not in accepted:
-            raise ValueError(f"scheduler.params.{key} is not a parameter of {name}; {_suggest(key, accepted)}")
+            raise ValueError(f"scheduler.params.{key} is not a parameter of {name}{_suggest(key, accepted)}")
     if missing := [key for key, each in accepted.items() if each.default is each.empty and key not in params]:
         raise ValueError(f'{name} needs a value other than "auto" for {", ".join(missing)} in scheduler.params')
     return kinds[name](_innermost(optimizer), **params)

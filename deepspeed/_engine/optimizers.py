@@ -1,6 +1,5 @@
 """Builds the optimizer that a config names, and the view of it that `initialize` returns."""
 
-import difflib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from deepspeed._config.training import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed._sharding.pieces import ShardedPieces
 from deepspeed._sharding.stage3 import Stage3Model
 from deepspeed._sharding.update import Updater
+from deepspeed._utils.spelling import closest, did_you_mean
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lamb import FusedLamb
@@ -60,10 +60,10 @@ def build_optimizer(
     elif kind in _TORCH:
         cls = _TORCH[kind]
     else:
-        guess = _guess(kind, [*_TORCH, "lamb", "lion", "muon"])
+        guesses = closest(kind, [*_TORCH, "lamb", "lion", "muon"], 0.6)
         raise DeepSpeedConfigError(
-            f"optimizer.type {config.optimizer.type!r} is not supported{guess}. Use Adam, AdamW, Adagrad, Lamb, "
-            "Lion, Muon or a class of torch.optim, or pass an optimizer to initialize()."
+            f"optimizer.type {config.optimizer.type!r} is not supported{did_you_mean(guesses) or '.'} Use Adam, AdamW, "
+            "Adagrad, Lamb, Lion, Muon or a class of torch.optim, or pass an optimizer to initialize()."
         )
     _check_keys(options, list(inspect.signature(cls).parameters)[1:], cls.__name__)
     return cls(params, **options)
@@ -71,12 +71,8 @@ def build_optimizer(
 
 def _check_keys(options: dict[str, Any], known: list[str], name: str) -> None:
     for key in options.keys() - set(known):
-        raise DeepSpeedConfigError(f"optimizer.params.{key} is no argument of {name}{_guess(key, known)}")
-
-
-def _guess(word: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(word, [other for other in known if other != word], 1)
-    return f" (did you mean {close[0]}?)" if close else ""
+        suggestion = did_you_mean(closest(key, known, 0.6))
+        raise DeepSpeedConfigError(f"optimizer.params.{key} is no argument of {name}{suggestion}")
 
 
 def client_view(updater: Updater) -> Any:

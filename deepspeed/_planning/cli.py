@@ -12,9 +12,10 @@ from typing import Any
 
 from deepspeed._config.base import DeepSpeedConfigError
 from deepspeed._sharding.estimates import Choice
+from deepspeed._utils.dtypes import DTYPES
 
 from .models import PlanError, build_model, cause, load_config, set_checkpointing
-from .peak import CHOICES, DTYPES, Job, Needs, Planner
+from .peak import CHOICES, Job, Needs, Planner
 from .trace import assume, trace
 
 GIB = 2**30

@@ -9,13 +9,13 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from deepspeed._config.zero import DeepSpeedZeroConfig
 from deepspeed._sharding.estimates import Choice, Counts, model_states
 from deepspeed._sharding.layout import runs
 from deepspeed._sharding.packing import find_blocks, group_by_module
+from deepspeed._utils.dtypes import DTYPES
 
 from .trace import Arrival
 
@@ -27,7 +27,6 @@ CHOICES = (
     Choice(3, "nvme", "cpu"),
     Choice(3, "nvme", "nvme"),
 )
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _FEWEST_BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 16, 500_000, 100_000_000
 
 

@@ -38,14 +38,16 @@ def print_dist(message: str, ranks: Sequence[int] | None = None) -> None:
 
 
 @functools.cache
-def warn_once(message: str) -> None:
-    """Warn on rank 0, the first time that this message comes up."""
-    log_dist(message, [0], logging.WARNING)
+def warn_once(message: str, each_host: bool = False) -> None:
+    """Warn the first time that this message comes up: on rank 0, or with `each_host` on every host's first rank."""
+    rank = int(os.environ.get("LOCAL_RANK", 0)) if each_host else _rank()
+    if rank == 0:
+        logger.warning(message)
 
 
 @functools.cache
 def warning_once(*args: Any, **kwargs: Any) -> None:
-    """`logger.warning`, the first time that these arguments come up on this rank."""
+    """Upstream's helper for clients: `logger.warning`, the first time that these arguments come up on this rank."""
     logger.warning(*args, **kwargs)
 
 

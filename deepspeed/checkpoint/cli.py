@@ -11,13 +11,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from deepspeed._utils.dtypes import dtype_name
 from deepspeed.checkpoint import manifest, weights
 from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle
 from deepspeed.checkpoint.folder import find_folder
 from deepspeed.checkpoint.reading import Ranges, manifest_bytes, open_checkpoint
 from deepspeed.checkpoint.state import Reader, SavedState
 from deepspeed.checkpoint.upstream import export
-from deepspeed.checkpoint.values import dtype_name
 
 # The options of `convert`, and the targets to which each applies.
 _OPTIONS = {

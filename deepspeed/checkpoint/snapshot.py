@@ -9,13 +9,14 @@ import xxhash
 from torch.utils._pytree import tree_leaves
 
 from deepspeed._sharding.flat import Placement
+from deepspeed._utils.dtypes import dtype_name
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.stored import blocks_of, checksum
 from deepspeed.checkpoint.tensorfile import write_tensors
-from deepspeed.checkpoint.values import dtype_name, encode, is_dense, is_scalar
+from deepspeed.checkpoint.values import encode, is_dense, is_scalar
 
 if TYPE_CHECKING:
     from deepspeed._engine.engine import DeepSpeedEngine

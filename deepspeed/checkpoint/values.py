@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from deepspeed._utils.dtypes import dtype_name, find_dtype
 from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle
 from deepspeed.checkpoint.stored import blocks_of, memory_of
 
@@ -24,13 +25,9 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def named_dtype(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
+    dtype = find_dtype(name)
+    if dtype is None:
         raise CheckpointError(f"The checkpoint holds the dtype {name!r}, which torch {torch.__version__} lacks")
     return dtype
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from deepspeed._utils.dtypes import find_dtype
 from deepspeed._utils.logging import logger
 from deepspeed.checkpoint.commit import make_folder, replacing
 from deepspeed.checkpoint.errors import NeedsPickle, listed
@@ -86,9 +87,8 @@ def parse_size(size: int | str | None) -> float:
 
 
 def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    name = str(dtype).removeprefix("torch.")
-    found = vars(torch).get({"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(name, name))
-    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+    found = find_dtype(dtype)
+    if found is None or not found.is_floating_point:
         raise ValueError(f"{dtype!r} is not a floating-point dtype such as float32, bfloat16 or float16")
     return found
 

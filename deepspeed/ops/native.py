@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepspeed._utils.logging import logger
+from deepspeed._utils.logging import warn_once
 from deepspeed.ops.op_builder import BuildError
 from deepspeed.ops.op_builder.cpu import CPUKernelsBuilder
 from deepspeed.ops.op_builder.cuda import CUDAKernelsBuilder
@@ -32,7 +32,8 @@ def library() -> ctypes.CDLL | None:
     try:
         return CPUKernelsBuilder().load()
     except BuildError as error:
-        _warn_once(f"Using slower torch operations in place of the compiled kernels: {error}")
+        # Hosts differ in their tools, so each host reports its own failure.
+        warn_once(f"Using slower torch operations in place of the compiled kernels: {error}", each_host=True)
         return None
 
 
@@ -43,7 +44,7 @@ def cuda_library(index: int) -> ctypes.CDLL | None:
         with torch.cuda.device(index):
             return CUDAKernelsBuilder().load()
     except BuildError as error:
-        _warn_once(f"Using torch's fused and foreach operations in place of the CUDA kernels: {error}")
+        warn_once(f"Using torch's fused and foreach operations in place of the CUDA kernels: {error}", each_host=True)
         return None
 
 
@@ -51,12 +52,6 @@ def has_kernels(device: torch.device) -> bool:
     if device.type not in ("cpu", "cuda") or library() is None:
         return False
     return device.type == "cpu" or cuda_library(device.index) is not None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    if os.environ.get("LOCAL_RANK", "0") == "0":  # Once for each host, since hosts differ in their tools.
-        logger.warning(message)
 
 
 class Table:

@@ -7,6 +7,7 @@ import torch
 from ops.checks import EDGE_SIZES, check_conversions, check_smallest_edits, many_sizes, stepped_in_buffers
 from torch.testing import assert_close
 
+from deepspeed._utils.logging import logger, warn_once
 from deepspeed.ops import native, twin
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import FusedAdam
@@ -132,8 +133,8 @@ def test_without_nvcc_everything_runs_with_one_warning(device, monkeypatch, tmp_
     monkeypatch.setattr(cuda, "find_nvcc", lambda: None)
     monkeypatch.setattr(builder, "PREBUILT", tmp_path)
     monkeypatch.setattr(native, "cuda_library", native.cuda_library.__wrapped__)
-    monkeypatch.setattr(native.logger, "warning", warnings.append)
-    native._warn_once.cache_clear()
+    monkeypatch.setattr(logger, "warning", warnings.append)
+    warn_once.cache_clear()
     param = torch.ones(4)
     for optimizer in (FusedAdam, FusedLion):
         optimizer([param], lr=0.25).step(grads={param: torch.ones(4)})

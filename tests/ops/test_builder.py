@@ -16,7 +16,7 @@ from deepspeed.ops import native
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.op_builder import BuildError, CPUAdamBuilder, OpBuilder, builder
-from deepspeed.utils.logging import logger
+from deepspeed.utils.logging import logger, warn_once
 
 
 class Answer(OpBuilder):
@@ -79,7 +79,7 @@ def test_a_failed_build_shows_the_compilers_words(kernels, folder):
 
 def _train_and_collect_warnings():
     native.library.cache_clear()
-    native._warn_once.cache_clear()
+    warn_once.cache_clear()
     warnings, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: warnings.append(record.getMessage())
     logger.addHandler(handler)
