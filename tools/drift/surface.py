@@ -96,7 +96,9 @@ def _assigned(node: ast.AST) -> Iterator[str]:
 
 @functools.cache
 def _instance_attributes(cls: type) -> set[str]:
-    classes = (node for node in ast.walk(_syntax(cls.__module__)) if isinstance(node, ast.ClassDef))
+    # A class that pickles under another module's name is still defined where its methods are.
+    modules = {cls.__module__, *(each.__module__ for each in vars(cls).values() if inspect.isfunction(each))}
+    classes = (node for module in modules for node in ast.walk(_syntax(module)) if isinstance(node, ast.ClassDef))
     return {
         node.attr
         for definition in classes
