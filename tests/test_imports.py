@@ -1,4 +1,4 @@
-"""Imports run one way. Annotations do not count, nor do the names that packages load on first use."""
+"""Imports run one way. Those for annotations count too, but not the names that packages load on first use."""
 
 import ast
 import graphlib
@@ -18,17 +18,34 @@ LAYERS = [
     "_*",
     "*",
 ]
+# Imports under `if TYPE_CHECKING:` that may run against the order, as patterns of the importer and the imported.
+EXEMPT_ANNOTATIONS = [
+    ("deepspeed._sharding.*", "deepspeed._sharding.*"),
+    ("deepspeed.checkpoint.*", "deepspeed._engine.engine"),
+    ("deepspeed._engine.summary", "deepspeed._engine.engine"),
+]
 
 
-def imports_of(node, package, modules):
+def is_exempt(importer, imported):
+    return any(fnmatch(importer, one) and fnmatch(imported, other) for one, other in EXEMPT_ANNOTATIONS)
+
+
+def imports_of(node, package, modules, for_checkers=False):
+    """Yields each imported module, and whether the import stands under `if TYPE_CHECKING:`."""
     if isinstance(node, ast.ImportFrom):
         base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-        yield from (name if (name := f"{base}.{each.name}") in modules else base for each in node.names)
+        for each in node.names:
+            if for_checkers and each.asname == each.name:  # This declares a lazy name; see test_lazy_names.py.
+                continue
+            submodule = f"{base}.{each.name}"
+            yield (submodule if submodule in modules else base), for_checkers
     elif isinstance(node, ast.Import):
-        yield from (each.name for each in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for each in node.names:
+            yield each.name, for_checkers
+    else:
+        guards = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
         for child in ast.iter_child_nodes(node):
-            yield from imports_of(child, package, modules)
+            yield from imports_of(child, package, modules, for_checkers or (guards and child in node.body))
 
 
 def layer_of(module):
@@ -42,10 +59,16 @@ def test_imports_run_one_way():
     paths = {path.relative_to(ROOT).with_suffix("").parts: path for path in (ROOT / "deepspeed").rglob("*.py")}
     names = {parts: ".".join(parts).removesuffix(".__init__") for parts in paths}
     modules = set(names.values())
-    graph = {
-        names[parts]: modules.intersection(imports_of(ast.parse(path.read_text()), ".".join(parts[:-1]), modules))
-        for parts, path in paths.items()
-    }
+    graph = {module: set() for module in modules}
+    for parts, path in paths.items():
+        for imported, for_checkers in imports_of(ast.parse(path.read_text()), ".".join(parts[:-1]), modules):
+            if imported in modules and not (for_checkers and is_exempt(names[parts], imported)):
+                graph[names[parts]].add(imported)
     assert "deepspeed._engine.engine" in graph["deepspeed._engine.initialize"]
     assert [(one, other) for one in graph for other in graph[one] if layer_of(other) > layer_of(one)] == []
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
+
+
+def test_an_import_for_an_annotation_is_counted():
+    source = "if TYPE_CHECKING:\n    from .a import A\n    from .b import B as B\nelse:\n    import c"
+    assert list(imports_of(ast.parse(source), "top", set())) == [("top.a", True), ("c", False)]

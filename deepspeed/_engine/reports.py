@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 
@@ -20,11 +20,20 @@ from deepspeed._utils.nvtx import label
 from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.accelerator import get_accelerator
 
-if TYPE_CHECKING:
-    from .engine import DeepSpeedEngine
-
 _PHASES = {"fwd": "forward", "bwd": "backward", "step": "step"}
 _LABELS = {name: f"deepspeed.{word}" for name, word in _PHASES.items()}
+
+
+class Progress(Protocol):
+    """What the reports read from the engine."""
+
+    global_rank: int
+    global_steps: int
+    global_samples: int
+    skipped_steps: int
+    optimizer: Any
+
+    def get_lr(self) -> list[float]: ...
 
 
 class Reports:
@@ -77,7 +86,7 @@ class Reports:
         if self._config.memory_breakdown:
             self._memory[f"after {name}"] = get_accelerator().memory_allocated()
 
-    def end_step(self, engine: "DeepSpeedEngine", boundary: bool) -> None:
+    def end_step(self, engine: Progress, boundary: bool) -> None:
         config, step = self._config, engine.global_steps
         self.throughput.batch_size = config.train_batch_size
         self.throughput.stop(boundary)
@@ -99,18 +108,19 @@ class Reports:
             self._print_profile(engine)
         self._loss, self._countdown = None, max(self._countdown - 1, -1)
 
-    def _events(self, engine: "DeepSpeedEngine") -> Iterator[Event]:
+    def _events(self, engine: Progress) -> Iterator[Event]:
         """The loss belongs to the weights before the update, and the rest to the state after it."""
         samples = engine.global_samples
         if self._loss is not None:
             yield "Train/Samples/train_loss", self._loss.item(), samples - self._config.train_batch_size
         yield "Train/Samples/lr", float(engine.get_lr()[0]), samples
         if self._config.fp16.enabled:
-            yield "Train/Samples/loss_scale", engine.sharding.window.scaler.cur_scale, samples
-        for name, word in _PHASES.items() if self._config.wall_clock_breakdown else ():
-            yield f"Train/Samples/elapsed_time_ms_{word}", self.last_times[name], samples
+            yield "Train/Samples/loss_scale", engine.optimizer.cur_scale, samples
+        if self._config.wall_clock_breakdown:
+            for name, word in _PHASES.items():
+                yield f"Train/Samples/elapsed_time_ms_{word}", self.last_times[name], samples
 
-    def _print_profile(self, engine: "DeepSpeedEngine") -> None:
+    def _print_profile(self, engine: Progress) -> None:
         asked, profiler = self._config.flops_profiler, self.flops_profiler
         profiler.ds_engine = weakref.proxy(engine)  # A cycle would keep a dropped engine's memory.
         if engine.global_rank == 0:

@@ -1,35 +1,53 @@
 """The ranks that save or load one checkpoint, and which of them hold the same model."""
 
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch.distributed as dist
+from torch import nn
 
 from deepspeed._comm.experts import divided_experts
+from deepspeed._comm.grid import Grid
 from deepspeed._comm.host import host_group
 
-if TYPE_CHECKING:
-    from deepspeed._engine.engine import DeepSpeedEngine
+
+class PlacedModel(Protocol):
+    """A model, and its place in the process grid. An engine is one."""
+
+    module: nn.Module
+    grid: Grid
+    mpu: Any
+
+    def get_model_parallel_rank(self) -> int: ...
 
 
 class Team:
-    """Making one is collective."""
+    """Divides all ranks by the part of the model that they hold. Making one is collective.
 
-    def __init__(self, engine: "DeepSpeedEngine") -> None:
+    Pipeline and tensor parallelism give different ranks different parts. Without them there is one part.
+    """
+
+    def __init__(self, model: PlacedModel) -> None:
         self.peers = host_group()
         self.rank = self.peers.rank
-        self.parts = [list(range(self.peers.size))]
-        pipe = engine.grid.pipe
-        self.stage, self.stages = (pipe.rank(), pipe.size()) if pipe else (0, 1)
-        if engine.mpu is not None:
-            members = tuple(dist.get_process_group_ranks(engine.grid.replicas))
-            across = engine.grid.get_tensor_model_parallel_rank() if pipe else engine.get_model_parallel_rank()
-            groups: dict[tuple[int, ...], tuple[int, int]] = {}
-            for ranks, place in self.peers.exchange((members, (self.stage, across))):
-                groups.setdefault(ranks, place)
-            self.parts = [list(ranks) for ranks in sorted(groups, key=lambda ranks: (groups[ranks], ranks))]
+        pipe = model.grid.pipe
+        self.stage = pipe.rank() if pipe else 0
+        self.stages = pipe.size() if pipe else 1
+        self.parts = self._ranks_by_part(model)
         self.part = next(index for index, ranks in enumerate(self.parts) if self.rank in ranks)
         self.replicas = self.parts[self.part]  # This rank's data-parallel group.
-        self.width = len(self.parts) // self.stages  # The parts of one stage.
-        experts = (groups.replicas for _, _, groups in divided_experts(engine.module))
-        # Whether it is the first of the ranks that hold its part, or some of its experts.
-        self.brings_names = self.rank == self.replicas[0] or any(group.rank() == 0 for group in experts)
+        self.width = len(self.parts) // self.stages  # The number of parts in one stage.
+        expert_groups = (groups.replicas for _, _, groups in divided_experts(model.module))
+        # Of the ranks that hold the same part, or the same experts, the first one lists their names.
+        self.brings_names = self.rank == self.replicas[0] or any(group.rank() == 0 for group in expert_groups)
+
+    def _ranks_by_part(self, model: PlacedModel) -> list[list[int]]:
+        """The ranks that hold each part, ordered by pipeline stage and then by tensor-parallel rank."""
+        if model.mpu is None:
+            return [list(range(self.peers.size))]
+        grid = model.grid
+        members = tuple(dist.get_process_group_ranks(grid.replicas))
+        tensor_rank = grid.get_tensor_model_parallel_rank() if grid.pipe else model.get_model_parallel_rank()
+        places: dict[tuple[int, ...], tuple[int, int]] = {}
+        for ranks, place in self.peers.exchange((members, (self.stage, tensor_rank))):
+            places.setdefault(ranks, place)
+        return [list(ranks) for ranks in sorted(places, key=lambda ranks: (places[ranks], ranks))]
