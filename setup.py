@@ -87,7 +87,7 @@ setup(
     setup_requires=["ninja"] if wanted_libraries() and not find_ninja() else [],
     packages=packages(),
     package_dir={"deepspeed": "deepspeed", **MOVED},
-    package_data={"deepspeed.ops.csrc": ["**/*.c", "**/*.cu", "**/*.h"]},
+    package_data={"deepspeed": ["py.typed"], "deepspeed.ops.csrc": ["**/*.c", "**/*.cu", "**/*.h"]},
     include_package_data=False,
     entry_points={
         "console_scripts": [

@@ -1,4 +1,8 @@
-"""Packages name their contents here and load them on first use, so that `import deepspeed` is quick."""
+"""Packages name their contents here and load them on first use, so that `import deepspeed` is quick.
+
+Editors and type checkers cannot see such names, so each package also imports them under `if TYPE_CHECKING:`, in the
+form `name as name` that marks a re-export. tests/test_lazy_names.py keeps the two lists equal.
+"""
 
 import importlib
 import importlib.util

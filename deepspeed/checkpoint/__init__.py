@@ -1,6 +1,12 @@
 """Saving, loading and converting checkpoints. docs/checkpoint-format.md describes the files."""
 
+from typing import TYPE_CHECKING
+
 from deepspeed._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from deepspeed.checkpoint.background import wait_for_saves as wait_for_saves
+    from deepspeed.checkpoint.errors import CheckpointError as CheckpointError
 
 __getattr__, __dir__ = lazy_names(__name__, {".background": "wait_for_saves", ".errors": "CheckpointError"})
 
