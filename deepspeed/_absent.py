@@ -53,7 +53,8 @@ class _Finder:
         """An ordinary module will do."""
 
     def exec_module(self, module: types.ModuleType) -> None:
-        path, contents = module.__name__, vars(module)
+        path = module.__name__
+        contents = vars(module)
         contents["__getattr__"], contents["__dir__"] = lazy_names(path, {})
         feature, names = _MODULES.get(path, ("", ""))
         for name in names.split():

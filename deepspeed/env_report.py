@@ -23,10 +23,12 @@ from deepspeed.ops.op_builder.builder import cache_folder
 from deepspeed.ops.op_builder.toolchain import find_compiler, find_ninja, find_nvcc
 
 _PACKAGE = Path(__file__).resolve().parent
-_SHM, _LEAST_SHM = "/dev/shm", 512 << 20
+_SHM = "/dev/shm"
+_LEAST_SHM = 512 << 20
 _CLIENTS = ("transformers", "accelerate", "peft", "trl", "lightning")
 _VARIABLES = ("DS_ACCELERATOR", "DS_TRANSPORT", "CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_PATH", "CC")
-_NINJA_ECHO, _MOST_LINES = re.compile(r"^FAILED: |^ninja: build stopped| -o (\d+\.o|library\.so)$"), 10
+_NINJA_ECHO = re.compile(r"^FAILED: |^ninja: build stopped| -o (\d+\.o|library\.so)$")
+_MOST_LINES = 10
 _REINSTALL = "run `pip uninstall deepspeed` until it finds nothing, delete what is left, and install this package again"
 
 

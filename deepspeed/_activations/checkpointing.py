@@ -52,7 +52,9 @@ def configure(
         section = parse_config(deepspeed_config).activation_checkpointing
         checkpoint_in_cpu = section.cpu_checkpointing if checkpoint_in_cpu is None else checkpoint_in_cpu
         profile = section.profile if profile is None else profile
-    _settings.configured, _settings.in_cpu, _settings.profile = True, bool(checkpoint_in_cpu), bool(profile)
+    _settings.configured = True
+    _settings.in_cpu = bool(checkpoint_in_cpu)
+    _settings.profile = bool(profile)
     if mpu_ is not None:
         _settings.mpu = mpu_
 
@@ -94,11 +96,14 @@ class _RepeatableCall:
     """
 
     def __init__(self, function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> None:
-        self._function, self._positional, self._keywords = function, positional, keywords
+        self._function = function
+        self._positional = positional
+        self._keywords = keywords
         self._streams: dict[str, torch.Tensor] | None = None
 
     def __call__(self, _device: torch.Tensor, *inputs: Any) -> Any:
-        args, kwargs = inputs[: self._positional], dict(zip(self._keywords, inputs[self._positional :], strict=True))
+        args = inputs[: self._positional]
+        kwargs = dict(zip(self._keywords, inputs[self._positional :], strict=True))
         present = _tracker.get_states()
         if self._streams is None:
             self._streams = present

@@ -18,18 +18,21 @@ class _Away:
     last_call: ClassVar["weakref.WeakSet[_Away]"] = weakref.WeakSet()
 
     def __init__(self, tensor: torch.Tensor, earlier: "weakref.WeakSet[_Away]") -> None:
-        self._copy, self._streams = Pending(), streams_for(tensor.device)
+        self._copy = Pending()
+        self._streams = streams_for(tensor.device)
         self._host = self._streams.passing(tensor)
         self._back: torch.Tensor | None = None
         self._original: torch.Tensor | None = tensor
-        self._version, self._intact = tensor._version, True
+        self._version = tensor._version
+        self._intact = True
         self._copy = self._streams.copy(Lane.TO_HOST, self._host, tensor.detach())
         self._earlier = earlier
 
     def leave(self) -> None:
         if self._original is not None:
             self._copy.wait()
-            self._intact, self._original = self._original._version == self._version, None
+            self._intact = self._original._version == self._version
+            self._original = None
 
     def _fetch(self) -> None:
         self.leave()
@@ -44,7 +47,8 @@ class _Away:
         for earlier in self._earlier:
             earlier._fetch()
         self._copy.wait()
-        tensor, self._back = self._back, None
+        tensor = self._back
+        self._back = None
         assert tensor is not None
         return tensor
 
@@ -56,7 +60,8 @@ class _Staying:
     """Autograd does not check the version of what a hook has saved."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._version = tensor, tensor._version
+        self._tensor = tensor
+        self._version = tensor._version
 
     def take(self) -> torch.Tensor:
         if self._tensor._version != self._version:

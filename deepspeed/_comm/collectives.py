@@ -15,11 +15,18 @@ _RENAMED = {
     "all_gather_into_tensor": "all_gather_single",
     "reduce_scatter_tensor": "reduce_scatter_single",
 }
-_LOGGED = {name: logged(name, _RENAMED[name] if hasattr(dist, _RENAMED.get(name, "")) else name) for name in OPERATIONS}
-_LOGGED = {name: with_upstreams_keywords(name, function) for name, function in _LOGGED.items()}
+
+
+def _logged_operation(name: str) -> Callable[..., Any]:
+    torch_name = _RENAMED[name] if name in _RENAMED and hasattr(dist, _RENAMED[name]) else name
+    return with_upstreams_keywords(name, logged(name, torch_name))
+
+
+_LOGGED = {name: _logged_operation(name) for name in OPERATIONS}
 _LOGGED |= {new: _LOGGED[name] for name, new in _RENAMED.items()}
 
-allgather_fn, reduce_scatter_fn = _LOGGED["all_gather_into_tensor"], _LOGGED["reduce_scatter_tensor"]
+allgather_fn = _LOGGED["all_gather_into_tensor"]
+reduce_scatter_fn = _LOGGED["reduce_scatter_tensor"]
 inference_all_reduce = _LOGGED["all_reduce"]
 
 
@@ -32,9 +39,9 @@ def __getattr__(name: str) -> Any:
 
 
 def P2POp(op: Callable[..., Any], *args: Any, **kwargs: Any) -> dist.P2POp:
-    """torch knows its `isend` and `irecv` by identity."""
-    torchs = {_LOGGED["isend"]: dist.isend, _LOGGED["irecv"]: dist.irecv}
-    return dist.P2POp(torchs.get(op, op), *args, **kwargs)
+    """torch's class recognises `isend` and `irecv` by identity, so their logged wrappers are replaced here."""
+    originals = {_LOGGED["isend"]: dist.isend, _LOGGED["irecv"]: dist.irecv}
+    return dist.P2POp(originals.get(op, op), *args, **kwargs)
 
 
 def configure(
@@ -48,7 +55,9 @@ def configure(
     """Set up the comms logger from a parsed config that switches it on, and then from the other arguments."""
     if deepspeed_config is not None and deepspeed_config.comms_logger.enabled:
         configure(**deepspeed_config.comms_logger.model_dump())
-    names = prof_ops and ([prof_ops] if isinstance(prof_ops, str) else list(prof_ops))
+    names = prof_ops
+    if prof_ops:
+        names = [prof_ops] if isinstance(prof_ops, str) else list(prof_ops)
     given = {"enabled": enabled, "prof_all": prof_all, "prof_ops": names, "verbose": verbose, "debug": debug}
     vars(comms_logger).update({name: value for name, value in given.items() if value is not None})
 
@@ -57,12 +66,14 @@ def log_summary(show_straggler: bool = False, return_dict: bool = False) -> Any:
     return comms_logger.log_all(show_straggler=show_straggler, return_dict=return_dict)
 
 
-reset_log, has_comm_data = comms_logger.reset_data, comms_logger.has_data
-get_comm_operation_count, get_logged_comm_ops = comms_logger.get_total_operations, comms_logger.get_operation_names
+reset_log = comms_logger.reset_data
+has_comm_data = comms_logger.has_data
+get_comm_operation_count = comms_logger.get_total_operations
+get_logged_comm_ops = comms_logger.get_operation_names
 
 
 def has_all_gather_into_tensor() -> bool:
-    """Every torch that this package supports has it, and the three below."""
+    """Every supported torch has this feature, and the three that share this function below."""
     return True
 
 

@@ -58,7 +58,7 @@ def _place_under_srun() -> _Place | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but belongs to no ordinary step.
     if not all(name in env for name in _SRUN_VARIABLES) or int(env.get("SLURM_STEP_ID", 0)) >= _FIRST_SPECIAL_STEP:
         return None
-    # In `srun --pty bash`, the other tasks are idle shells that would never join.
+    # Under `srun --pty bash`, the other tasks are idle shells that would never join the group.
     if "SLURM_PTY_PORT" in env and env.get("SLURM_JOB_NAME") in ("bash", "sh", "zsh", "fish", "interactive"):
         return None
     tasks = []
@@ -73,7 +73,7 @@ def _master_address(place: _Place, under_mpi: bool) -> str:
         return "127.0.0.1"
     if under_mpi:
         return _ask_rank_zero()
-    # The first host of a list such as "gpu[07-09,12],login1".
+    # Rank 0 is on the first host of a list such as "gpu[07-09,12],login1".
     nodes = re.sub(r"\[(\d+)[^\]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
     if not nodes:
         raise RuntimeError("srun did not set SLURM_STEP_NODELIST; set MASTER_ADDR to the address of rank 0's node")

@@ -27,7 +27,7 @@ class ExpertGroups:
         return self
 
     def __reduce__(self) -> Any:
-        """A pickled layer finds its groups anew."""
+        """Process groups cannot be pickled, so this unpickles as None and the layer joins new groups."""
         return type(None), ()
 
 
@@ -36,14 +36,23 @@ def group_name(ep_size: int) -> str:
 
 
 def divide(among: Group, ep_size: int, data_first: bool = False) -> ExpertGroups:
-    """Collective over all ranks. With `data_first`, the columns are runs of neighbours, and not the rows."""
+    """Make the expert groups for the ranks of `among`. Collective over all ranks.
+
+    Neighbouring ranks form a row, or with `data_first` a column.
+    """
     ranks = dist.get_process_group_ranks(among)
     if ep_size < 1 or len(ranks) % ep_size:
         raise ValueError(f"ep_size is {ep_size}, which does not divide the {len(ranks)} data-parallel rank(s)")
     run = len(ranks) // ep_size if data_first else ep_size
     offset = among.rank() % run
-    near, far = group_of(ranks[among.rank() - offset :][:run]), group_of(ranks[offset::run])
-    groups = latest_groups()[group_name(ep_size)] = ExpertGroups(far, near) if data_first else ExpertGroups(near, far)
+    start = among.rank() - offset
+    consecutive = group_of(ranks[start : start + run])
+    strided = group_of(ranks[offset::run])
+    if data_first:
+        groups = ExpertGroups(parallel=strided, replicas=consecutive)
+    else:
+        groups = ExpertGroups(parallel=consecutive, replicas=strided)
+    latest_groups()[group_name(ep_size)] = groups
     return groups
 
 
@@ -55,8 +64,9 @@ class ExpertList(nn.ModuleList):
     """One rank's share of a layer's experts. Every parameter below it differs between the ranks of a row."""
 
     ep_size = 1
-    groups: ExpertGroups | None = None  # None if one rank has them all.
-    position: int | None = None  # In its row. A pickle keeps it, and so cannot pass for another rank's experts.
+    groups: ExpertGroups | None = None  # This is None if one rank holds all experts.
+    # This rank's position in its row. A pickle keeps it, so that the experts cannot be mistaken for another rank's.
+    position: int | None = None
 
     def check_joined(self) -> None:
         if self.ep_size > 1 and self.groups is None:
@@ -67,11 +77,11 @@ class ExpertList(nn.ModuleList):
 
     @property
     def first(self) -> int:
-        """The global number of the first."""
+        """The global number of this rank's first expert."""
         return (self.position or 0) * len(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Given more experts than it has, it takes its own by their global numbers."""
+        """If the state dict holds the experts of all ranks, pick this rank's by their global numbers."""
         parts = {key: key.removeprefix(prefix).partition(".") for key in state_dict if key.startswith(prefix)}
         numbers = {key: int(number) for key, (number, *_) in parts.items() if number.isdigit()}
         if len(self) <= max(numbers.values(), default=0) < len(self) * self.ep_size:
@@ -83,7 +93,7 @@ class ExpertList(nn.ModuleList):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-# What the engine that trains some experts wants called in backward, ahead of each of their exchanges.
+# For each list of experts, the method that its engine wants called in backward before each exchange of gradients.
 fences: "weakref.WeakKeyDictionary[ExpertList, weakref.WeakMethod]" = weakref.WeakKeyDictionary()
 
 

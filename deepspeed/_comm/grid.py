@@ -25,7 +25,8 @@ _made: "weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group]]" = weakre
 
 def group_of(ranks: Iterable[int]) -> Group:
     """Collective over all ranks, each of which names the members of its own group."""
-    world, mine = get_world_group(), tuple(sorted(ranks))
+    world = get_world_group()
+    mine = tuple(sorted(ranks))
     made = _made.setdefault(world, {tuple(range(world.size())): world})
     for members in sorted(set(host_group().exchange(mine)) - made.keys()):
         made[members] = dist.new_group(list(members), timeout=group_timeout(world))
@@ -33,7 +34,7 @@ def group_of(ranks: Iterable[int]) -> Group:
 
 
 def neighbours(size: int, key: str, among: Group | None = None) -> Group:
-    """Collective over all ranks. This rank's run of `size` consecutive ranks."""
+    """The group of `size` consecutive ranks that includes this one. Collective over all ranks."""
     among = among or get_world_group()
     if size < 1 or among.size() % size:
         raise ValueError(f"{key} is {size}, which does not divide the {among.size()} rank(s)")
@@ -42,35 +43,38 @@ def neighbours(size: int, key: str, among: Group | None = None) -> Group:
 
 
 def _across(row: Group) -> Group:
-    """The ranks that have this rank's position in their own rows."""
+    """This rank's column: the ranks that have the same position in their rows. Collective over all ranks."""
     return group_of(rank for rank, place in enumerate(host_group().exchange(row.rank())) if place == row.rank())
 
 
 @dataclass(frozen=True)
 class Grid:
-    """It has the getters of Megatron's `mpu`, and so can stand for one."""
+    """This rank's process groups. It has the getters of Megatron's `mpu`, and so can be used as one."""
 
     data: Group
     replicas: Group
     sequence: Group | None = None
     model: Group | None = None
     attention: str | None = None  # The attention of transformers that Ulysses was put around.
-    pipe: Group | None = None  # The stages of this rank's pipeline, in order. The rest describes one stage.
+    pipe: Group | None = None  # The stages of this rank's pipeline, in order. The other groups lie within one stage.
 
     @classmethod
     def of(cls, mpu: Any) -> "Grid":
-        """What a client's `mpu` describes. With none, all ranks are data-parallel."""
-        if mpu is None or isinstance(mpu, Grid):
-            return mpu or cls(get_world_group(), get_world_group())
-        split = getattr(mpu, "get_sequence_parallel_world_size", lambda: 1)() > 1
-        sequence = mpu.get_sequence_parallel_group() if split else None
+        """The grid that a client's `mpu` describes. Without one, all ranks are data-parallel."""
+        if isinstance(mpu, Grid):
+            return mpu
+        if mpu is None:
+            return cls(get_world_group(), get_world_group())
+        sequence = None
+        if hasattr(mpu, "get_sequence_parallel_world_size") and mpu.get_sequence_parallel_world_size() > 1:
+            sequence = mpu.get_sequence_parallel_group()
         if sequence and not hasattr(mpu, "get_data_parallel_group"):
             return cls.splitting_sequence(sequence)
         data = mpu.get_data_parallel_group() or get_world_group()
         replicas = mpu.get_sequence_data_parallel_group() if sequence else data
-        model = (
-            mpu.get_model_parallel_group() or get_world_group() if hasattr(mpu, "get_model_parallel_group") else None
-        )
+        model = None
+        if hasattr(mpu, "get_model_parallel_group"):
+            model = mpu.get_model_parallel_group() or get_world_group()
         return cls(data, replicas, sequence, model)
 
     @classmethod
@@ -128,9 +132,10 @@ class Grid:
 
 
 def counts_in_norm(param: Tensor, mpu: Any) -> bool:
-    """A parameter that tensor-parallel ranks do not split is the same on all of them, and only the first counts it.
+    """Whether this rank's copy of a parameter counts towards the global gradient norm.
 
-    Of a parameter that is tied across pipeline stages, only the first stage's copy counts.
+    A parameter that tensor parallelism does not split is the same on all those ranks, so only the first counts it.
+    Likewise only the first stage counts a parameter that is tied across pipeline stages.
     """
     if getattr(param, "ds_pipe_replicated", False):
         return False

@@ -1,4 +1,4 @@
-"""The process grid of the latest engine, as functions. Before the first, all ranks are data-parallel.
+"""The process grid of the latest engine, as functions. Until an engine exists, all ranks are data-parallel.
 
 Every getter of `grid.Grid` is here, with and without a leading underscore, so this module is an `mpu` too.
 """
@@ -10,14 +10,21 @@ from typing import Any
 from . import experts
 from .grid import Grid, Group
 
-mpu: Any = None  # Clients may set it themselves. Its own getters come first.
+mpu: Any = None  # Clients may set it themselves. Its getters take precedence over those of `grid`.
 grid: Grid | None = None
 
 
 def behind(given: Any) -> Any:
-    """What a module that relays to this one stands for. Any other `mpu` stands for itself."""
-    relays = isinstance(given, ModuleType) and vars(given).get("__getattr__") is __getattr__
-    return (grid if mpu is given or mpu is None else behind(mpu)) if relays else given
+    """Resolve an `mpu` that merely forwards to this module, so that a getter does not call itself for ever.
+
+    Any other `mpu` is returned as it is.
+    """
+    forwards_here = isinstance(given, ModuleType) and vars(given).get("__getattr__") is __getattr__
+    if not forwards_here:
+        return given
+    if mpu is given or mpu is None:
+        return grid
+    return behind(mpu)
 
 
 def _create_expert_data_and_model_parallel(

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import functools
 import itertools
 import pickle
 import time
@@ -18,15 +19,22 @@ from deepspeed._utils.torch_internals import default_store, group_timeout
 from .collectives import get_world_group
 
 _ROLL_CALL_SECONDS = 2.0
-_ENVELOPE = 1024  # Bytes. A receiver must know a length in advance, so a longer message comes in two parts.
-_HEAD, _REST = 3, 5  # Their tags. `unanimous` uses the powers of two.
+# A receiver must know a message's length in advance, so the first part always has this many bytes. It holds the true
+# length, and a longer message continues in a second part.
+_HEAD_BYTES = 1024
+# The gloo tags of the two parts. They are no powers of two, because `unanimous` uses those.
+_HEAD_TAG = 3
+_REST_TAG = 5
 _shared: "weakref.WeakKeyDictionary[dist.ProcessGroup, HostGroup]" = weakref.WeakKeyDictionary()
 _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, collections.Counter]" = weakref.WeakKeyDictionary()
 
 
 @atexit.register
 def _let_gloo_finish() -> None:
-    """Large buffers cannot be kept like `HostGroup._recent`, so the threads that hold them get a moment to let go."""
+    """Give gloo's threads a moment to drop their last tensors, since doing so during exit aborts the process.
+
+    `HostGroup._recent` avoids this for small messages by keeping them alive. Large buffers cannot be kept like that.
+    """
     if _made:
         time.sleep(0.05)
 
@@ -36,7 +44,7 @@ class RanksOutOfStep(RuntimeError):
 
 
 def by_rank(places: Iterable[tuple[int, str]]) -> str:
-    """One line for each run of ranks that are at the same place."""
+    """Format (rank, text) pairs for an error message. Consecutive ranks with the same text share a line."""
     lines = []
     for place, run in itertools.groupby(places, key=lambda pair: pair[1]):
         ranks = [rank for rank, _ in run]
@@ -46,17 +54,20 @@ def by_rank(places: Iterable[tuple[int, str]]) -> str:
 
 
 class HostGroup:
-    """A gloo twin of a process group. Making one is collective, but among the members only."""
+    """A gloo group with the same ranks as a process group. Making one is collective, but among those ranks only."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         group = group or get_world_group()
-        self.rank, self.size = group.rank(), group.size()
+        self.rank = group.rank()
+        self.size = group.size()
         self.ranks = dist.get_process_group_ranks(group)
         self.timeout = group_timeout(group)
-        # Where this rank is, and where all were last together. Only an error needs the words.
+        # This describes what this rank is doing, and the last point that all ranks reached. It is a function so that
+        # the text is built only for an error.
         self.whereabouts: Callable[[], tuple[str, str]] = lambda: ("waiting for the other ranks", "the start")
         self.failure: RanksOutOfStep | None = None
-        # A gloo thread that drops the last reference to a tensor needs the GIL, and at exit that aborts the process.
+        # The latest operations are kept alive here. Otherwise a gloo thread could drop the last reference to a tensor,
+        # which needs the GIL, and during exit that aborts the process.
         self._recent: collections.deque[list[Any]] = collections.deque(maxlen=4)
         made = _made.setdefault(get_world_group(), collections.Counter())
         made[group.group_name] += 1
@@ -69,16 +80,14 @@ class HostGroup:
 
     def unanimous(self, digest: int) -> bool:
         """Whether every rank gave the same 63-bit number, in log2(size) rounds."""
+        # Each round spreads the largest number and the largest negated number twice as far as the round before.
         extremes = torch.tensor([digest, -digest], device="cpu")
-        heard, distance = torch.empty_like(extremes), 1
+        received = torch.empty_like(extremes)
+        distance = 1
         while distance < self.size and not self.alone:
-            self._wait(
-                lambda distance=distance, extremes=extremes: [  # type: ignore[misc]
-                    self._gloo.recv([heard], (self.rank - distance) % self.size, distance),
-                    self._gloo.send([extremes], (self.rank + distance) % self.size, distance),
-                ]
-            )
-            extremes, distance = torch.maximum(extremes, heard), 2 * distance
+            self._wait(functools.partial(self._pass_on, extremes, received, distance))
+            extremes = torch.maximum(extremes, received)
+            distance *= 2
         return extremes.tolist() == [digest, -digest]
 
     def exchange(self, value: Any) -> list[Any]:
@@ -91,15 +100,15 @@ class HostGroup:
         return [pickle.loads(row.numpy().tobytes()) for row in self._all_gather(padded)]
 
     def send(self, value: Any, to: int) -> list[Any]:
-        """Start a message to one rank. `wait` for the result some time after that rank may have received it."""
+        """Start sending to one rank. Pass the result to `wait` later, once that rank can have posted its receive."""
         message = pickle.dumps(value)
         message = len(message).to_bytes(8, "little") + message
-        parts = {_HEAD: message[:_ENVELOPE].ljust(_ENVELOPE, b"\0"), _REST: message[_ENVELOPE:]}
+        parts = {_HEAD_TAG: message[:_HEAD_BYTES].ljust(_HEAD_BYTES, b"\0"), _REST_TAG: message[_HEAD_BYTES:]}
         tensors = {tag: torch.frombuffer(bytearray(part), dtype=torch.uint8) for tag, part in parts.items() if part}
         return self._explained(lambda: [self._gloo.send([tensor], to, tag) for tag, tensor in tensors.items()])
 
     def listen(self, source: int) -> Callable[[], Any]:
-        """Start receiving the next message from one rank. Returns what waits for it."""
+        """Start receiving the next message from one rank. Returns a function that waits and gives the message."""
 
         def start(count: int, tag: int) -> Callable[[], bytes]:
             tensor = torch.empty(count, dtype=torch.uint8, device="cpu")
@@ -113,14 +122,25 @@ class HostGroup:
 
         def finish() -> Any:
             head = read_head()
-            rest = 8 + int.from_bytes(head[:8], "little") - _ENVELOPE
-            return pickle.loads(head[8:] + (start(rest, _REST)() if rest > 0 else b""))
+            message = head[8:]
+            remaining = int.from_bytes(head[:8], "little") - len(message)
+            if remaining > 0:
+                read_rest = start(remaining, _REST_TAG)
+                message += read_rest()
+            return pickle.loads(message)
 
-        read_head = start(_ENVELOPE, _HEAD)
+        read_head = start(_HEAD_BYTES, _HEAD_TAG)
         return finish
 
     def wait(self, works: list[Any]) -> None:
         self._explained(lambda: [work.wait() for work in works])
+
+    def _pass_on(self, sent: torch.Tensor, received: torch.Tensor, distance: int) -> list[Any]:
+        """Start a send to the rank `distance` ahead in a ring, and a receive from the rank as far behind."""
+        return [
+            self._gloo.recv([received], (self.rank - distance) % self.size, distance),
+            self._gloo.send([sent], (self.rank + distance) % self.size, distance),
+        ]
 
     def _all_gather(self, mine: torch.Tensor) -> torch.Tensor:
         rows = mine.new_empty(self.size, len(mine))
@@ -128,10 +148,12 @@ class HostGroup:
         return rows
 
     def _wait(self, start: Callable[[], list[Any]]) -> None:
-        self._recent.append(works := self._explained(start))
+        works = self._explained(start)
+        self._recent.append(works)
         self.wait(works)
 
     def _explained(self, call: Callable[[], Any]) -> Any:
+        """Run a gloo call. If it fails, raise an error that says where each rank is."""
         if self.failure:
             raise self.failure
         try:
@@ -140,7 +162,7 @@ class HostGroup:
             raise self.roll_call(error) from error
 
     def roll_call(self, cause: Exception) -> RanksOutOfStep:
-        """After a wait has failed: say where this rank is, hear the others, and return the error to raise."""
+        """Build the error for a failed wait. Each rank posts what it is doing in the store, and reads the others'."""
         if self.failure:
             return self.failure
         here, last = self.whereabouts()

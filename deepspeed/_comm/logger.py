@@ -38,17 +38,19 @@ Table = dict[str, dict[int, dict[str, Any]]]  # Figures by name and size.
 
 
 class _Series:
-    """The calls under one name on one group, in order. So the n-th is the same collective on all its ranks."""
+    """The calls under one name on one group, in order. The n-th call is the same collective on all its ranks."""
 
     def __init__(self) -> None:
-        self.sizes, self.times = array("q"), array("d")
+        self.sizes = array("q")
+        self.times = array("d")
 
 
 class _Call:
-    """One entry of a series. Its time is that for which it held this rank: in the call, and in any wait."""
+    """One entry of a series. Its time is how long it blocked this rank, in the call itself and in any later wait."""
 
     def __init__(self, series: _Series, size: int) -> None:
-        self._times, self._index = series.times, len(series.times)
+        self._times = series.times
+        self._index = len(series.times)
         series.sizes.append(size)
         series.times.append(0.0)
 
@@ -60,10 +62,14 @@ class _Call:
 
 
 class _TimedWork:
-    """Stands for torch's handle. Waiting at once instead would deadlock two ranks that both begin by receiving."""
+    """Wraps torch's handle of an asynchronous call, to time the wait.
+
+    If the logger waited at once instead, two ranks that both begin with a receive would deadlock.
+    """
 
     def __init__(self, work: dist.Work, call: _Call) -> None:
-        self._work, self._call = work, call
+        self._work = work
+        self._call = call
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
         with self._call.timed():
@@ -75,7 +81,10 @@ class _TimedWork:
 
 class CommsLogger:
     def __init__(self) -> None:
-        self.enabled, self.prof_all, self.verbose, self.debug = False, True, False, False
+        self.enabled = False
+        self.prof_all = True
+        self.verbose = False
+        self.debug = False
         self.prof_ops: list[str] = []
         self._series: dict[tuple[str, str, tuple[int, ...]], _Series] = collections.defaultdict(_Series)
         self._thread = threading.local()
@@ -89,9 +98,11 @@ class CommsLogger:
         if not wanted or getattr(self._thread, "busy", False) or dist.get_rank(group) < 0:
             return run()
         ranks = [dist.get_rank()] if operation in _PAIRWISE else dist.get_process_group_ranks(group or dist.group.WORLD)
-        name += f" | [Caller Func: {_caller()}]" if self.debug else ""
+        if self.debug:
+            name += f" | [Caller Func: {_caller()}]"
         series = self._series[name, operation, tuple(ranks)]
-        call, self._thread.busy = _Call(series, size), True
+        call = _Call(series, size)
+        self._thread.busy = True
         try:
             with call.timed():
                 result = run()
@@ -120,10 +131,12 @@ class CommsLogger:
     def log_all(self, print_log: bool = True, show_straggler: bool = False, return_dict: bool = False) -> Any:
         """Rank 0 prints its own calls. With `show_straggler` it is collective."""
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        summary, stragglers = self._summary(), self._stragglers(world) if show_straggler else None
-        for table in (summary, stragglers) if print_log else ():
-            if table is not None:
-                print_dist(_render(table), [0])
+        summary = self._summary()
+        stragglers = self._stragglers(world) if show_straggler else None
+        if print_log:
+            print_dist(_render(summary), [0])
+            if stragglers is not None:
+                print_dist(_render(stragglers), [0])
         metadata = {"world_size": world, "rank": rank, "timestamp": datetime.datetime.now().isoformat()}
         return {"summary": summary, "straggler_analysis": stragglers, "metadata": metadata} if return_dict else None
 
@@ -135,14 +148,17 @@ class CommsLogger:
                     yield name, size, (time, size * moved, size * carried)
 
         def figures(count: int, time: float, moved: float, carried: float) -> dict[str, float]:
-            gigabits = 8e-6 / time if time else 0.0  # In a second, for each byte.
+            gigabits = 8e-6 / time if time else 0.0  # This turns bytes into gigabits per second.
             speeds = {"tput_avg_gbps": moved * gigabits, "busbw_avg_gbps": carried * gigabits}
             return {"total_latency_ms": time, "avg_latency_ms": time / count, **speeds}
 
         return _tabulate(calls(), figures)
 
     def _stragglers(self, world: int) -> Table:
-        """The rank that comes last to a collective waits least, so the others' excess was spent waiting for it."""
+        """Split each call's time into communication and waiting for the slowest rank.
+
+        The rank that arrives last waits for nobody, so the shortest time of any rank is taken as the communication.
+        """
         everyone: list[Any] = [{key: series.times for key, series in self._series.items()}] * world
         if world > 1:
             dist.all_gather_object(everyone, everyone[0])
@@ -164,7 +180,7 @@ comms_logger = CommsLogger()
 
 
 def logged(operation: str, torch_name: str) -> Callable[..., Any]:
-    """torch's function, with the keywords `prof`, which logs a call that `prof_ops` leaves out, and `log_name`."""
+    """Wrap torch's function for the logger. `prof` logs a call that `prof_ops` leaves out; `log_name` names it."""
 
     @functools.wraps(getattr(dist, torch_name))
     def call(*args: Any, prof: bool = False, log_name: str = "", **kwargs: Any) -> Any:
@@ -172,7 +188,8 @@ def logged(operation: str, torch_name: str) -> Callable[..., Any]:
         if not comms_logger.enabled:
             return function(*args, **kwargs)
         given = _signature(call).bind(*args, **kwargs).arguments
-        size, group = _nbytes(given.get(OPERATIONS[operation])), given.get("group")
+        size = _nbytes(given.get(OPERATIONS[operation]))
+        group = given.get("group")
         return comms_logger.record(operation, size, group, lambda: function(*args, **kwargs), log_name, prof)
 
     return call
@@ -200,11 +217,13 @@ def _traffic(operation: str, ranks: int) -> tuple[float, float]:
         return ranks, ranks * foreign
     if operation == "all_reduce":
         return 2, 2 * foreign
-    return 1, foreign if operation.startswith(("all_to_all", "reduce_scatter")) else 1
+    if operation.startswith(("all_to_all", "reduce_scatter")):
+        return 1, foreign
+    return 1, 1
 
 
 def _tabulate(calls: Iterable[tuple[str, int, tuple[float, ...]]], figures: Callable[..., dict[str, float]]) -> Table:
-    """`figures` gets the number of calls of one name and size, and the sums of their values."""
+    """Group the calls by name and size. `figures` makes a row from a group's count and the sums of its values."""
     sums: dict[tuple[str, int], list[Any]] = {}
     for name, size, values in calls:
         earlier = sums.get((name, size)) or [0] * (1 + len(values))

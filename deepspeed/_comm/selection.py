@@ -12,7 +12,7 @@ from .sockets import Sockets
 from .transport import DirectTransport, Transport
 
 _CHOICES = ("auto", "torch", "collectives")
-_MOST_SHARING_RANKS = 16  # Each mapped segment costs an open file, and there are some for every peer.
+_MOST_SHARING_RANKS = 16  # A rank maps several segments of every peer, and each costs an open file.
 
 
 def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
@@ -26,7 +26,8 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     if device.type != "cpu" or "gloo" not in dist.get_backend_config(group) or choice == "collectives":
         return Transport(group, device)
     willing = choice == "auto" and sys.platform == "linux" and hasattr(os, "memfd_create")
-    sockets = Sockets.connect(host) if all(host.exchange(willing)) and host.size <= _MOST_SHARING_RANKS else None
-    if sockets and all(host.exchange((shared := SharedMemoryTransport(group, sockets)).usable)):
-        return shared
+    if all(host.exchange(willing)) and host.size <= _MOST_SHARING_RANKS and (sockets := Sockets.connect(host)):
+        shared = SharedMemoryTransport(group, sockets)
+        if all(host.exchange(shared.usable)):
+            return shared
     return DirectTransport(group, device)

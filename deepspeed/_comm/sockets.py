@@ -1,4 +1,4 @@
-"""Unix sockets between every two ranks of one host: waits that sleep, and that end when a peer does."""
+"""Unix sockets between every two ranks of one host. A wait on them sleeps, and fails at once if the peer dies."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from collections.abc import Sequence
 
 from .host import HostGroup
 
-# A peer is usually a moment behind, and waking from a sleep takes longer than that.
+# A wait polls for this long before it sleeps. A peer is usually a moment behind, and waking up takes longer than that.
 _SPIN_SECONDS = 0.003
 _LONGEST_MESSAGE = 4096
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A data loader's worker must not keep its dead parent's end open."""
+    """A forked child, such as a data loader's worker, would keep the sockets open and so hide its parent's death."""
     for link in list(_open):
         link.close()
 
@@ -32,8 +32,11 @@ def _socket() -> socket.socket:
 
 
 class Sockets:
+    """One rank's connections to all other ranks of its group, by their rank in the group."""
+
     def __init__(self, host: HostGroup, links: dict[int, socket.socket]) -> None:
-        self._host, self._links = host, dict(sorted(links.items()))
+        self._host = host
+        self._links = dict(sorted(links.items()))
         self._polls = {peer: select.poll() for peer in links}
         for peer, link in links.items():
             link.setblocking(True)
@@ -43,7 +46,7 @@ class Sockets:
 
     @classmethod
     def connect(cls, host: HostGroup) -> "Sockets | None":
-        """Collective. None unless every rank can reach every other, which proves that they share a host."""
+        """Collective. Returns None unless every rank can reach every other, which proves that they share a host."""
         links: dict[int, socket.socket] = {}
         with _socket() as listener:
             address = f"\0deepspeed-{secrets.token_hex(16)}"  # An abstract name leaves nothing on disk.
@@ -72,7 +75,10 @@ class Sockets:
             raise self._host.failure
         try:
             for link in self._links.values():
-                socket.send_fds(link, [message], files) if files else link.send(message)
+                if files:
+                    socket.send_fds(link, [message], files)
+                else:
+                    link.send(message)
             return {peer: self._receive(peer) for peer in self._links}
         except OSError as error:
             for link in self._links.values():
@@ -80,9 +86,10 @@ class Sockets:
             raise self._host.roll_call(error) from error
 
     def _receive(self, peer: int) -> tuple[bytes, list[int]]:
-        poll, patience = self._polls[peer].poll, time.monotonic() + _SPIN_SECONDS
+        poll = self._polls[peer].poll
+        spin_until = time.monotonic() + _SPIN_SECONDS
         while not poll(0):
-            if time.monotonic() < patience:
+            if time.monotonic() < spin_until:
                 os.sched_yield()
             elif not poll(1000 * self._host.timeout.total_seconds()):
                 raise TimeoutError(f"nothing came from rank {self._host.ranks[peer]}")

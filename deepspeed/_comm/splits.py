@@ -1,6 +1,6 @@
-"""A tensor that is divided among the ranks of a group, and the differentiable steps between it and the whole.
+"""A tensor that is divided among the ranks of a group, and the differentiable steps to and from the full tensor.
 
-All ranks of the group compute the same loss, so whatever is whole has the same, complete gradient on each:
+All ranks of the group compute the same loss, so a tensor that is not split has the same, complete gradient on each:
 
     step       forward             backward
     fan_out    nothing             sum over ranks
@@ -58,7 +58,7 @@ def summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-    """Give each rank its run of rows, and take one from each. Backward is the way back."""
+    """Send `sent[r]` rows to each rank r, and receive `received[r]` from it. Backward sends the gradients back."""
 
     def mover(out: list[int], back: list[int]) -> _Move:
         def move(tensor: Tensor) -> Tensor:
@@ -72,12 +72,12 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: dist.P
 
 
 class Split(NamedTuple):
-    """How one dimension is divided. The shares cover it and do not overlap."""
+    """How one dimension is divided. The shares cover the dimension and do not overlap."""
 
     group: dist.ProcessGroup
     dim: int
     shares: Shares
-    order: int = 0  # Of a parameter among its model's, which all ranks agree on.
+    order: int = 0  # A parameter's position in its model, on which all ranks agree.
 
     @property
     def own(self) -> tuple[Span, ...]:
@@ -92,7 +92,7 @@ class Split(NamedTuple):
         return take(whole, self.dim, self.own)
 
     def join(self, local: Tensor) -> Tensor:
-        """Collective."""
+        """The full tensor, from every rank's share. Collective."""
         shape = list(local.shape)
         shape[self.dim] = max(map(width, self.shares))
         parts = list(local.new_empty(self.group.size(), *shape))
@@ -112,7 +112,7 @@ class Split(NamedTuple):
         return _Step.apply(local, self.join, self.take)
 
 
-splits = WeakIdKeyDictionary()  # From each parameter that tensor parallelism has cut to its Split.
+splits = WeakIdKeyDictionary()  # The Split of each parameter that tensor parallelism has divided.
 
 
 def slice_of(param: Tensor, local_shape: Sequence[int]) -> Slice | None:

@@ -58,7 +58,8 @@ def init_distributed(
 
 
 def _default_backend() -> str:
-    accelerator, ranks = get_accelerator(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    accelerator = get_accelerator()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     backend = accelerator.communication_backend_name()
     # Only the launcher can tell ranks that share a GPU from ranks that each see one of their own.
     if backend == "nccl" and os.environ.get("DS_SHARED_GPUS") == "1":
@@ -68,12 +69,15 @@ def _default_backend() -> str:
 
 
 def select_device(index: int | None = None) -> torch.device:
-    """Make this rank's device current and return it: `index`, else the one that is chosen, else LOCAL_RANK's."""
+    """Make this rank's device current, and return it.
+
+    Without an `index`, a device that the program has already made current is kept. Otherwise LOCAL_RANK decides.
+    """
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         return torch.device("cpu")
     if index is None:
-        # The remainder serves ranks that each see one GPU, and gloo ranks that share one.
+        # LOCAL_RANK can exceed the count when each rank sees only its own GPU, or when gloo ranks share one.
         index = accelerator.current_device() or int(os.environ.get("LOCAL_RANK", 0)) % accelerator.device_count()
     accelerator.set_device(index)
     return torch.device(accelerator.device_name(index))

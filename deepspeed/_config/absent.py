@@ -32,7 +32,7 @@ Block = Annotated[Any, BeforeValidator(_block)]
 
 
 def is_enabled(block: Any) -> bool:
-    """Whether a block's switch is on; without one of its own, whether any below it is."""
+    """Whether a block's `enabled` is true. A block without that key is on if any block inside it is."""
     if not isinstance(block, Mapping):
         return block is True
     if "enabled" in block:

@@ -24,8 +24,8 @@ class DeepSpeedConfigError(ValueError):
 
 class Status(enum.Enum):
     WORKS = "works"
-    HINT = "hint"  # Cannot change results, and nothing reads it.
-    IDLE = "idle"  # Belongs to a feature whose switch is refused.
+    HINT = "hint"  # The key cannot change results, and nothing reads it.
+    IDLE = "idle"  # The key belongs to a feature whose switch is refused.
     REFUSED = "refused"
 
 
@@ -33,7 +33,8 @@ class Status(enum.Enum):
 class Key:
     status: Status
     aliases: tuple[str, ...] = ()
-    on: Callable[[Any], bool] | None = None  # Whether a value switches it on. Without this, all but the default do.
+    # This tells whether a value switches the feature on. If it is None, every value but the default does.
+    on: Callable[[Any], bool] | None = None
 
 
 def _field(default: Any, text: str, key: Key) -> Any:
@@ -76,7 +77,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, given: Any) -> Any:
-        """Drop remarks and "auto", and put each key under its own name. The client's object is left as it is."""
+        """Drop "auto" values and keys that start with "_", and resolve aliases. The client's object is not changed."""
         if given is None or is_auto(given):
             return {}
         if not isinstance(given, Mapping):
@@ -90,7 +91,8 @@ class Section(BaseModel):
                 continue
             if name in values and values[name] != value:
                 raise ValueError(f"{spelt[name]} and {spelling} are one key, but their values differ; keep one")
-            values[name], spelt[name] = value, spelling
+            values[name] = value
+            spelt[name] = spelling
         return values
 
     @classmethod
@@ -124,12 +126,17 @@ class Section(BaseModel):
     def switched_on(self, status: Status) -> Iterator[tuple[str, Any, str]]:
         """Dotted name, value and description of each key of that status that is on."""
         for name, value, field in self.settings(status):
-            if on(value) if (on := key_of(field).on) else value != field.default:
+            test = key_of(field).on
+            is_on = test(value) if test else value != field.default
+            if is_on:
                 yield name, value, field.description or ""
 
 
 class EverydaySection(Section):
-    """Its keys have names such as `project` and `debug`, which at the top level are a client's own, and no slip."""
+    """A section whose keys have everyday names, such as `project` and `debug`.
+
+    At the top level of a config such a name is a client's own setting, so it is not reported as misplaced.
+    """
 
 
 def unquoted(value: Any) -> Any:

@@ -133,7 +133,8 @@ class DeepSpeedInferenceConfig(Section):
             raise ValueError(f"mp_size and tp_size give different sizes, {sorted(sizes)}; keep one")
         if self.mpu and section.mpu and self.mpu is not section.mpu:
             raise ValueError("mpu and tensor_parallel.mpu differ; keep one")
-        section.tp_size, section.mpu = max(sizes, default=1), section.mpu or self.mpu
+        section.tp_size = max(sizes, default=1)
+        section.mpu = section.mpu or self.mpu
         return self
 
 

@@ -1,4 +1,4 @@
-"""The config's smaller sections. ZeRO's are in zero/config.py, and those of absent features in config_absent.py."""
+"""The config's smaller sections. ZeRO's are in zero.py, and those of absent features in absent.py."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,8 @@ ClassName = Annotated[str, BeforeValidator(lambda name: name.strip() if isinstan
 
 
 class _Recipe(Section):
+    """Names a class, and the arguments with which to build it."""
+
     type: ClassName = works("", "The class, by name.")
     params: Arguments = works(dict, "Its keyword arguments.")
 

@@ -147,10 +147,11 @@ class ParsedConfig(Section):
     _zero_enabled: bool | None = None
 
     @model_validator(mode="after")
-    def _settle(self) -> "ParsedConfig":
+    def _check_and_normalize(self) -> "ParsedConfig":
         if self.fp16.enabled and self.bf16.enabled:
             raise ValueError("fp16.enabled and bf16.enabled are both true; choose one")
-        actual, stated = self.dtype or torch.float32, self.data_types.param_dtype
+        actual = self.dtype or torch.float32
+        stated = self.data_types.param_dtype
         if stated not in (None, actual):
             raise ValueError(f"data_types.param_dtype is {stated}, but fp16.enabled and bf16.enabled give {actual}")
         if self.gradient_clipping < 0:
@@ -170,8 +171,10 @@ class ParsedConfig(Section):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """What parameters are cast to, if anything."""
-        return torch.float16 if self.fp16.enabled else torch.bfloat16 if self.bf16.enabled else None
+        """The dtype to which parameters are cast, or None if they keep their own."""
+        if self.fp16.enabled:
+            return torch.float16
+        return torch.bfloat16 if self.bf16.enabled else None
 
     @property
     def zero_config(self) -> DeepSpeedZeroConfig:
@@ -232,10 +235,14 @@ class ParsedConfig(Section):
 
 
 def _top_level(raw: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The known top-level keys, and a complaint for each slip. Clients keep keys of their own here, and those pass."""
+    """Returns the known top-level keys, and a message for each key that looks like a typo.
+
+    Clients keep settings of their own at the top level, so any other unknown key only draws a warning.
+    """
     known = ParsedConfig.spellings()
     values = {key: value for key, value in raw.items() if key in known}
-    problems, foreign = [], []
+    problems = []
+    foreign = []
     for key, value in raw.items():
         if key in known or "." in str(key) or str(key).startswith("_"):
             continue
@@ -270,7 +277,7 @@ class DeepSpeedConfig(ParsedConfig):
     world_size: the data-parallel size; by default that of `mpu`, of `mesh_device` or of the whole job.
     """
 
-    # Never None once the constructor has run.
+    # These three are never None once the constructor has run.
     train_batch_size: Positive = works(None, "")
     train_micro_batch_size_per_gpu: Positive = works(None, "")
     gradient_accumulation_steps: Positive = works(None, "")
@@ -283,8 +290,8 @@ class DeepSpeedConfig(ParsedConfig):
             self.__setstate__(config.model_copy().__getstate__())
         else:
             self._load(config)
-        row = max(self.tensor_parallel.autotp_size, self.sequence_parallel_size, 1)
-        self._world_size = world_size or _data_parallel_size(mpu, mesh_device, row)
+        ranks_per_batch = max(self.tensor_parallel.autotp_size, self.sequence_parallel_size, 1)
+        self._world_size = world_size or _data_parallel_size(mpu, mesh_device, ranks_per_batch)
         self._resolve_batch_sizes()
         if self.log_level:
             set_log_level_from_string(self.log_level)
@@ -300,8 +307,10 @@ class DeepSpeedConfig(ParsedConfig):
         return self._world_size
 
     def _resolve_batch_sizes(self) -> None:
-        total, micro = self.train_batch_size, self.train_micro_batch_size_per_gpu
-        steps, world = self.gradient_accumulation_steps, self.world_size
+        total = self.train_batch_size
+        micro = self.train_micro_batch_size_per_gpu
+        steps = self.gradient_accumulation_steps
+        world = self.world_size
         if not total and not micro:
             raise DeepSpeedConfigError(
                 'The config needs a number for train_batch_size or train_micro_batch_size_per_gpu ("auto" is none)'
@@ -313,20 +322,24 @@ class DeepSpeedConfig(ParsedConfig):
         }
         stated = micro * steps if micro and steps else 0
         relation = "is not equal to" if micro and steps else "is not a multiple of"
-        steps = steps or (total // (micro * world) if total and micro else 1)
+        if not steps:
+            steps = total // (micro * world) if total and micro else 1
         micro = micro or total // (steps * world)
         # Accelerate and transformers count every rank of a tensor-parallel group, though all see one batch.
         if total and total not in (micro * steps * world, stated * world * self.tensor_parallel.autotp_size):
             product = " * ".join(f"{name} ({value})" for name, value in factors.items() if value)
             raise DeepSpeedConfigError(f"train_batch_size ({total}) {relation} {product}")
         self.train_batch_size = micro * steps * world
-        self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps = micro, steps
+        self.train_micro_batch_size_per_gpu = micro
+        self.gradient_accumulation_steps = steps
 
 
-def _data_parallel_size(mpu: Any, mesh: Any, row: int) -> int:
+def _data_parallel_size(mpu: Any, mesh: Any, ranks_per_batch: int) -> int:
     if hasattr(mpu, "get_data_parallel_world_size"):
         return mpu.get_data_parallel_world_size()
     if mpu is None and mesh is not None:
         return mesh["data_parallel"].size()
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    return max(world // row, 1) if mpu is None else world // mpu.get_sequence_parallel_world_size()
+    if mpu is None:
+        return max(world // ranks_per_batch, 1)
+    return world // mpu.get_sequence_parallel_world_size()

@@ -16,7 +16,7 @@ ZERO_OPTIMIZATION = "zero_optimization"
 
 @pickled_as("deepspeed.runtime.zero.config")
 class ZeroStageEnum(enum.IntEnum):
-    """Each stage by the last thing that it shards."""
+    """Each stage is named after what it shards in addition to the stage before."""
 
     disabled = 0
     optimizer_states = 1
@@ -129,11 +129,12 @@ class DeepSpeedZeroConfig(Section):
     mics_hierarchical_params_gather: bool = idle(False)
 
     @model_validator(mode="after")
-    def _settle_offload(self) -> "DeepSpeedZeroConfig":
-        """Leave an offload section only where something is offloaded."""
+    def _normalize_offload(self) -> "DeepSpeedZeroConfig":
+        """Translate the older keys, and set an offload section to None if it offloads nothing."""
         pin = self.cpu_offload_use_pin_memory is not False
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-            section, kind = getattr(self, new), self.subsection(new)
+            section = getattr(self, new)
+            kind = self.subsection(new)
             if getattr(self, old) and kind:
                 if section and section.device != "cpu":
                     raise ValueError(f"{old} is true, but {new}.device is {section.device!r}; keep one")

@@ -10,7 +10,8 @@ class RepeatingLoader:
     """Starts the loader again each time that it runs out."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader, self._batches = loader, iter(loader)
+        self.loader = loader
+        self._batches = iter(loader)
 
     def __iter__(self) -> "RepeatingLoader":
         return self
@@ -43,11 +44,14 @@ class DeepSpeedDataLoader:
         data_parallel_rank: int | None = None,
         dataloader_drop_last: bool = False,
     ) -> None:
-        self._last_epoch = None  # If the sampler's is another, the client has called set_epoch itself.
+        # If the sampler's epoch differs from this at the start of a pass, the client has called set_epoch itself.
+        self._last_epoch = None
         self._own_sampler = data_sampler is None and not isinstance(dataset, IterableDataset)
         if self._own_sampler:
             data_sampler = DistributedSampler(dataset, data_parallel_world_size, data_parallel_rank)
-        self.dataset, self.batch_size, self.data_sampler = dataset, batch_size, data_sampler
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.data_sampler = data_sampler
         self.dataloader = DataLoader(
             dataset,
             batch_size,

@@ -100,7 +100,7 @@ class _Schedule:
         self._apply()
 
     def _start(self) -> None:
-        # With another count the client is resuming, and the optimizer already holds the rates.
+        # Any other count means that the client is resuming, and the optimizer already holds the rates.
         if self.last_batch_iteration == -1:
             self._apply()
 
@@ -189,7 +189,8 @@ class OneCycle(_Schedule):
         self.decay_mom_rate = _checked(DECAY_MOM_RATE, decay_mom_rate, -math.inf)
         self.cycle_momentum = cycle_momentum and all("betas" in group for group in self.optimizer.param_groups)
         if self.cycle_momentum:
-            lows, highs = self._per_group(CYCLE_MIN_MOM, cycle_min_mom), self._per_group(CYCLE_MAX_MOM, cycle_max_mom)
+            lows = self._per_group(CYCLE_MIN_MOM, cycle_min_mom)
+            highs = self._per_group(CYCLE_MAX_MOM, cycle_max_mom)
             self._momenta = list(zip(lows, highs, strict=True))
         elif cycle_momentum:
             warn_once(f"OneCycle leaves momentum alone: {type(self.optimizer).__name__} has no betas")
@@ -201,9 +202,13 @@ class OneCycle(_Schedule):
         if done >= self.total_size:
             return 0.0
         if done <= self.first_step_size:
-            distance, length, stairs = done, self.first_step_size, self.first_stair_count
+            distance = done
+            length = self.first_step_size
+            stairs = self.first_stair_count
         else:
-            distance, length, stairs = self.total_size - done, self.second_step_size, self.second_stair_count
+            distance = self.total_size - done
+            length = self.second_step_size
+            stairs = self.second_stair_count
         return distance * stairs // length / stairs if stairs > 0 else distance / length
 
     def _decay(self, rate: float) -> float:
@@ -211,14 +216,16 @@ class OneCycle(_Schedule):
         return 1 + rate * (beyond / self.decay_step_size) if beyond > 0 and self.decay_step_size else 1.0
 
     def get_lr(self) -> list[float]:
-        height, decay = self._height(), self._decay(self.decay_lr_rate)
+        height = self._height()
+        decay = self._decay(self.decay_lr_rate)
         return [(low + (high - low) * height) / decay for low, high in zip(self.min_lrs, self.max_lrs, strict=True)]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
         """The betas of each group. As upstream, the second is always 0.99."""
         if not self.cycle_momentum:
             return None
-        height, growth = self._height(), self._decay(self.decay_mom_rate)
+        height = self._height()
+        growth = self._decay(self.decay_mom_rate)
         return [((high - (high - low) * height) * growth, 0.99) for low, high in self._momenta]
 
     def step(self, batch_iteration: int | None = None) -> None:
@@ -239,11 +246,12 @@ class _Warmup(_Schedule):
         if kind not in (WARMUP_LOG_RATE, WARMUP_LINEAR_RATE):
             raise ValueError(f'warmup_type must be "log" or "linear", not {kind!r}')
         self.warmup_type = kind
-        self.warmup_num_steps = max(2, _checked(WARMUP_NUM_STEPS, steps))  # The logarithm of 1 cannot divide.
+        self.warmup_num_steps = max(2, _checked(WARMUP_NUM_STEPS, steps))  # The warm-up divides by its logarithm.
 
     def _warmth(self) -> float:
         """How far the warm-up has come, from 0 to 1."""
-        count, steps = max(self.last_batch_iteration, 0), self.warmup_num_steps
+        count = max(self.last_batch_iteration, 0)
+        steps = self.warmup_num_steps
         if count >= steps:
             return 1.0
         return math.log(count + 1) / math.log(steps) if self.warmup_type == WARMUP_LOG_RATE else count / steps
@@ -270,7 +278,8 @@ class WarmupLR(_Warmup):
     ) -> None:
         super().__init__(optimizer, warmup_num_steps, warmup_type, last_batch_iteration)
         peak = self._optimizer_rates() if warmup_max_lr is None else warmup_max_lr
-        self.min_lrs, self.max_lrs = self._per_group(WARMUP_MIN_LR, warmup_min_lr), self._per_group(WARMUP_MAX_LR, peak)
+        self.min_lrs = self._per_group(WARMUP_MIN_LR, warmup_min_lr)
+        self.max_lrs = self._per_group(WARMUP_MAX_LR, peak)
         self._start()
 
     def _get_gamma(self) -> float:
@@ -331,9 +340,11 @@ class WarmupCosineLR(_Warmup):
             return 0.0
         past = self.last_batch_iteration + 1 - self.warmup_num_steps
         if past <= 0:
-            floor, height = self.warmup_min_ratio, self._warmth()
+            floor = self.warmup_min_ratio
+            height = self._warmth()
         else:
-            floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * min(past / self._decay_steps, 1))) / 2
+            floor = self.cos_min_ratio
+            height = (1 + math.cos(math.pi * min(past / self._decay_steps, 1))) / 2
         return floor + (1 - floor) * height
 
     def get_lr(self) -> list[float]:
@@ -359,7 +370,8 @@ def build_scheduler(name: str, optimizer: Any, params: Mapping[str, Any] | None 
     del kinds["LRScheduler"]
     if name not in kinds:
         raise ValueError(f"scheduler.type {name!r} is unknown{_suggest(name, kinds)}")
-    params, accepted = params or {}, _parameters(kinds[name])
+    params = params or {}
+    accepted = _parameters(kinds[name])
     for key in params:
         if key not in accepted:
             raise ValueError(f"scheduler.params.{key} is not a parameter of {name}{_suggest(key, accepted)}")
@@ -407,7 +419,7 @@ def add_tuning_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 
 def get_config_from_args(args: argparse.Namespace) -> tuple[dict[str, Any] | None, str | None]:
-    """The config's scheduler section for those flags and None, or None and the reason why there is none."""
+    """Returns (the config's scheduler section for those flags, None), or (None, the reason why there is none)."""
     name = getattr(args, LR_SCHEDULE, None)
     if name not in _SCHEDULES:
         return None, f"--{LR_SCHEDULE} must be one of {', '.join(VALID_LR_SCHEDULES)}, not {name!r}"

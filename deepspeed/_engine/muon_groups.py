@@ -17,12 +17,14 @@ _HALVES = (("muon", MUON_DEFAULTS), ("adam", ADAM_DEFAULTS))
 
 
 def build_muon(params: Iterable[Any], module: nn.Module | None, options: Group) -> MuonWithAuxAdam:
-    for name, param in module.named_parameters() if module is not None else ():
-        name = vars(param).get("ds_tied_as", name)  # All stages of a pipeline must choose alike for it.
+    module = nn.Module() if module is None else module
+    for name, param in module.named_parameters():
+        # A tied parameter is judged by its shared name, so that all stages of a pipeline choose alike.
+        name = vars(param).get("ds_tied_as", name)
         hidden = "embed" not in name.lower() and "lm_head" not in name.lower()
         vars(param).setdefault("use_muon", hidden and len(shape_of(param)) > 1)
     if options.get("per_head_muon"):
-        _mark_heads(module or nn.Module())
+        _mark_heads(module)
     entries = list(params)
     given = [entry for entry in entries if isinstance(entry, dict)]
     if loose := [entry for entry in entries if not isinstance(entry, dict)]:
@@ -33,11 +35,14 @@ def build_muon(params: Iterable[Any], module: nn.Module | None, options: Group) 
         groups += _halves(group, name and f"{name}-", options)
     groups = groups or [{"params": [], "use_muon": False}]  # A stage of a pipeline may have nothing to train.
     decoupled = options.get("adam_w_mode", True)
-    adam = (torch.optim.AdamW if decoupled else torch.optim.Adam) if options.get("torch_adam") else None
+    adam = None
+    if options.get("torch_adam"):
+        adam = torch.optim.AdamW if decoupled else torch.optim.Adam
     return MuonWithAuxAdam(groups, adam, adam_w_mode=decoupled)
 
 
 def _halves(group: Group, prefix: str, options: Group) -> Iterable[Group]:
+    """Split one group into a group for Muon and a group for Adam. An empty one is left out."""
     params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
     marks = [group.get("use_muon", getattr(param, "use_muon", None)) for param in params]
     if None in marks:
@@ -47,23 +52,28 @@ def _halves(group: Group, prefix: str, options: Group) -> Iterable[Group]:
         )
     foreign = {key: value for key, value in group.items() if key not in MUON_DEFAULTS | ADAM_DEFAULTS}
     for half, keys in _HALVES:
-        settings = {**options, **({"lr": options[f"{half}_lr"]} if f"{half}_lr" in options else {}), **group}
+        settings = dict(options)
+        if f"{half}_lr" in options:
+            settings["lr"] = options[f"{half}_lr"]
+        settings.update(group)
         if chosen := [param for param, mark in zip(params, marks, strict=True) if bool(mark) == (half == "muon")]:
             own = {key: settings[key] for key in keys if key in settings}
             yield {**foreign, **own, "params": chosen, "use_muon": half == "muon", "name": f"{prefix}{half}-params"}
 
 
 def _mark_heads(module: nn.Module) -> None:
-    """A projection is taken head by head if its name and its number of rows both fit the model's config."""
+    """Mark the projections that Muon treats head by head: those whose name and rows fit the model's config."""
     config = getattr(module, "config", None)
-    config, marked = getattr(config, "text_config", config), False
+    config = getattr(config, "text_config", config)
+    marked = False
     for path, layer in module.named_modules():
         holder, _, name = path.rpartition(".")
         for param in layer.parameters(recurse=False):
             if vars(param)["use_muon"] and len(shape := shape_of(param)) == 2:
                 layouts = _head_layouts(name.lower(), module.get_submodule(holder), config)
                 if heads := next((count for count, width in layouts if count * width == shape[0]), None):
-                    vars(param)["muon_num_heads"], marked = heads, True
+                    vars(param)["muon_num_heads"] = heads
+                    marked = True
     if not marked:
         raise DeepSpeedConfigError(
             "optimizer.params.per_head_muon found no separate projection of queries, keys or values that fits the "
@@ -72,20 +82,23 @@ def _mark_heads(module: nn.Module) -> None:
 
 
 def _number(holder: Any, names: str) -> int:
+    """The first of the space-separated attributes that is an integer, or 0."""
     return next((value for name in names.split() if type(value := getattr(holder, name, None)) is int), 0)
 
 
 def _head_layouts(name: str, attention: nn.Module, config: Any) -> list[tuple[int, int]]:
     """The numbers of heads, with their widths, that a layer of this name may have."""
     queries = name.startswith(("q_proj", "q_b_proj", "query", "wq")) and not name.startswith(("query_key", "wqkv"))
-    keys, values = name.startswith(("k_proj", "key", "wk")), name.startswith(("v_proj", "value", "wv"))
+    keys = name.startswith(("k_proj", "key", "wk"))
+    values = name.startswith(("v_proj", "value", "wv"))
     if type(attention).__name__ == "KimiDeltaAttention":  # The config describes the model's other kind of attention.
         counts = "num_v_heads " * values + "num_k_heads " * (keys or values) + "num_heads"
         width = _number(attention, f"head_{'v' if values else 'k'}_dim head_dim")
         return [(_number(attention, counts), width)] if queries or keys or values else []
     read = functools.partial(_number, config)
     heads = read("num_attention_heads num_heads n_head n_heads attention_heads")
-    width, latent = read("head_dim") or read("hidden_size") // max(heads, 1), read("qk_nope_head_dim")
+    width = read("head_dim") or read("hidden_size") // max(heads, 1)
+    latent = read("qk_nope_head_dim")
     if queries:
         return [(heads, width), (heads, latent + read("qk_rope_head_dim"))]
     if keys or values:

@@ -35,12 +35,13 @@ def build_optimizer(
     config: DeepSpeedConfig, params: Any, on_host: bool, module: torch.nn.Module | None = None
 ) -> torch.optim.Optimizer:
     assert config.optimizer is not None
-    kind, options = config.optimizer.type.lower(), dict(config.optimizer.params)
+    kind = config.optimizer.type.lower()
+    options = dict(config.optimizer.params)
     if "max_grad_norm" in options:
         raise DeepSpeedConfigError('optimizer.params.max_grad_norm is not supported; set "gradient_clipping" instead')
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
-    if kind == "muon":  # Upstream's, which is another algorithm than torch's.
+    if kind == "muon":  # This means upstream's Muon, whose algorithm differs from that of torch.optim.Muon.
         _check_keys(options, MUON_KEYS, "Muon")
         return build_muon(params, module, options)
     cls: Callable[..., torch.optim.Optimizer]
@@ -76,7 +77,7 @@ def _check_keys(options: dict[str, Any], known: list[str], name: str) -> None:
 
 
 def client_view(updater: Updater) -> Any:
-    """Clients tell the stages apart by this object's class."""
+    """The optimizer that `initialize` returns. Its class matters, because clients tell the stages apart by it."""
     model = updater.model
     if isinstance(updater.optimizer, WholeTensorOptimizer):
         updater.optimizer.pieces = ShardedPieces(updater)
@@ -85,5 +86,6 @@ def client_view(updater: Updater) -> Any:
     if model.stage:
         return DeepSpeedZeroOptimizer(updater)
     if model.config.fp16.enabled:
-        return (FP16_Optimizer if isinstance(updater.optimizer, OnePassOptimizer) else FP16_UnfusedOptimizer)(updater)
+        fused = isinstance(updater.optimizer, OnePassOptimizer)
+        return FP16_Optimizer(updater) if fused else FP16_UnfusedOptimizer(updater)
     return BF16_Optimizer(updater) if model.config.bf16.enabled else updater.optimizer

@@ -44,9 +44,10 @@ class Reports:
         self._measuring = config.wall_clock_breakdown or config.memory_breakdown
         self._memory: dict[str, int] = {}
         self._loss: torch.Tensor | None = None
-        # The profiled update is the one at which this is 0.
+        # This counts the updates until the one that is profiled. It is -1 afterwards, or if there is none.
         self._countdown = config.flops_profiler.profile_step if config.flops_profiler.enabled else -1
-        self.timers, self.throughput = SynchronizedWallClockTimer(), ThroughputTimer(None, config.train_batch_size)
+        self.timers = SynchronizedWallClockTimer()
+        self.throughput = ThroughputTimer(None, config.train_batch_size)
         self.last_times: dict[str, float] = {}  # Milliseconds in each phase of the last timed update.
         self.monitor = MonitorMaster(DeepSpeedMonitorConfig.of(config))
         self.flops_profiler = FlopsProfiler(module, None, config.flops_profiler.recompute_fwd_factor)
@@ -56,7 +57,7 @@ class Reports:
             print_dist("\n  ".join(["DeepSpeed settings:", *lines]), [0])
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        """One micro-batch's share of the update's loss. It stays on the device until the update."""
+        """Add one micro-batch's share of the update's loss. The sum stays on the device until the update."""
         if self.monitor.enabled:
             share = loss.detach().to(torch.float32, copy=True).mean()
             self._loss = share if self._loss is None else self._loss + share
@@ -87,7 +88,8 @@ class Reports:
             self._memory[f"after {name}"] = get_accelerator().memory_allocated()
 
     def end_step(self, engine: Progress, boundary: bool) -> None:
-        config, step = self._config, engine.global_steps
+        config = self._config
+        step = engine.global_steps
         self.throughput.batch_size = config.train_batch_size
         self.throughput.stop(boundary)
         if not boundary:
@@ -106,10 +108,11 @@ class Reports:
             self.monitor.write_events(list(self._events(engine)))
         if self._countdown == 0:
             self._print_profile(engine)
-        self._loss, self._countdown = None, max(self._countdown - 1, -1)
+        self._loss = None
+        self._countdown = max(self._countdown - 1, -1)
 
     def _events(self, engine: Progress) -> Iterator[Event]:
-        """The loss belongs to the weights before the update, and the rest to the state after it."""
+        """The monitors' events. The loss is logged at the sample count before the update, and the rest after it."""
         samples = engine.global_samples
         if self._loss is not None:
             yield "Train/Samples/train_loss", self._loss.item(), samples - self._config.train_batch_size
@@ -121,7 +124,8 @@ class Reports:
                 yield f"Train/Samples/elapsed_time_ms_{word}", self.last_times[name], samples
 
     def _print_profile(self, engine: Progress) -> None:
-        asked, profiler = self._config.flops_profiler, self.flops_profiler
+        asked = self._config.flops_profiler
+        profiler = self.flops_profiler
         profiler.ds_engine = weakref.proxy(engine)  # A cycle would keep a dropped engine's memory.
         if engine.global_rank == 0:
             step = engine.global_steps - 1

@@ -16,7 +16,8 @@ def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, me
     if mesh is not None and not (isinstance(mesh, Sequence) and len(mesh) == 2):
         raise ValueError(f"mesh_param must be (data-parallel size, sequence-parallel size), not {mesh!r}")
     data, sequence = mesh or (config.data_parallel_size, config.sequence_parallel_size)
-    grid, model = Grid.of(mpu), tensor.autotp_size
+    grid = Grid.of(mpu)
+    model = tensor.autotp_size
     if model > 1 and (sequence > 1 or grid.sequence):
         raise NotImplementedError("tensor_parallel.autotp_size cannot be combined with sequence parallelism")
     if tensor.tp.tp_group and model < 2 and tensor.tp.tp_group.size() > 1:
@@ -43,10 +44,12 @@ def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, me
 
 
 def check_attention(model: nn.Module, grid: Grid) -> None:
-    """With any other attention than the one that was registered, each rank would attend to its own tokens only."""
+    """Refuse a model that bypasses the attention around which Ulysses was registered.
+
+    Each rank would silently attend to its own tokens only.
+    """
     if grid.attention:
-        used = {getattr(vars(module).get("config"), "_attn_implementation", None) for module in model.modules()} - {
-            None
-        }
+        configs = (vars(module).get("config") for module in model.modules())
+        used = {getattr(config, "_attn_implementation", None) for config in configs} - {None}
         if used and grid.attention not in used:
             raise ValueError(f"Ulysses was registered for the attention {grid.attention!r}, but the model uses {used}")

@@ -64,10 +64,13 @@ class InferenceEngine(nn.Module):
         super().__init__()
         files = weights.files_of(config.checkpoint, config.base_dir) if config.checkpoint else []
         _check(model, bool(files))
-        self.module, self._config, self.training = model, config, model.training
+        self.module = model
+        self._config = config
+        self.training = model.training
         self.is_compiled = False
         self._times: list[float] | None = None
-        device, section = select_device(), config.tensor_parallel
+        device = select_device()
+        section = config.tensor_parallel
         self.mp_group = _choose_group(section)
         self._grid = self.mp_group and Grid.splitting_model(self.mp_group)
         layers = policies.section_for(model, section.partition_config, config.injection_policy)
@@ -122,7 +125,8 @@ class InferenceEngine(nn.Module):
         """The milliseconds of each forward since the last call."""
         if self._times is None:
             raise RuntimeError("model_times() needs profile_model_time() to be called first")
-        times, self._times[:] = list(self._times), []
+        times = list(self._times)
+        self._times[:] = []
         return times
 
     def destroy(self) -> None:

@@ -27,7 +27,9 @@ def _spec(pattern: str, kind: str, **more: Any) -> LayerSpec:
 
 def _linear_layers(model: nn.Module, block_class: type[nn.Module]) -> Iterator[str]:
     for prefix, block in model.named_modules():
-        for name, layer in block.named_modules(prefix=prefix) if isinstance(block, block_class) else ():
+        if not isinstance(block, block_class):
+            continue
+        for name, layer in block.named_modules(prefix=prefix):
             if (isinstance(layer, nn.Linear) or is_conv1d(layer)) and ".lora_" not in name:
                 yield name.removesuffix(".base_layer")
 
@@ -35,7 +37,7 @@ def _linear_layers(model: nn.Module, block_class: type[nn.Module]) -> Iterator[s
 def _from_policy(model: nn.Module, policy: Mapping[Any, Any]) -> Iterator[tuple[str, str]]:
     """A policy names the row layers of a class of block. The block's other linear layers are the columns."""
     for block_class, given in policy.items():
-        rows = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, (tuple, list)) else ()
+        rows = tuple(given) if isinstance(given, (tuple, list)) else (given,)
         if not (isinstance(block_class, type) and rows and all(isinstance(row, str) for row in rows)):
             raise DeepSpeedConfigError(
                 f"injection_policy must map a class of module to its row layers' names, not {block_class} to {given!r}"
@@ -51,8 +53,9 @@ def _from_policy(model: nn.Module, policy: Mapping[Any, Any]) -> Iterator[tuple[
 def section_for(model: nn.Module, given: PartitionConfig, policy: Mapping[Any, Any] | None) -> TensorParallelConfig:
     """The first match counts: the user's specs, then what is known of the model, then the policy."""
     specs = list(given.layer_specs)
-    for families, layers in _FAMILIES.items() if given.use_default_specs else ():
-        specs += [_spec(rf"(.*\.)?({names})", kind, model_types=families.split()) for kind, names in layers.items()]
+    if given.use_default_specs:
+        for families, layers in _FAMILIES.items():
+            specs += [_spec(rf"(.*\.)?({names})", kind, model_types=families.split()) for kind, names in layers.items()]
 
     def section(**changes: Any) -> TensorParallelConfig:
         return TensorParallelConfig(partition_config=given.model_copy(update={"layer_specs": specs, **changes}))

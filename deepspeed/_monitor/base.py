@@ -13,7 +13,8 @@ Event = tuple[str, Any, int]
 
 class Monitor(abc.ABC):
     def __init__(self, monitor_config: Any) -> None:
-        self.monitor_config, self.enabled = monitor_config, monitor_config.enabled
+        self.monitor_config = monitor_config
+        self.enabled = monitor_config.enabled
         rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
         self.writes = self.enabled and rank == 0
 

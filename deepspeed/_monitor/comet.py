@@ -22,7 +22,9 @@ class CometMonitor(Monitor):
                 self.experiment.set_name(comet_config.experiment_name)
 
     def write_events(self, event_list: Iterable[Event]) -> None:
-        for name, value, step in event_list if self.writes else ():
+        if not self.writes:
+            return
+        for name, value, step in event_list:
             # The step goes back when an earlier checkpoint is loaded.
             if not 0 <= step - self._last_steps.get(name, -math.inf) < self.samples_log_interval:
                 self._last_steps[name] = step

@@ -18,7 +18,9 @@ class TensorBoardMonitor(Monitor):
         return self.summary_writer
 
     def write_events(self, event_list: Iterable[Event], flush: bool = True) -> None:
-        for name, value, step in event_list if self.writes else ():
+        if not self.writes:
+            return
+        for name, value, step in event_list:
             self.summary_writer.add_scalar(name, plain(value), step)
         if flush:
             self.flush()

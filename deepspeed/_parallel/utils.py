@@ -31,7 +31,8 @@ def clip_grad_norm_(
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if any((slot := slot_of(param)) and slot.bucket and not slot.bucket.in_place for param in params):
         raise RuntimeError('ZeRO holds these gradients, not `.grad`; set "gradient_clipping" in the config instead')
-    largest, device = math.isinf(norm_type), get_accelerator().current_device_name()
+    largest = math.isinf(norm_type)
+    device = get_accelerator().current_device_name()
 
     def joined(norm: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
         total = (norm if largest else norm**norm_type).to(device)
@@ -39,9 +40,11 @@ def clip_grad_norm_(
         return total if largest else total ** (1 / norm_type)
 
     known = latest_groups() if dist.is_initialized() else {}
-    grads: dict[str, list[torch.Tensor]] = {"": []}  # By the group of ranks among which experts are divided.
+    # Gradients are sorted by the name of their expert group. Those of all other parameters are under "".
+    grads: dict[str, list[torch.Tensor]] = {"": []}
     for param in params:
-        found = grads.setdefault(name if (name := vars(param).get("group_name", "")) in known else "", [])
+        name = vars(param).get("group_name", "")
+        found = grads.setdefault(name if name in known else "", [])
         if param.grad is not None and (mpu is None or counts_in_norm(param, mpu)):
             found.append(param.grad)
     norm = torch.nn.utils.get_total_norm(grads.pop(""), norm_type).float()
@@ -55,12 +58,12 @@ def clip_grad_norm_(
 
 
 def get_global_norm(norm_list: Iterable[float]) -> float:
-    """The 2-norm of a whole, from those of its parts."""
+    """The 2-norm of a vector, from the norms of its parts."""
     return math.hypot(*norm_list)
 
 
 def set_random_seed(seed: int) -> None:
-    """Seed Python, NumPy and torch. The last two take only so many bits."""
+    """Seed Python, NumPy and torch. The seed is reduced to the range that each accepts."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**63)
@@ -82,10 +85,12 @@ def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool]
 
 
 class PartitionedTensor:
-    """This rank's run of a flattened tensor that all ranks of `group` had whole. `to_meta` describes it in numbers."""
+    """This rank's part of a flattened tensor that all ranks of `group` had in full. `to_meta` encodes its layout."""
 
     def __init__(self, tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
-        self.group, self.orig_size, self.orig_device = group, list(tensor.shape), tensor.device
+        self.group = group
+        self.orig_size = list(tensor.shape)
+        self.orig_device = tensor.device
         self.partition = partition_uniform(tensor.numel(), group.size())
         start, stop = self.partition[group.rank() :][:2]
         self.local_data = tensor.detach().reshape(-1)[start:stop].clone()
@@ -95,11 +100,14 @@ class PartitionedTensor:
         cls, meta: torch.Tensor, local_part: torch.Tensor, group: dist.ProcessGroup, device: Any = None
     ) -> "PartitionedTensor":
         dimensions, *numbers = meta.tolist()
-        shape, (ranks, rank, *partition) = numbers[:dimensions], numbers[dimensions:]
+        shape = numbers[:dimensions]
+        (ranks, rank, *partition) = numbers[dimensions:]
         if (rank, ranks) != (group.rank(), group.size()):
             raise ValueError(f"this is the part of rank {rank} of {ranks}, not of {group.rank()} of {group.size()}")
         made = cls(local_part.new_empty(0), group)
-        made.orig_size, made.partition, made.local_data = shape, partition, local_part.detach()
+        made.orig_size = shape
+        made.partition = partition
+        made.local_data = local_part.detach()
         made.orig_device = torch.device(device or local_part.device)
         return made
 
@@ -108,7 +116,7 @@ class PartitionedTensor:
         return torch.tensor(numbers, device=self.orig_device)
 
     def full(self, device: Any = None) -> torch.Tensor:
-        """Collective."""
+        """The full tensor again. Collective."""
         split = Split(self.group, 0, [[span] for span in itertools.pairwise(self.partition)])
         return split.join(self.local_data).view(self.orig_size).to(device or self.orig_device)
 

@@ -86,7 +86,8 @@ def _prepare(options: argparse.Namespace) -> Planner:
     limit = limit if isinstance(limit, int) and limit > 0 else None
     seq_len = options.seq_len or min(limit or _USUAL_SEQ_LEN, _USUAL_SEQ_LEN)
     if options.activation_memory is not None:
-        arrivals, batch = assume(model, options.activation_memory), "Activations as given"
+        arrivals = assume(model, options.activation_memory)
+        batch = "Activations as given"
     else:
         if options.gradient_checkpointing:
             set_checkpointing(model)
@@ -163,7 +164,8 @@ def _run(options: argparse.Namespace) -> None:
             Path(options.model, "config.json") if os.path.isdir(options.model) else options.model
         ):
             raise PlanError(f"--output {options.output} is the model's own config")
-    planner, best = _prepare(options), None
+    planner = _prepare(options)
+    best = None
     host = "not checked (see --host_memory)" if options.host_memory is None else f"{_gib(options.host_memory)} GiB"
     print(f"{options.num_nodes} node(s) of {options.num_gpus} GPU(s), with {_gib(room)} GiB of each to use ", end="")
     print(f"and {_gib(reserve)} in reserve; host memory {host}\n")

@@ -84,7 +84,8 @@ class _Attention(torch.autograd.Function):
 
 
 def _inputs(model: Any, micro_batch: int, seq_len: int) -> dict[str, Any]:
-    config, accepted = model.config, inspect.signature(model.forward).parameters
+    config = model.config
+    accepted = inspect.signature(model.forward).parameters
     ids = torch.zeros(micro_batch, seq_len, dtype=torch.long, device="meta")
     inputs: dict[str, Any] = {"use_cache": False} if "use_cache" in accepted else {}
     if model.main_input_name == "input_ids":
@@ -109,10 +110,12 @@ def _loss(output: Any) -> Tensor:
 
 def trace(model: Any, micro_batch: int, seq_len: int) -> list[Arrival]:
     """For a batch without padding."""
-    ledger, functional = _Ledger(), torch.nn.functional
+    ledger = _Ledger()
+    functional = torch.nn.functional
     hooks = [p.register_post_accumulate_grad_hook(ledger.arrived) for p in model.parameters() if p.requires_grad]
     # A function mode would be off while checkpointing recomputes.
-    attention, functional.scaled_dot_product_attention = functional.scaled_dot_product_attention, _fused_attention
+    attention = functional.scaled_dot_product_attention
+    functional.scaled_dot_product_attention = _fused_attention
     try:
         with ledger, torch.enable_grad():
             _loss(model.train()(**_inputs(model, micro_batch, seq_len))).backward()

@@ -57,7 +57,8 @@ def uncompiled() -> contextlib.AbstractContextManager:
     return torch.compiler.set_stance("force_eager")
 
 
-_settings, _users = contextlib.ExitStack(), 0
+_settings = contextlib.ExitStack()
+_users = 0
 
 
 @contextlib.contextmanager

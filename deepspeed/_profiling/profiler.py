@@ -37,7 +37,9 @@ class FlopsProfiler:
     """
 
     def __init__(self, model: nn.Module, ds_engine: Any = None, recompute_fwd_factor: float = 0.0) -> None:
-        self.model, self.ds_engine, self.recompute_fwd_factor = model, ds_engine, recompute_fwd_factor
+        self.model = model
+        self.ds_engine = ds_engine
+        self.recompute_fwd_factor = recompute_fwd_factor
         self._undo = contextlib.ExitStack()
         self._ignored: Collection[type] = ()
         self._running: list[int] = []
@@ -62,14 +64,16 @@ class FlopsProfiler:
             if type(module) not in self._ignored and not isinstance(module, torch.jit.ScriptModule):
                 self._undo.enter_context(module.register_forward_pre_hook(self._enter))
                 self._undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
-        self._counts, self.started = self._undo.enter_context(counting(self._running)), True
+        self._counts = self._undo.enter_context(counting(self._running))
+        self.started = True
 
     @without_dynamo
     def stop_profile(self) -> None:
         """Take the hooks off. The figures last until the next start or reset."""
         self._undo.close()
         self._flops.update({account: sum(counts.values()) for account, counts in self._counts.items()})
-        self._counts, self.started = {}, False
+        self._counts = {}
+        self.started = False
         self._running.clear()
         self._starts.clear()
 
@@ -89,7 +93,8 @@ class FlopsProfiler:
         if self._running[-1:] == [id(module)] and not in_backward():  # An earlier hook may have raised.
             now = milliseconds()
             for _ in range(2 if len(self._running) == 2 else 1):
-                account, start = self._running.pop(), self._starts.pop()
+                account = self._running.pop()
+                start = self._starts.pop()
                 if account not in self._running:
                     self._seconds[account] += (now - start) / 1000
 
@@ -114,9 +119,11 @@ class FlopsProfiler:
         """A module that is never called, such as a list, has its children's sums. A shared one appears once."""
         seen.add(id(module))
         children = [self._tree(key, child, seen) for key, child in module.named_children() if id(child) not in seen]
-        flops, seconds = sum(child.flops for child in children), sum(child.seconds for child in children)
+        flops = sum(child.flops for child in children)
+        seconds = sum(child.seconds for child in children)
         if id(module) in self._seconds:
-            flops, seconds = self._flops_of(id(module)), self._seconds[id(module)]
+            flops = self._flops_of(id(module))
+            seconds = self._seconds[id(module)]
         return report.Node(name, type(module).__name__, _params(module), flops, seconds, children)
 
     def print_model_profile(
@@ -173,7 +180,8 @@ def get_model_profile(
     if not args and not kwargs:
         raise ValueError("get_model_profile needs the model's inputs: give input_shape, args or kwargs")
     run: Any = model if mode == "forward" else model.generate
-    profiler, modes = FlopsProfiler(model), [(module, module.training) for module in model.modules()]
+    profiler = FlopsProfiler(model)
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad():

@@ -50,7 +50,8 @@ def totals(root: Node, step: int, engine: Any, recomputed: float) -> str:
         "fwd FLOPS per GPU": _speed(root.flops, root.seconds),
     }
     if engine is not None:
-        rows["world size"], rows["data parallel size"] = str(engine.world_size), str(engine.dp_world_size)
+        rows["world size"] = str(engine.world_size)
+        rows["data parallel size"] = str(engine.dp_world_size)
         rows["model parallel size"] = str(engine.mp_world_size)
         rows["batch size per GPU"] = (
             f"{engine.train_micro_batch_size_per_gpu()} x {engine.gradient_accumulation_steps()}"
@@ -59,7 +60,8 @@ def totals(root: Node, step: int, engine: Any, recomputed: float) -> str:
         if whole := sum(seconds.values()):
             rows["bwd latency"] = duration_to_string(seconds["bwd"])
             rows["bwd FLOPS per GPU"] = _speed((2 + recomputed) * root.flops, seconds["bwd"])
-            rows["step latency"], rows["iter latency"] = duration_to_string(seconds["step"]), duration_to_string(whole)
+            rows["step latency"] = duration_to_string(seconds["step"])
+            rows["iter latency"] = duration_to_string(whole)
             rows["FLOPS per GPU"] = _speed((3 + recomputed) * root.flops, whole)
             rows["samples/second"] = f"{engine.train_batch_size() / whole:.2f}"
     return _table(f"DeepSpeed Flops Profiler, step {step}", [[f"{name}:", value] for name, value in rows.items()])

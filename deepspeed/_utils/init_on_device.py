@@ -8,7 +8,9 @@ import torch
 
 class OnDevice:
     def __init__(self, dtype: torch.dtype, device: str | torch.device = "meta", enabled: bool = True) -> None:
-        self._dtype, self._device, self._enabled = dtype, torch.device(device), enabled
+        self._dtype = dtype
+        self._device = torch.device(device)
+        self._enabled = enabled
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> None:

@@ -1,4 +1,4 @@
-"""Leaf modules: stage 3 gathers one whole, with everything below it. This changes speed and memory, never results."""
+"""Leaf modules: stage 3 gathers each at once, with all its submodules. This changes speed and memory, never results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,14 +27,16 @@ def _is_instance(_: str, module: nn.Module, wanted: type | str) -> bool:
 def _mark(
     model: nn.Module, patterns: Sequence[Any], matches: Callable[[str, nn.Module, Any], bool], flag: bool, strict: bool
 ) -> tuple[list[nn.Module], list[Any]]:
-    """The modules that matched, and the patterns that nothing did."""
+    """Set the flag on each module that matches. Returns those modules, and the patterns that matched none."""
     patterns = [patterns] if isinstance(patterns, (str, type)) else patterns
     hits = [(module, p) for name, module in model.named_modules() for p in patterns if matches(name, module, p)]
     if strict and not hits:
         raise ValueError(f"no module of {type(model).__name__} matches {list(patterns)}")
     for module, _ in hits:
         set_z3_leaf_module(module, flag)
-    return list(dict.fromkeys(module for module, _ in hits)), [p for p in patterns if all(p != hit for _, hit in hits)]
+    matched = list(dict.fromkeys(module for module, _ in hits))
+    used = [pattern for _, pattern in hits]
+    return matched, [pattern for pattern in patterns if pattern not in used]
 
 
 def set_z3_leaf_modules(

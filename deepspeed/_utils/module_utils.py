@@ -14,7 +14,7 @@ def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
 
 
 class Overlay:
-    """Another object, with some attributes changed."""
+    """A proxy that reads like the object `behind`, except for the attributes in `changes`."""
 
     def __init__(self, behind: Any, **changes: Any) -> None:
         vars(self).update(changes, _behind=behind)

@@ -14,7 +14,7 @@ _NO_RANGE = contextlib.nullcontext()
 
 
 def label(name: str) -> contextlib.AbstractContextManager:
-    """`record_function` costs two operator calls even when nobody records, so it is skipped then."""
+    """A named range. `record_function` always costs two operator calls, so it is used only while tracing."""
     return profiler.record_function(name) if is_tracing() else _NO_RANGE
 
 

@@ -15,21 +15,22 @@ Span = tuple[int, int]
 
 
 def divide(count: int, ranks: int) -> list[Span]:
-    """Runs that differ in length by one at most, the longer first."""
+    """Cut `count` items into one span for each rank. Lengths differ by one at most, and the longer come first."""
     each, over = divmod(count, ranks)
     edges = [rank * each + min(rank, over) for rank in range(ranks + 1)]
     return list(zip(edges, edges[1:], strict=False))
 
 
 def divide_heads(heads: int, kv_heads: int, ranks: int) -> tuple[list[Span], list[Span]]:
-    """Each rank's query heads and key-value heads. With too few of the latter, several ranks get the same one."""
+    """Each rank's query heads and key-value heads. If there are too few, ranks share a key-value head."""
     if heads < ranks or heads % kv_heads:
         raise ValueError(f"{heads} attention head(s), with {kv_heads} for keys, cannot be divided among {ranks} ranks")
     group = heads // kv_heads
     if kv_heads >= ranks:
         shares = divide(kv_heads, ranks)
         return [(low * group, high * group) for low, high in shares], shares
-    queries, keys = [], []
+    queries = []
+    keys = []
     for head, (first, last) in enumerate(divide(ranks, kv_heads)):
         queries += [(head * group + low, head * group + high) for low, high in divide(group, last - first)]
         keys += [(head, head + 1)] * (last - first)
@@ -41,12 +42,12 @@ def width(spans: Sequence[Span]) -> int:
 
 
 def take(whole: torch.Tensor, dim: int, spans: Sequence[Span]) -> torch.Tensor:
-    """In memory of its own."""
+    """A copy of the spans of one dimension, joined end to end."""
     return torch.cat([whole.narrow(dim, low, high - low) for low, high in spans], dim)
 
 
 class Slice(NamedTuple):
-    """What one rank has of a whole tensor of `shape`: the spans of one dimension, end to end."""
+    """One rank's part of a full tensor of `shape`: some spans of one dimension, joined end to end."""
 
     shape: tuple[int, ...]
     dim: int

@@ -10,11 +10,16 @@ from deepspeed.accelerator import get_accelerator
 
 from .logging import logger, print_dist
 
-FORWARD_GLOBAL_TIMER, FORWARD_MICRO_TIMER = "fwd", "fwd_microstep"
-BACKWARD_GLOBAL_TIMER, BACKWARD_MICRO_TIMER = "bwd", "bwd_microstep"
-BACKWARD_INNER_GLOBAL_TIMER, BACKWARD_INNER_MICRO_TIMER = "bwd_inner", "bwd_inner_microstep"
-BACKWARD_REDUCE_GLOBAL_TIMER, BACKWARD_REDUCE_MICRO_TIMER = "bwd_allreduce", "bwd_allreduce_microstep"
-STEP_GLOBAL_TIMER, STEP_MICRO_TIMER = "step", "step_microstep"
+FORWARD_GLOBAL_TIMER = "fwd"
+FORWARD_MICRO_TIMER = "fwd_microstep"
+BACKWARD_GLOBAL_TIMER = "bwd"
+BACKWARD_MICRO_TIMER = "bwd_microstep"
+BACKWARD_INNER_GLOBAL_TIMER = "bwd_inner"
+BACKWARD_INNER_MICRO_TIMER = "bwd_inner_microstep"
+BACKWARD_REDUCE_GLOBAL_TIMER = "bwd_allreduce"
+BACKWARD_REDUCE_MICRO_TIMER = "bwd_allreduce_microstep"
+STEP_GLOBAL_TIMER = "step"
+STEP_MICRO_TIMER = "step_microstep"
 
 
 class SynchronizedWallClockTimer:
@@ -33,7 +38,8 @@ class SynchronizedWallClockTimer:
         def start(self) -> None:
             if self.started_:
                 raise RuntimeError(f"timer {self.name_!r} is already running")
-            self.started_, self._start = True, milliseconds()
+            self.started_ = True
+            self._start = milliseconds()
 
         def stop(self, reset: bool = False, record: bool = False) -> None:
             """`reset` forgets the earlier intervals. Every interval is recorded, whatever `record` says."""
@@ -42,8 +48,10 @@ class SynchronizedWallClockTimer:
             latest = milliseconds() - self._start
             if reset:
                 self.reset()
-            self.started_, self._latest = False, latest
-            self._total, self._intervals = self._total + latest, self._intervals + 1
+            self.started_ = False
+            self._latest = latest
+            self._total += latest
+            self._intervals += 1
 
         def elapsed(self, reset: bool = True) -> float:
             """The latest interval."""
@@ -94,19 +102,23 @@ class SynchronizedWallClockTimer:
     ) -> None:
         """Print the totals, on rank 0 unless `ranks` says otherwise."""
         parts = [f"{name}: {self(name).elapsed_total(reset) / normalizer:.2f}" for name in names if name in self.timers]
-        print_dist(
-            " | ".join(["time (ms)", *parts, *([self.memory_usage()] if memory_breakdown else [])]), ranks or [0]
-        )
+        if memory_breakdown:
+            parts.append(self.memory_usage())
+        print_dist(" | ".join(["time (ms)", *parts]), ranks or [0])
 
     def get_mean(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> dict[str, float]:
         means = {name: self(name).mean() / normalizer for name in names if name in self.timers}
-        for name in means if reset else ():
-            self(name).reset()
+        if reset:
+            for name in means:
+                self(name).reset()
         return means
 
 
 def milliseconds() -> float:
-    """The time once the current stream is idle. The whole device may never be, while a receive is posted."""
+    """Wait for the current stream, and return the time.
+
+    Waiting for the whole device could last for ever, because another stream may hold a receive that is not yet matched.
+    """
     if get_accelerator().device_name() == "cuda":
         torch.cuda.current_stream().synchronize()
     return 1000 * time.perf_counter()
@@ -130,14 +142,22 @@ class ThroughputTimer:
         sync_current_stream: bool = False,
     ) -> None:
         if isinstance(config, int):  # The older form, (batch_size, start_step).
-            config, batch_size, start_step = None, config, start_step if batch_size is None else batch_size
-        self.batch_size, self.start_step = batch_size or 1, start_step
-        self.steps_per_output, self.monitor_memory = steps_per_output, monitor_memory
+            if batch_size is not None:
+                start_step = batch_size
+            batch_size = config
+            config = None
+        self.batch_size = batch_size or 1
+        self.start_step = start_step
+        self.steps_per_output = steps_per_output
+        self.monitor_memory = monitor_memory
         self.logging = logging_fn or logger.info
-        self._enabled, self._synchronized = getattr(config, "enabled", True), getattr(config, "synchronized", False)
+        self._enabled = getattr(config, "enabled", True)
+        self._synchronized = getattr(config, "synchronized", False)
         self.epoch_count = self.global_step_count = 0
         self._start: float | None = None
-        self._seconds, self._window_seconds, self._samples = 0.0, 0.0, 0
+        self._seconds = 0.0
+        self._window_seconds = 0.0
+        self._samples = 0
 
     def update_epoch_count(self) -> None:
         self.epoch_count += 1
@@ -151,11 +171,13 @@ class ThroughputTimer:
 
     def stop(self, global_step: bool = False, report_speed: bool = True) -> None:
         if self._start is not None:
-            self._window_seconds, self._start = self._window_seconds + self._now() - self._start, None
+            self._window_seconds += self._now() - self._start
+            self._start = None
         if global_step:
             self.global_step_count += 1
             if self.global_step_count > self.start_step and self._window_seconds:
-                self._seconds, self._samples = self._seconds + self._window_seconds, self._samples + self.batch_size
+                self._seconds += self._window_seconds
+                self._samples += self.batch_size
                 if report_speed and self.steps_per_output and self.global_step_count % self.steps_per_output == 0:
                     memory = f", {SynchronizedWallClockTimer.memory_usage()}" if self.monitor_memory else ""
                     self.logging(f"step {self.global_step_count}: {self.avg_samples_per_sec():.1f} samples/s{memory}")

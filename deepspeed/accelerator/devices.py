@@ -12,7 +12,8 @@ from .abstract_accelerator import DeepSpeedAccelerator
 
 
 class CudaAccelerator(DeepSpeedAccelerator):
-    _name, _backend = "cuda", "nccl"
+    _name = "cuda"
+    _backend = "nccl"
 
     def device_name(self, device_index: int | str | None = None) -> str:
         return "cuda" if device_index is None else f"cuda:{device_index}"
@@ -50,7 +51,8 @@ class CudaAccelerator(DeepSpeedAccelerator):
 class CpuAccelerator(DeepSpeedAccelerator):
     """Each local rank counts as a device, and memory figures are the process's resident size."""
 
-    _name, _backend = "cpu", "gloo"
+    _name = "cpu"
+    _backend = "gloo"
 
     def __init__(self) -> None:
         self._peak = 0
@@ -106,7 +108,8 @@ class CpuAccelerator(DeepSpeedAccelerator):
         """The largest figure that was read since the last reset."""
         return max(self.memory_allocated(), self._peak)
 
-    memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+    memory_reserved = memory_allocated
+    max_memory_reserved = max_memory_allocated
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
         self._peak = 0

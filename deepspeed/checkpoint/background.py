@@ -20,14 +20,16 @@ from deepspeed.checkpoint.errors import CheckpointError, Peers, agree
 _ALIGNMENT = 64
 _MADV_WIPEONFORK = 18  # Linux's, which Python does not name.
 _writers: "weakref.WeakKeyDictionary[object, Writer]" = weakref.WeakKeyDictionary()
-_unreported: set["Writer"] = set()  # Outlives the engines, so that a failure is still there at exit.
+_unreported: set["Writer"] = set()  # This outlives the engines, so that a failure can still be reported at exit.
 os.register_at_fork(after_in_child=_unreported.clear)
 
 
 class Writer:
+    """Runs one engine's asynchronous saves, one at a time."""
+
     def __init__(self) -> None:
-        self._peers = HostGroup()  # The thread's own, as training goes on using the shared one.
-        self._blocks: list[torch.Tensor] = []  # The host copy. Kept, since fresh pages are slow.
+        self._peers = HostGroup()  # The thread needs its own group, since training goes on using the shared one.
+        self._blocks: list[torch.Tensor] = []  # Memory for the host copy. It is reused, since fresh pages are slow.
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
@@ -50,7 +52,7 @@ class Writer:
     def start(self, tensors: dict[str, torch.Tensor], complete: Callable[[Peers], None], peers: Peers) -> None:
         """Replace `tensors` by copies, and run `complete` in the background."""
         agree(peers, lambda: self._copy(tensors))
-        # Not a daemon: the interpreter waits for it before it exits.
+        # The thread is not a daemon, so the interpreter waits for it before it exits.
         self._thread = threading.Thread(target=self._run, args=(complete,), name="deepspeed-checkpoint", daemon=False)
         _unreported.add(self)
         self._thread.start()
@@ -63,7 +65,8 @@ class Writer:
     def wait(self) -> None:
         self.join()
         _unreported.discard(self)
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         if failure is not None:
             raise failure
 
@@ -82,14 +85,17 @@ class Writer:
 
     def _copy(self, tensors: dict[str, torch.Tensor]) -> None:
         device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
-        free, left = list(self._blocks), sum(_aligned(tensor.nbytes) for tensor in tensors.values())
+        free = list(self._blocks)
+        left = sum(_aligned(tensor.nbytes) for tensor in tensors.values())
         for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].nbytes):  # The small ones fill the gaps.
             size = _aligned(tensor.nbytes)
             if all(len(room) < size for room in free):
                 free = [_host_memory(left, device)]
                 self._blocks += free
             at = next(index for index, room in enumerate(free) if len(room) >= size)
-            place, free[at], left = free[at][: tensor.nbytes], free[at][size:], left - size
+            place = free[at][: tensor.nbytes]
+            free[at] = free[at][size:]
+            left = left - size
             tensors[key] = place.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
         if device.type != "cpu":
             get_accelerator().synchronize(device.index)
@@ -102,20 +108,22 @@ def _aligned(size: int) -> int:
 def _host_memory(size: int, source: torch.device) -> torch.Tensor:
     try:
         with torch.inference_mode(False):
-            if source.type != "cpu":  # Not torch's pinned allocator, which may take twice the size, and for good.
+            if source.type != "cpu":
+                # torch's pinned allocator is avoided: it may round the size up to twice as much, and never frees it.
                 return streams_for(source).pages(size, pinned=True)
             memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
             # Page faults are most of the cost of a copy, and each fork of a data loader would bring them back.
-            for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE) if sys.platform == "linux" else ():
-                with contextlib.suppress(OSError):
-                    memory.madvise(advice)
+            if sys.platform == "linux":
+                for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
+                    with contextlib.suppress(OSError):
+                        memory.madvise(advice)
             return torch.frombuffer(memory, dtype=torch.uint8)
     except (MemoryError, OSError) as error:
         raise CheckpointError(f"There is no host memory for {size:,} bytes: turn checkpoint.async_save off") from error
 
 
 def writer_of(engine: object) -> Writer:
-    """Collective on first use."""
+    """The engine's writer. The first call makes it, and is collective."""
     if engine not in _writers:
         _writers[engine] = Writer()
     return _writers[engine]
@@ -127,7 +135,7 @@ def wait(engine: object) -> None:
 
 
 def close(engine: object) -> None:
-    """`wait`, and free the host copy."""
+    """Wait for the engine's save, and free the host copy."""
     if engine in _writers:
         _writers[engine].close()
 

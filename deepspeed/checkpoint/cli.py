@@ -84,7 +84,8 @@ def _describe_tensors(state: SavedState) -> dict[str, dict[str, Any]]:
 
 def _inspect(folder: Path, options: argparse.Namespace) -> None:
     state = open_checkpoint(folder, Reader(parts=None))
-    summary, tensors = _describe(state), _describe_tensors(state) if options.tensors else {}
+    summary = _describe(state)
+    tensors = _describe_tensors(state) if options.tensors else {}
     if options.json:
         print(json.dumps({**summary, "tensors": tensors} if options.tensors else summary, indent=2))
         return
@@ -129,8 +130,10 @@ def _verify_ranges(ranges: Ranges) -> None:
                 piece.verify(extent.start, extent.stop)
             progress.update((extent.stop - extent.start) * piece.dtype.itemsize)
     if problems:
-        note = ["This checkpoint is node-local: bring all nodes' files together to verify it"]
-        raise CheckpointError("\n".join([*problems.values(), *(note if ranges.manifest.node_local else [])]))
+        lines = list(problems.values())
+        if ranges.manifest.node_local:
+            lines.append("This checkpoint is node-local: bring all nodes' files together to verify it")
+        raise CheckpointError("\n".join(lines))
 
 
 def _convert(folder: Path, options: argparse.Namespace) -> None:

@@ -5,7 +5,8 @@
 
 A new tag appears by one rename of `files`. An existing tag takes in the data files, whose names differ from those of
 the save before, and then changes over by one rename of the manifest. Nothing else in it is touched, and nothing more
-than `rename` is asked of the file system. The staging folder goes last: while it exists, there may be litter.
+than `rename` is asked of the file system. The staging folder is removed last, so that the next save can tell
+from it that a crashed save may have left files in the tag.
 """
 
 import contextlib
@@ -79,7 +80,7 @@ def _try_lock(file: BinaryIO, mode: int) -> bool:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Keeps one save from judging another's staging folder between its creation and its locking."""
+    """Lock the root, so that no save takes another's new staging folder for dead before that one is locked."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):
@@ -87,7 +88,7 @@ def _alone_in(folder: Path) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would not do, if the process has forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it locked if the process has forked.
         os.close(descriptor)
 
 
@@ -95,7 +96,9 @@ class Staging:
     """One save's staging folder. Every rank writes into it; one rank for each file system does the rest."""
 
     def __init__(self, root: Path, tag: str, token: str) -> None:
-        self.root, self.tag, self.target = root, tag, root / tag
+        self.root = root
+        self.tag = tag
+        self.target = root / tag
         self.path = root / f"{STAGING_PREFIX}{token}"
         self.files = self.path / "files"
         self._lock: BinaryIO | None = None
@@ -150,7 +153,7 @@ class Staging:
         sync_folder(self.target)
 
     def finish(self, keep: Collection[str]) -> None:
-        """Point `latest` at the committed tag, and drop the save that it replaced, be it upstream's."""
+        """Point `latest` at the committed tag, and remove the save that it replaced, in either format."""
         for name in (SCRIPT, LATEST):
             if (self.path / name).exists():
                 os.replace(self.path / name, self.root / name)
@@ -174,7 +177,8 @@ class Staging:
 
 def _inspect_staging(folder: Path) -> tuple[str | None, bool]:
     """The tag that a staging folder is for, and whether its save is running."""
-    tag, running = None, False
+    tag = None
+    running = False
     with contextlib.suppress(OSError, ValueError), open(folder / "lock", "r+b") as lock:
         running = not _try_lock(lock, fcntl.LOCK_EX)
         tag = checked_new_tag((folder / "tag").read_text("utf-8"))
@@ -182,6 +186,7 @@ def _inspect_staging(folder: Path) -> tuple[str | None, bool]:
 
 
 def _sweep(folder: Path, keep: Collection[str]) -> None:
+    """Delete the checkpoint files that are not in `keep`. Any other file is left alone."""
     for name in names_in(folder):
         if name not in keep and (DATA_FILE.fullmatch(name) or UPSTREAM_FILE.fullmatch(name)):
             (folder / name).unlink(missing_ok=True)
@@ -192,5 +197,5 @@ def _sweep_uncommitted(folder: Path) -> None:
     if not path.exists():
         _sweep(folder, keep=[name for name in names_in(folder) if not DATA_FILE.fullmatch(name)])
         return
-    with contextlib.suppress(CheckpointError):  # Nothing is removed on the word of a manifest that cannot be read.
+    with contextlib.suppress(CheckpointError):  # If the manifest cannot be read, nothing is removed.
         _sweep(folder, keep=manifest.parse(path.read_bytes(), path).files)

@@ -46,11 +46,14 @@ class Peers(Protocol):
 
 def share(peers: Peers, action: Callable[[], T]) -> list[T]:
     """Run `action` on every rank and return all results. If it fails anywhere, raise everywhere."""
-    result, failure, cause = None, None, None
+    result = None
+    failure = None
+    cause = None
     try:
         result = action()
     except Exception as error:
-        failure, cause = _portable(error, peers.rank), error
+        failure = _portable(error, peers.rank)
+        cause = error
     outcomes = peers.exchange((result, failure))
     for _, first_failure in outcomes:
         if first_failure is not None:

@@ -60,8 +60,10 @@ def find_tag(root: Path, tag: object = None, universal: bool = False) -> str | N
     if tag is not None:
         if holds_checkpoint(root / checked_tag(tag)):
             return str(tag)
-        return "." if root.name == str(tag) and holds_checkpoint(root) else None
-    for pointer in (LATEST_UNIVERSAL, LATEST) if universal else (LATEST,):
+        root_is_the_tag = root.name == str(tag) and holds_checkpoint(root)
+        return "." if root_is_the_tag else None
+    pointers = (LATEST_UNIVERSAL, LATEST) if universal else (LATEST,)
+    for pointer in pointers:
         if (root / pointer).is_file():
             return _follow(root, pointer)
     if holds_checkpoint(root):
@@ -89,7 +91,7 @@ def nothing_to_load(root: Path, tag: object) -> str:
 
 
 def find_folder(root: PathLike, tag: object = None) -> Path:
-    """For the tools, to which nothing to load is an error."""
+    """Like `find_tag`, but it returns a path, and raises if there is nothing to load."""
     found = find_tag(Path(root), tag)
     if found is None:
         raise FileNotFoundError(nothing_to_load(Path(root), tag))

@@ -59,7 +59,7 @@ class Tensor(BaseModel):
 
 class Parameter(BaseModel):
     kind: Kind
-    dtype: str  # In the module. The tensor is the master, where there is one.
+    dtype: str  # The dtype in the module. `tensor` holds the master weights if there are any.
     tensor: Tensor
     slice: Slice | None = None  # Where it lies in the whole parameter, if tensor parallelism has split that.
 
@@ -73,8 +73,8 @@ class RangeState(NamedTuple):
 
 
 class ParameterState(BaseModel):
-    elementwise: dict[str, Tensor] = {}  # Shaped as the parameter, and cut with it.
-    values: dict[str, Any] = {}  # Scalars that hold for all of it.
+    elementwise: dict[str, Tensor] = {}  # State that has the parameter's shape, and is sharded with it.
+    values: dict[str, Any] = {}  # Scalars that apply to the whole parameter.
     ranges: list[RangeState] = []
 
 
@@ -107,10 +107,10 @@ class Rank(BaseModel):
 class Part(BaseModel):
     """What one data-parallel group holds. There are several only under model parallelism."""
 
-    keys: list[str]  # Of the module's state dict, in order.
+    keys: list[str]  # The keys of the module's state dict, in order.
     parameters: dict[str, Parameter]
     aliases: dict[str, str]
-    unlisted: dict[str, Parameter]  # Trained, but not in the state dict.
+    unlisted: dict[str, Parameter]  # Parameters that are trained, but are not in the state dict.
     excluded: list[str]
     replicas: list[Replica]
     ranks: list[Rank]
@@ -129,7 +129,7 @@ class Manifest(BaseModel):
     files: dict[FileName, File]
     parts: list[Part]
     joinable: bool = False  # The parts differ only in their slices.
-    stages: PositiveInt = 1  # Of a pipeline. Each has as many parts, and the first stage's come first.
+    stages: PositiveInt = 1  # A pipeline's stages. All have equally many parts, listed stage by stage.
 
 
 def serialize(manifest: Manifest) -> bytes:
@@ -145,7 +145,8 @@ def seal(content: bytes) -> bytes:
 def parse(data: bytes, path: Path) -> Manifest:
     try:
         document = json.loads(data)
-        name, version = document["format"], document["version"]
+        name = document["format"]
+        version = document["version"]
         if (name, version) != (FORMAT, VERSION):
             raise CheckpointError(
                 f"{path} is version {version} of the format {name!r}, and this release reads version {VERSION} "

@@ -49,13 +49,15 @@ class Ranges:
     """A checkpoint in this package's format."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
+        self.folder = folder
+        self.manifest = manifest
         self.paths = {name: folder / name for name in manifest.files}
         self.width = len(manifest.parts) // manifest.stages
 
     def parts_for(self, reader: Reader) -> list[SavedState]:
-        """The reader's own part. Or all, if they can be joined and were split otherwise than it needs."""
-        count, stages = self.width, self.manifest.stages
+        """The reader's own part, or all parts if they were split differently than it needs and can be joined."""
+        count = self.width
+        stages = self.manifest.stages
         own = self._open_stages(reader, reader.part % count)
         kept = {key: part for key, part in (reader.slices or {}).items() if key in own.parameters}
         same = kept.items() <= own.slices.items() if reader.stages > 1 else kept == own.slices
@@ -105,7 +107,8 @@ class Ranges:
 
     def verify_file(self, name: str) -> None:
         """Check the file's size, and its bytes up to where the tensors begin."""
-        path, record = self._path(name), self.manifest.files[name]
+        path = self._path(name)
+        record = self.manifest.files[name]
         with open_stored(path) as file:
             size = file.seek(0, 2)
             if size != record.size:
@@ -119,13 +122,15 @@ class Ranges:
         for part in self.manifest.parts:
             records += [parameter.tensor for parameter in (*part.parameters.values(), *part.unlisted.values())]
             records += [tensor for replica in part.replicas for tensor in replica.buffers.values()]
-            for state in part.optimizer.state.values() if part.optimizer else ():
-                records += state.elementwise.values()
+            if part.optimizer:
+                for state in part.optimizer.state.values():
+                    records += state.elementwise.values()
             records += part.stored.values()
         return [self._tensor(record) for record in records]
 
     def _verify_files(self, rank: int, world: int) -> None:
-        if self.manifest.node_local:  # The others' files are out of sight. One that is needed is missed when read.
+        if self.manifest.node_local:
+            # Other nodes' files are not visible here. If one of them is needed, reading it raises the error.
             names = [name for name, path in self.paths.items() if path.exists()]
         else:
             names = list(self.paths)[rank::world]

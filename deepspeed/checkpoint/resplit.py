@@ -14,12 +14,14 @@ from deepspeed.checkpoint.stored import StoredTensor
 
 @dataclasses.dataclass
 class _Derived(StoredTensor):
-    """Computed from whole other tensors, so any range of it depends on all of them."""
+    """A tensor that is computed from others. Any range of it depends on the whole of each source."""
 
     sources: Sequence[StoredTensor] = ()
 
     def verify(self, start: int = 0, stop: int | None = None) -> None:
-        for source in self.sources if start != stop else ():
+        if start == stop:
+            return
+        for source in self.sources:
             source.verify()
 
     def read_into(self, target: torch.Tensor, start: int = 0) -> None:
@@ -28,7 +30,8 @@ class _Derived(StoredTensor):
 
 
 def _values(tensor: StoredTensor) -> torch.Tensor:
-    tensor.read_into(values := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    tensor.read_into(values)
     return values
 
 
@@ -45,14 +48,14 @@ def _joined(tensors: Sequence[StoredTensor], slices: Sequence[Slice]) -> StoredT
 
 
 def sliced(whole: StoredTensor, wanted: Slice | None) -> StoredTensor:
-    """One of another shape is left as it is, for the caller to complain about."""
+    """The wanted slice of a tensor. A tensor of the wrong shape is returned uncut, for the caller to report."""
     if wanted is None or whole.shape != wanted.shape:
         return whole
     return _Derived(wanted.local_shape, whole.dtype, load=lambda: wanted.take(_values(whole)), sources=[whole])
 
 
 def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice]) -> SavedState:
-    """`parts` are all of a checkpoint's. What is not split is the same in each, and is taken from the first."""
+    """Join all `parts` of a checkpoint and cut out the wanted slices. Unsplit tensors come from the first part."""
     first = parts[0]
     wanted = {first.aliases.get(key, key): each for key, each in wanted.items()}
 
@@ -68,7 +71,11 @@ def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice]) -> SavedSt
                 f"The optimizer's state of {name} is not one value for each element, so it cannot be split anew. Load "
                 "it at the tensor-parallel size that saved it, or pass load_optimizer_states=False"
             )
-        tensors = {key: convert(name, lambda i, key=key: entries[i].elementwise[key]) for key in entries[0].elementwise}  # type: ignore[misc]
+
+        def moment(key: str, index: int) -> StoredTensor:
+            return entries[index].elementwise[key]
+
+        tensors = {key: convert(name, functools.partial(moment, key)) for key in entries[0].elementwise}
         return dataclasses.replace(entries[0], elementwise=tensors)
 
     def optimizer() -> SavedOptimizer | None:

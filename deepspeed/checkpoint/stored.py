@@ -15,8 +15,8 @@ import xxhash
 
 from deepspeed.checkpoint.errors import CheckpointError, damaged, missing
 
-BLOCK_BYTES = 4 << 20  # What one checksum covers. Part of the format.
-_CACHE_BYTES = 256 << 10  # Read and hashed at a time, so that the bytes are still in the CPU's cache.
+BLOCK_BYTES = 4 << 20  # One checksum covers this many bytes. Changing it would change the format.
+_CACHE_BYTES = 256 << 10  # This much is read and hashed at a time, while it is still in the CPU's cache.
 _STAGING_BYTES = 16 << 20
 
 
@@ -68,7 +68,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     extents: list[Extent] = field(default_factory=list)
-    load: Callable[[], torch.Tensor] | None = None  # Stands in for the extents of what cannot be read by range.
+    # A tensor that cannot be read by range has no extents, and this function returns all of it.
+    load: Callable[[], torch.Tensor] | None = None
 
     @property
     def numel(self) -> int:
@@ -102,7 +103,7 @@ class StoredTensor:
                     self._fill(target.view(-1)[first - start : last - start], file)
 
     def cut(self, start: int, shape: Sequence[int]) -> "StoredTensor":
-        """The elements from `start` on, as a tensor of that shape. For tensors without checksums."""
+        """The elements from `start` on, as a tensor of that shape. The result has no checksums."""
         stop = start + math.prod(shape)
         if self.load is not None:
             return StoredTensor(tuple(shape), self.dtype, load=lambda: self.read().view(-1)[start:stop])
@@ -124,7 +125,7 @@ class StoredTensor:
             part.copy_(staging[: len(part)])
 
     def _cover(self, start: int, stop: int) -> Iterator[tuple[Extent, int, int]]:
-        """Extents that hold the range between them, each with the part to take from it."""
+        """The extents that together hold the range, each with the part to take from it."""
         if self.load is not None or start == stop:
             return
         ordered = sorted(extent for extent in self.extents if extent.start < stop and extent.stop > start)
@@ -144,13 +145,17 @@ class StoredTensor:
         total = (extent.stop - extent.start) * size
         blocks = range((first - extent.start) * size // BLOCK_BYTES, -(-(last - extent.start) * size // BLOCK_BYTES))
         with open_stored(extent.path) as file:
-            for block in blocks if extent.checksums else ():
-                offset, length = extent.offset + block * BLOCK_BYTES, min(BLOCK_BYTES, total - block * BLOCK_BYTES)
+            if not extent.checksums:  # Without checksums, all that can be checked is that the file opens.
+                return
+            for block in blocks:
+                offset = extent.offset + block * BLOCK_BYTES
+                length = min(BLOCK_BYTES, total - block * BLOCK_BYTES)
                 verify_bytes(file, offset, length, extent.checksums[block])
 
 
 def verify_bytes(file: BinaryIO, offset: int, length: int, expected: str) -> None:
-    digest, memory = xxhash.xxh3_64(), memoryview(bytearray(min(length, _CACHE_BYTES)))
+    digest = xxhash.xxh3_64()
+    memory = memoryview(bytearray(min(length, _CACHE_BYTES)))
     file.seek(offset)
     for done in range(0, length, _CACHE_BYTES):
         part = memory[: length - done]
@@ -162,11 +167,12 @@ def verify_bytes(file: BinaryIO, offset: int, length: int, expected: str) -> Non
 
 
 def joined(parts: Sequence[StoredTensor]) -> StoredTensor:
-    """The parts, flattened, end to end."""
+    """One flat tensor that holds the parts end to end."""
     total = sum(part.numel for part in parts)
     if any(part.load is not None for part in parts):
         return StoredTensor((total,), parts[0].dtype, load=lambda: torch.cat([part.read().view(-1) for part in parts]))
-    extents, base = [], 0
+    extents = []
+    base = 0
     for part in parts:
         extents += [extent._replace(start=base + extent.start, stop=base + extent.stop) for extent in part.extents]
         base += part.numel

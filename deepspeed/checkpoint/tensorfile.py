@@ -55,11 +55,14 @@ def write_bytes(path: Path, data: bytes) -> None:
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Written:
     # The widest elements go first, which aligns every tensor although the container allows no gaps.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
-    header, places, flushed = _header(tensors), {}, 0
+    header = _header(tensors)
+    places = {}
+    flushed = 0
     with durable_file(path) as file:
         file.write(header)
         for name, tensor in tensors.items():
-            offset, checksums = file.tell(), []
+            offset = file.tell()
+            checksums = []
             for block in blocks_of(tensor):
                 checksums.append(checksum(block))
                 file.write(block)
@@ -82,9 +85,11 @@ def _header(tensors: Mapping[str, torch.Tensor]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, tensor in tensors.items():
-        code, shape = _CODES.get(tensor.dtype), list(tensor.shape)
-        if code is None:  # The manifest knows the true dtype.
-            code, shape = "U8", [tensor.nbytes]
+        code = _CODES.get(tensor.dtype)
+        shape = list(tensor.shape)
+        if code is None:  # safetensors lacks this dtype, so it is stored as bytes. The manifest has the true one.
+            code = "U8"
+            shape = [tensor.nbytes]
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
         offset += tensor.nbytes
     text = json.dumps(entries, separators=(",", ":")).encode()
@@ -111,7 +116,9 @@ def open_tensors(path: Path) -> dict[str, StoredTensor]:
 def _locate(path: Path, name: str, entry: dict, base: int, size: int) -> StoredTensor:
     if entry["dtype"] not in _DTYPES:
         raise CheckpointError(f"{name} in {path} has the unsupported dtype {entry['dtype']}")
-    dtype, shape, (first, last) = _DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+    dtype = _DTYPES[entry["dtype"]]
+    shape = tuple(entry["shape"])
+    (first, last) = entry["data_offsets"]
     if first < 0 or last - first != math.prod(shape) * dtype.itemsize:
         raise damaged(path, f"the size of {name} does not fit its shape")
     if base + last > size:

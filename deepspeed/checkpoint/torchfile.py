@@ -32,11 +32,11 @@ _CONTAINERS: dict[str, Any] = {
     "builtins.set": set,
     "torch.Size": torch.Size,
 }
-_LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip member: the lengths of its name and of its extra field.
+_LOCAL_HEADER = struct.Struct("<26xHH")  # This reads the lengths of a zip member's name and extra field.
 
 
 class Opaque:
-    """Takes whatever pickle gives to an object, and does nothing with it."""
+    """Stands in for an object of an unknown class. It keeps what pickle gives it, and runs no code."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -66,11 +66,12 @@ class _Storage(NamedTuple):
 class _InertUnpickler(pickle.Unpickler):
     def __init__(self, path: Path, data: bytes, members: dict[str, tuple[int, int]]) -> None:
         super().__init__(io.BytesIO(data))
-        self.path, self.members = path, members
+        self.path = path
+        self.members = members
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
-        if full in _CONTAINERS:  # Wrapped, since pickle can set attributes on whatever it is handed.
+        if full in _CONTAINERS:  # The class is wrapped, since pickle can set attributes on whatever it is handed.
             return lambda *arguments: _CONTAINERS[full](*arguments)
         if full in ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"):
             return lambda *arguments: self._tensor(*arguments)
@@ -113,7 +114,8 @@ class _TrustingUnpickler(pickle.Unpickler):
 
 class TorchFile:
     def __init__(self, path: Path, allow_pickle: bool = False) -> None:
-        self.path, self.allow_pickle = path, allow_pickle
+        self.path = path
+        self.allow_pickle = allow_pickle
         if not path.exists():
             raise missing(path)
         try:
@@ -125,7 +127,8 @@ class TorchFile:
 
     def _open(self) -> Any:
         with open_stored(self.path) as file, zipfile.ZipFile(file) as archive:
-            members, data = {}, b""
+            members = {}
+            data = b""
             for info in archive.infolist():
                 name = info.filename.partition("/")[2]
                 if info.compress_type != zipfile.ZIP_STORED and name.startswith("data/"):
@@ -149,7 +152,7 @@ class TorchFile:
             raise damaged(self.path, f"it fails its checksum ({error})") from error
 
     def value(self, *keys: Any) -> Any:
-        """The real object at `content[keys[0]][keys[1]]...`, with pickle only if it needs it."""
+        """The real object at `content[keys[0]][keys[1]]...`, unpickled only if it is not plain data."""
         try:
             return plain(functools.reduce(lambda node, key: node[key], keys, self.content))
         except _IsOpaque:
@@ -169,7 +172,7 @@ class _IsOpaque(Exception):
 
 
 def plain(value: Any) -> Any:
-    """The value with its tensors read."""
+    """The value with its tensors read from the file. It raises _IsOpaque if that would take pickle."""
     if isinstance(value, StoredTensor):
         return value.read()
     if isinstance(value, Opaque) or callable(value):

@@ -34,7 +34,7 @@ def named_dtype(name: str) -> torch.dtype:
 
 def pickled(value: Any) -> bytes:
     buffer = io.BytesIO()
-    torch.serialization.save(value, buffer)  # Not torch.save, which some clients replace while they save.
+    torch.serialization.save(value, buffer)  # Some clients replace torch.save while they save.
     return buffer.getvalue()
 
 
@@ -43,7 +43,10 @@ def unpickled(data: bytes) -> Any:
 
 
 def encode(value: Any, store: Store | None = None) -> Any:
-    """Without a store the result is only a description: an object that would need pickle is replaced by its text."""
+    """The value in a form that JSON can hold.
+
+    Without a store the result is only a description: an object that would need pickle is replaced by its text.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return value
@@ -78,7 +81,8 @@ def decode(value: Any, fetch: Fetch | None = None, allow_pickle: bool = False) -
         return value
     if "$" not in value:
         return {key: decode(item, fetch, allow_pickle) for key, item in value.items()}
-    kind, content = value["$"], decode(value["value"], fetch, allow_pickle)
+    kind = value["$"]
+    content = decode(value["value"], fetch, allow_pickle)
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](content)
     if kind in _MAPPINGS:

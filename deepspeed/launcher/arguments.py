@@ -86,7 +86,8 @@ def _split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[list[s
     It also takes a value that starts with a dash for a flag, so each value is joined to its flag.
     """
     with_value = [flag for action in parser._actions if action.nargs != 0 for flag in action.option_strings]
-    ours, rest = [], list(argv)
+    ours = []
+    rest = list(argv)
     while rest and rest[0].startswith("-"):
         word = rest.pop(0)
         if word == "--":

@@ -44,7 +44,8 @@ def gpu_count(env: Mapping[str, str]) -> int:
 
 def device_mask(node: Node, env: Mapping[str, str]) -> str | None:
     """CUDA_VISIBLE_DEVICES for the node's ranks, never wider than it is in `env`; None leaves it as it is."""
-    gpus, wanted = gpu_count(env), [str(slot) for slot in node.slots]
+    gpus = gpu_count(env)
+    wanted = [str(slot) for slot in node.slots]
     if DEVICE_MASK not in env and not gpus:
         return ",".join(wanted)
     devices = visible_devices(env) if DEVICE_MASK in env else [str(index) for index in range(gpus)]

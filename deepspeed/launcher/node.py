@@ -26,7 +26,8 @@ def _run(argument: str) -> int:
     job = Job.decode(os.environ.pop(JOB_VARIABLE, "") or sys.stdin.read())
     set_log_level_from_string(job.log_level)
     if argument.isdecimal():
-        node_rank, only = int(argument), None
+        node_rank = int(argument)
+        only = None
     else:
         only = int(os.environ[argument])
         node_rank = next(index for index in range(len(job.nodes)) if only in job.ranks_of(index))

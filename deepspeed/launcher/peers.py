@@ -20,7 +20,8 @@ from .reports import Failure
 
 class Peers:
     def __init__(self, job: Job, node_rank: int) -> None:
-        self._job, self._node_rank = job, node_rank
+        self._job = job
+        self._node_rank = node_rank
         self._key = f"deepspeed {job.world_size} {len(job.nodes)}"
         self._repeats = 5  # A node that is slow to stop must not bring down the job's next attempt.
         self._addresses: dict[int, Any] = {}

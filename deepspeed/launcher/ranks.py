@@ -22,7 +22,8 @@ def port_is_taken(port: int) -> bool:
 
 def plan_ranks(job: Job, node_rank: int, env: Mapping[str, str], only: int | None = None) -> list[Child]:
     """The node's ranks, or `only` one of them, on top of the environment `env`."""
-    node, ranks = job.nodes[node_rank], job.ranks_of(node_rank)
+    node = job.nodes[node_rank]
+    ranks = job.ranks_of(node_rank)
     # Otherwise the other ranks would join whichever job holds the port.
     if node_rank == 0 and not only and port_is_taken(job.master_port):
         raise LaunchError(f"port {job.master_port} is in use on {node.host}; choose another with --master_port")

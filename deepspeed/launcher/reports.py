@@ -52,10 +52,12 @@ class ReportFilter:
 
     def feed(self, chunk: bytes) -> tuple[bytes, list[dict[str, Any]]]:
         """Split the next chunk into output and reports. An empty chunk ends the stream."""
-        data, self._held = self._held + chunk, b""
+        data = self._held + chunk
+        self._held = b""
         start = data.rfind(_MARK[:1])
         if chunk and start >= 0 and b"\n" not in data[start:] and len(data) - start < _LONGEST:
-            data, self._held = data[:start], data[start:]
+            self._held = data[start:]
+            data = data[:start]
         reports = []
         for text in _REPORT.findall(data):
             with contextlib.suppress(ValueError):  # Other output cut into it; the exit status will still tell.

@@ -58,8 +58,10 @@ def _pool_without_hostfile(args: argparse.Namespace, named: list[int]) -> list[N
 
 def _parse_filter(flag: str, spec: str) -> dict[str, list[int]]:
     """The slots of each host in HOST[:SLOT,...][@...]; an empty list stands for all."""
+    if not spec:
+        return {}
     chosen: dict[str, list[int]] = {}
-    for part in spec.split("@") if spec else []:
+    for part in spec.split("@"):
         match = re.fullmatch(r"\s*([^\s:,]+)\s*(?::\s*([0-9]+(?:\s*,\s*[0-9]+)*)\s*)?", part)
         if not match:
             raise LaunchError(f"{flag}: {part!r} is not HOST or HOST:SLOT,SLOT,...; hosts are joined with '@'")

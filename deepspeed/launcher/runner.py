@@ -84,7 +84,8 @@ def _read_environment_files() -> dict[str, str]:
 
 
 def _plan_this_node(args: argparse.Namespace, job: Job) -> Supervisor:
-    node_rank, alone = args.node_rank or 0, len(job.nodes) == 1
+    node_rank = args.node_rank or 0
+    alone = len(job.nodes) == 1
     if node_rank >= len(job.nodes):
         raise LaunchError(f"--node_rank is {node_rank}, but the job has {len(job.nodes)} node(s), counted from 0")
     if alone and not args.master_port and port_is_taken(job.master_port):

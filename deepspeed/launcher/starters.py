@@ -29,7 +29,8 @@ def source_line(script: str) -> str:
 class Starters:
     def __init__(self, args: argparse.Namespace) -> None:
         self.kind: str = args.launcher or ("pdsh" if shutil.which("pdsh") else "ssh")
-        self._port, self._venv_script = args.ssh_port, args.venv_script
+        self._port = args.ssh_port
+        self._venv_script = args.venv_script
         if self._port and self.kind == "slurm":
             raise LaunchError("--ssh_port is refused with --launcher slurm, which does not use ssh")
         try:
@@ -96,9 +97,11 @@ class Starters:
 
     def _through_shell(self, job: Job, node_rank: int) -> Child:
         """One starter a node, even with pdsh: its end tells at once which node is lost."""
-        host, feed = job.nodes[node_rank].host, b""
+        host = job.nodes[node_rank].host
+        feed = b""
         if self.kind == "ssh":  # On standard input, the job's variables stay out of the process list.
-            script, feed = self._node_script(job, str(node_rank)), job.encode().encode()
+            script = self._node_script(job, str(node_rank))
+            feed = job.encode().encode()
         else:  # pdsh passes no input on, and expands % in its command.
             script = self._node_script(job, str(node_rank), f"{JOB_VARIABLE}={job.encode()}").replace("%", "%%")
         shell = self._shell(host)

@@ -46,7 +46,9 @@ class Supervisor:
 
     def __init__(self, children: list[Child], host: str, *, remote: bool = False, peers: Peers | None = None) -> None:
         self.host = host
-        self._children, self._remote, self._peers = children, remote, peers
+        self._children = children
+        self._remote = remote
+        self._peers = peers
         self._margin = STARTER_MARGIN if children[0].is_starter else 0.0
         self._running: dict[int, _Running] = {}
         self._streams: dict[int, _Running] = {}

@@ -38,23 +38,27 @@ class _MuonBase(WholeTensorOptimizer):
 
         # Each element-wise operation rounds once, so its result does not depend on where the parameter is cut.
         def advance(tensor: Tensor) -> Tensor:
-            beta, momentum = float(options[tensor]["momentum"]), self.state[tensor]["momentum_buffer"]
+            beta = float(options[tensor]["momentum"])
+            momentum = self.state[tensor]["momentum_buffer"]
             news = widened(tensor.grad) * (1 - beta)  # type: ignore[arg-type]
             momentum.mul_(beta).add_(news)
             return news.add_(momentum * beta) if options[tensor]["nesterov"] else widened(momentum)
 
         def direction(tensor: Tensor, values: Tensor) -> Tensor:
-            group, (_, rows, columns) = options[tensor], stacks[tensor]
+            group = options[tensor]
+            (_, rows, columns) = stacks[tensor]
             stack = orthogonalized(values.reshape(stacks[tensor]), group["ns_method"], group["ns_steps"])
             return stack.mul_(math.sqrt(max(rows / columns, 1))).reshape(values.shape)
 
         for tensor, move in self.pieces.transformed(list(options), advance, direction):
-            lr, decay = float(options[tensor]["lr"]), float(options[tensor]["weight_decay"])
+            lr = float(options[tensor]["lr"])
+            decay = float(options[tensor]["weight_decay"])
             tensor.mul_(1 - lr * decay).sub_(move * lr)
 
     def _stack_shape(self, tensor: Tensor) -> tuple[int, int, int]:
         """The parameter as so many matrices, of so many rows and columns."""
-        param, shape = self.pieces.parameter(tensor), self.pieces.shape(tensor)
+        param = self.pieces.parameter(tensor)
+        shape = self.pieces.shape(tensor)
         if len(shape) < 2:
             raise ValueError(f"Muon updates matrices, but a parameter has shape {list(shape)}; leave it to Adam")
         if (heads := getattr(param, "muon_num_heads", None)) is not None:
@@ -102,7 +106,8 @@ class MuonWithAuxAdam(_MuonBase):
     ) -> None:
         options = adam_optimizer_kwargs or {}
         if adam_optimizer is None:
-            adam_optimizer, options = FusedAdam, {"adam_w_mode": adam_w_mode, **options}
+            adam_optimizer = FusedAdam
+            options = {"adam_w_mode": adam_w_mode, **options}
         super().__init__(list(param_groups), {})
         self.aux_optimizer = adam_optimizer(self._adam_groups() or [{"params": []}], **options)
         self.state.update(self.aux_optimizer.state)
@@ -119,8 +124,11 @@ class MuonWithAuxAdam(_MuonBase):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss, adam = evaluate(closure), self.aux_optimizer
-        adam.param_groups, adam.state = self._adam_groups(), self.state  # Loading replaces both.
+        loss = evaluate(closure)
+        adam = self.aux_optimizer
+        # Loading a state dict replaces both of these, so they are handed over anew.
+        adam.param_groups = self._adam_groups()
+        adam.state = self.state
         for group in adam.param_groups:
             group |= {key: value for key, value in adam.defaults.items() if key not in group}
             for tensor in (tensor for tensor in group["params"] if tensor.grad is not None):

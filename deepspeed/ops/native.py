@@ -17,7 +17,11 @@ from deepspeed.ops.op_builder.cpu import CPUKernelsBuilder
 from deepspeed.ops.op_builder.cuda import CUDAKernelsBuilder
 
 # The kinds of csrc/includes/tensor.h.
-UNUSABLE, FP32, BF16, FP16, ABSENT = 0, 1, 2, 4, 8
+UNUSABLE = 0
+FP32 = 1
+BF16 = 2
+FP16 = 4
+ABSENT = 8
 FLOATS = FP32 | BF16 | FP16
 _KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 _WORDS = 3  # size, address and kind
@@ -70,7 +74,8 @@ class Table:
         self.devices = {tensor.device for tensor in tensors[::width]}
         for device in self.devices:
             if has_kernels(device) and (kernels := library()):
-                words, kinds = _describer(kernels)(tensors, device), array("q", columns[device.type])
+                words = _describer(kernels)(tensors, device)
+                kinds = array("q", columns[device.type])
                 rejected = _zeros(self._rows)
                 count = kernels.ds_screen(_at(words), c_int64(self._rows), _at(kinds), c_int64(width), _at(rejected))
                 if count < self._rows:
@@ -86,7 +91,8 @@ class Table:
             if device.type == "cpu":
                 self._run(kernel, device, array("f", [float(grad_factor), *rule]))
             elif isinstance(grad_factor, Tensor) and grad_factor.is_cuda:  # Reading it would wait for the device.
-                factor, settings = grad_factor.to(device, torch.float32).reshape(()), array("f", [1, *rule])
+                factor = grad_factor.to(device, torch.float32).reshape(())
+                settings = array("f", [1, *rule])
                 self._launch(kernel, device, _at(settings), c_void_p(factor.data_ptr()))
             else:
                 settings = array("f", [float(grad_factor), *rule])
@@ -105,7 +111,8 @@ class Table:
 
     def _run(self, kernel: str, device: torch.device, values: "array[float]") -> None:
         """Call a CPU kernel, which reads its settings from `values` or leaves its result there."""
-        function, threads = getattr(library(), kernel), c_int(torch.get_num_threads())
+        function = getattr(library(), kernel)
+        threads = c_int(torch.get_num_threads())
         if status := function(_at(self._words[device]), c_int64(self._rows), threads, _at(values)):
             raise OSError(status, f"{kernel}: {os.strerror(status)}")
 
@@ -131,7 +138,8 @@ def _at(values: "array[Any]") -> c_void_p:
 @functools.cache
 def _describer(kernels: ctypes.CDLL) -> Describe:
     """The quick way to fill a table where torch offers DLPack's exchange interface, else the slow one."""
-    python, name = ctypes.pythonapi, b"dlpack_exchange_api"
+    python = ctypes.pythonapi
+    name = b"dlpack_exchange_api"
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     try:
         exchange = ctypes.PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", python))(capsule, name)
@@ -157,7 +165,8 @@ def _describe_in_python(tensors: list[Any], device: torch.device) -> "array[int]
         if tensor is None:
             words += (0, 0, ABSENT)
         elif tensor.device == device and tensor.layout is torch.strided and tensor.is_contiguous():
-            size, address = tensor.numel(), tensor.data_ptr()
+            size = tensor.numel()
+            address = tensor.data_ptr()
             words += (size, address, _KINDS.get(tensor.dtype, UNUSABLE) if address or not size else UNUSABLE)
         else:
             words += (0, 0, UNUSABLE)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 METHODS = {"gram": torch.float16, "standard": torch.bfloat16}  # Each with its precision on a GPU.
-_P0, _P1, _P2 = 3.4445, -4.775, 2.0315
+_P0 = 3.4445
+_P1 = -4.775
+_P2 = 2.0315
 
 
 def orthogonalized(matrices: Tensor, method: str, steps: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -17,11 +19,13 @@ def orthogonalized(matrices: Tensor, method: str, steps: int, dtype: torch.dtype
         return orthogonalized(matrices.mT, method, steps, dtype).mT
     dtype = dtype or (matrices.dtype if matrices.is_cpu else METHODS[method])
     x = (matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)).to(dtype)
-    in_runs, done = method == "gram" and x.shape[1] < x.shape[2], 0
+    in_runs = method == "gram" and x.shape[1] < x.shape[2]
+    done = 0
     while done < steps:
         # Rounding gives G negative eigenvalues, which each step magnifies. So runs are short, above all the first.
         length = min(3 if done else 2, steps - done) if in_runs else 1
-        x, done = _run(x, length), done + length
+        x = _run(x, length)
+        done = done + length
     return x.to(matrices.dtype)
 
 

@@ -94,7 +94,9 @@ class OnePassOptimizer(torch.optim.Optimizer):
     ) -> Iterator[_Plan]:
         self._check_options(group)
         by_step: dict[int, list[Any]] = defaultdict(list)
-        all_states, first, last = self.state, self.STATES[0], self.STATES[-1]
+        all_states = self.state
+        first = self.STATES[0]
+        last = self.STATES[-1]
         for param in group["params"]:  # The only Python that runs for each parameter: keep it short.
             grad = param.grad if grads is None else grads.get(param)
             if grad is None:
@@ -110,7 +112,8 @@ class OnePassOptimizer(torch.optim.Optimizer):
             yield self._plan(group, taken + 1, states, rows)
 
     def _plan(self, group: Group, step: int, states: list[dict[str, Any]], rows: list[Any]) -> _Plan:
-        table, twins = Table(rows, _COLUMNS), defaultdict(list)
+        table = Table(rows, _COLUMNS)
+        twins = defaultdict(list)
         for index in table.rejected:
             param, grad, weight = rows[index * _WIDTH : index * _WIDTH + 3]
             operands = self._operands(param, grad, weight, states[index])
@@ -186,7 +189,8 @@ class OnePassOptimizer(torch.optim.Optimizer):
         # torch has cast the state to each parameter's dtype, which rounds the fp32 state of a 16-bit parameter.
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for index, param in zip(saved["params"], group["params"], strict=True):
-                dtype, state = self._state_dtype(param), state_dict["state"].get(index, {})
+                dtype = self._state_dtype(param)
+                state = state_dict["state"].get(index, {})
                 if dtype != param.dtype:
                     for key in state.keys() & self.STATES:
                         self.state[param][key] = state[key].to(param.device, dtype, copy=True)

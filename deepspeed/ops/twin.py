@@ -27,14 +27,16 @@ def run(update: Update, operands: Sequence[Operands], grad_factor: float | Tenso
     """Step parameters that agree in their device and in the dtypes of their tensors."""
     limit = DEVICE_BATCH
     if operands[0].param.is_cpu:
-        limit, grad_factor = CPU_BATCH, float(grad_factor)
+        limit = CPU_BATCH
+        grad_factor = float(grad_factor)
     batch: list[Operands] = []
     size = 0
     for whole in operands:
         for piece in _pieces(whole, limit):
             if batch and size + piece.param.numel() > limit:
                 _step(update, batch, grad_factor)
-                batch, size = [], 0
+                batch = []
+                size = 0
             batch.append(piece)
             size += piece.param.numel()
     if batch:
@@ -78,7 +80,8 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _adopt_edits(params: list[Tensor], weights: list[Tensor]) -> None:
-    master, weight = _joined(params), _joined(weights)
+    master = _joined(params)
+    weight = _joined(weights)
     unchanged = master.to(weight.dtype).view(torch.int16) == weight.view(torch.int16)
     adopted = torch.where(unchanged, master, weight)
     torch._foreach_copy_(params, list(adopted.split([len(param) for param in params])))

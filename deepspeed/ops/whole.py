@@ -67,7 +67,8 @@ class WholeTensorOptimizer(torch.optim.Optimizer):
 
     def _prepare(self, tensor: Tensor, grad: Tensor, keys: Sequence[str]) -> None:
         """Check a gradient, and make the state that is missing."""
-        name, state = type(self).__name__, self.state[tensor]
+        name = type(self).__name__
+        state = self.state[tensor]
         if grad.layout is not torch.strided or not (tensor.is_floating_point() and grad.is_floating_point()):
             raise TypeError(f"{name} supports neither sparse gradients nor complex parameters")
         for key in keys:

@@ -15,7 +15,7 @@ _MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition
 
 
 def first_output(output: Any) -> Tensor:
-    """Megatron's layers return their bias too."""
+    """An expert's output. Megatron's layers return a tuple of the output and their bias."""
     return output[0] if isinstance(output, tuple) else output
 
 
@@ -23,12 +23,16 @@ def first_output(output: Any) -> Tensor:
 class Experts(nn.Module):
     def __init__(self, expert: nn.Module, num_local_experts: int = 1, *, ep_size: int = 1) -> None:
         super().__init__()
-        # zero.Init would shard the copies among ranks that are to hold different experts. Gathered, they are plain.
+        # zero.Init would shard the copies among ranks that must hold different experts. A copy of a gathered
+        # parameter is an ordinary one, and so escapes that.
         with GatheredParameters(expert.parameters(), enabled=ep_size > 1):
             copies = [copy.deepcopy(expert) for _ in range(num_local_experts)]
-        for param in (param for each in copies for param in each.parameters()) if ep_size > 1 else ():
-            param.data = param.data.to(Init.dtype_for(param.dtype))
-        self.deepspeed_experts, self.num_local_experts = ExpertList(copies), num_local_experts
+        if ep_size > 1:
+            for each in copies:
+                for param in each.parameters():
+                    param.data = param.data.to(Init.dtype_for(param.dtype))
+        self.deepspeed_experts = ExpertList(copies)
+        self.num_local_experts = num_local_experts
         self.deepspeed_experts.ep_size = ep_size
         for each in copies:
             for param, original in zip(each.parameters(), expert.parameters(), strict=True):
@@ -36,5 +40,9 @@ class Experts(nn.Module):
                 vars(param).update(marks, allreduce=False, group_name=group_name(ep_size))
 
     def forward(self, batches: Sequence[Tensor]) -> list[Tensor]:
-        """An expert with no tokens runs too. So all ranks gather and reduce alike, between the layer's exchanges."""
+        """Run each expert on its batch.
+
+        An expert runs even if it has no tokens, so that all ranks issue the same gathers and reductions between the
+        layer's two exchanges.
+        """
         return [first_output(expert(batch)) for expert, batch in zip(self.deepspeed_experts, batches, strict=True)]

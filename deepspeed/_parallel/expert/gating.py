@@ -13,26 +13,26 @@ _JITTER = 0.01
 
 
 class Routing(NamedTuple):
-    routes: Tensor  # Those that are kept, sorted by expert.
-    weights: Tensor  # For each of them.
-    kept: Tensor  # Routes for each expert.
-    wanted: Tensor  # The same, before any was dropped.
+    routes: Tensor  # The routes that are kept, sorted by expert.
+    weights: Tensor  # The weight of each kept route.
+    kept: Tensor  # The number of kept routes for each expert.
+    wanted: Tensor  # The number of routes for each expert before any was dropped.
     aux_loss: Tensor
 
 
 def _with_gumbel_noise(logits: Tensor) -> Tensor:
-    """The largest of a row is then a sample from its softmax."""
+    """With this noise added, the argmax of a row is a sample from the row's softmax."""
     return logits - torch.empty_like(logits).exponential_().clamp_(min=torch.finfo(logits.dtype).tiny).log_()
 
 
 def _count(experts: Tensor, bins: int) -> Tensor:
-    """Unlike bincount, it does not wait for the device."""
+    """Count the routes to each expert. Unlike bincount, this does not wait for the device."""
     return experts.new_zeros(bins).scatter_add_(0, experts, torch.ones_like(experts))
 
 
 @pickled_as("deepspeed.moe.sharded_moe")
 class TopKGate(nn.Module):
-    """It computes in fp32, since rounding would tie scores that differ."""
+    """Chooses `k` experts for each token. It computes in fp32, since rounding would tie scores that differ."""
 
     def __init__(
         self,
@@ -53,17 +53,23 @@ class TopKGate(nn.Module):
             raise ValueError(f"k is {k}, but must be from 1 to num_experts ({num_experts})")
         if noisy_gate_policy not in (None, "None", "Jitter", "RSample"):
             raise ValueError(f'noisy_gate_policy is {noisy_gate_policy!r}, but must be "Jitter", "RSample" or None')
-        self.k, self.num_experts, self.noisy_gate_policy = k, num_experts, noisy_gate_policy
-        self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
-        self.min_capacity, self.drop_tokens = min_capacity, drop_tokens
-        self.use_rts, self.top2_2nd_expert_sampling = use_rts, top2_2nd_expert_sampling
+        self.k = k
+        self.num_experts = num_experts
+        self.noisy_gate_policy = noisy_gate_policy
+        self.capacity_factor = capacity_factor
+        self.eval_capacity_factor = eval_capacity_factor
+        self.min_capacity = min_capacity
+        self.drop_tokens = drop_tokens
+        self.use_rts = use_rts
+        self.top2_2nd_expert_sampling = top2_2nd_expert_sampling
         for name in ("capacity_factor", "eval_capacity_factor", "min_capacity"):
             if not 0 <= vars(self)[name] < math.inf:
                 raise ValueError(f"{name} is {vars(self)[name]}; give 0 or more, or set drop_tokens=False")
         self.wg = nn.Linear(model_dim, num_experts, bias=False)
 
     def forward(self, tokens: Tensor, used_token: Tensor | None = None) -> Routing:
-        length, experts = len(tokens), self.num_experts
+        length = len(tokens)
+        experts = self.num_experts
         with torch.autocast(tokens.device.type, enabled=False):
             tokens = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
             if self.training and self.noisy_gate_policy == "Jitter":
@@ -75,13 +81,14 @@ class TopKGate(nn.Module):
         if used_token is not None:
             if used_token.numel() != length:
                 raise ValueError(f"used_token has {used_token.numel()} entries for {length} tokens")
-            choices = choices.masked_fill(used_token.reshape(-1) == 0, experts)  # One past the last: no expert.
+            # An unused token is routed to the number after the last expert, which stands for none.
+            choices = choices.masked_fill(used_token.reshape(-1) == 0, experts)
         wanted = _count(choices.flatten(), experts + 1)[:experts]
         routes, kept = self._admit(choices.flatten(), weights.detach().flatten(), wanted, length)
         if self.k > 1:  # A token's weights add up to one, over the routes that are kept.
             weights = weights * weights.new_zeros(weights.numel()).index_fill_(0, routes, 1).view_as(weights)
             weights = weights / weights.sum(0).clamp(min=torch.finfo(weights.dtype).eps)
-        # The loss of GShard counts first choices only. From three choices on, all count.
+        # With two choices the load counts only the first, as in GShard's loss. Otherwise all choices count.
         load = wanted / self.k if self.k != 2 else _count(choices[0], experts + 1)[:experts]
         aux_loss = (scores.sum(0) * load).sum() * (experts / max(length, 1) ** 2)
         return Routing(routes, weights.flatten()[routes], kept, wanted, aux_loss)
@@ -98,7 +105,7 @@ class TopKGate(nn.Module):
         return torch.stack([first, ranked.scatter(1, first[:, None], -math.inf).argmax(1)])
 
     def _admit(self, choices: Tensor, scores: Tensor, wanted: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        """The routes that fit their experts' capacity, sorted by expert, and their number for each."""
+        """The routes that fit their experts' capacity, sorted by expert, and how many each expert keeps."""
         factor = self.capacity_factor if self.training else self.eval_capacity_factor
         capacity = max(math.ceil(round(length * self.k * factor / self.num_experts, 6)), self.min_capacity)
         kept = wanted.clamp(max=capacity) if self.drop_tokens else wanted

@@ -43,16 +43,28 @@ class MoE(nn.Module):
             raise TypeError(f"expert must be an instance of torch.nn.Module, not {expert!r}")
         if ep_size < 1 or num_experts < 1 or num_experts % ep_size:
             raise ValueError(f"ep_size is {ep_size}, which does not divide num_experts ({num_experts})")
-        self.num_experts, self.ep_size, self.num_local_experts = num_experts, ep_size, num_experts // ep_size
-        self.use_residual, self.expert_group_name = use_residual, group_name(ep_size)
+        self.num_experts = num_experts
+        self.ep_size = ep_size
+        self.num_local_experts = num_experts // ep_size
+        self.use_residual = use_residual
+        self.expert_group_name = group_name(ep_size)
         self.enable_expert_tensor_parallelism = enable_expert_tensor_parallelism
-        capacity = (capacity_factor, eval_capacity_factor, min_capacity)
-        choosing = (noisy_gate_policy, drop_tokens, use_rts)
-        sampling = top2_2nd_expert_sampling
-        gate = TopKGate(hidden_size, num_experts, k, *capacity, *choosing, top2_2nd_expert_sampling=sampling)
+        gate = TopKGate(
+            hidden_size,
+            num_experts,
+            k,
+            capacity_factor,
+            eval_capacity_factor,
+            min_capacity,
+            noisy_gate_policy,
+            drop_tokens,
+            use_rts,
+            top2_2nd_expert_sampling=top2_2nd_expert_sampling,
+        )
         self.deepspeed_moe = MOELayer(gate, Experts(expert, self.num_local_experts, ep_size=ep_size))
         if use_residual:
-            self.mlp, self.coefficient = expert, nn.Linear(hidden_size, 2)
+            self.mlp = expert
+            self.coefficient = nn.Linear(hidden_size, 2)
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
         """Collective. Make the process groups, for use without an engine; `initialize` does it by itself."""
@@ -69,7 +81,7 @@ class MoE(nn.Module):
 
 
 def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
-    """Collective over all ranks, if the model has experts or is a stage of a pipeline."""
+    """Give the model's experts their process groups. Collective if it has experts or is a stage of a pipeline."""
     lists = [module for module in model.modules() if isinstance(module, ExpertList)]
     sizes = {experts.ep_size for experts in lists}
     if grid.pipe:  # Stages with no experts take part in making the others' groups.
@@ -82,12 +94,18 @@ def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
                 f"this model has the experts of rank {experts.position} of a group, and is now on its rank "
                 f"{found.parallel.rank()}. To move experts between ranks, save and load a checkpoint"
             )
-        experts.groups, experts.position = found if experts.ep_size > 1 else None, found.parallel.rank()
-        for param in experts.parameters():  # Adapters may have been added.
+        experts.groups = found if experts.ep_size > 1 else None
+        experts.position = found.parallel.rank()
+        for param in experts.parameters():  # An adapter may have added parameters since the experts were built.
             vars(param).update(allreduce=False, group_name=group_name(experts.ep_size))
     inside = {module for experts in lists for module in experts.modules()}
-    outside = ((path, module) for path, module in model.named_modules() if module not in inside)
-    for name, param in (pair for path, module in outside for pair in module.named_parameters(path, recurse=False)):
+    for path, module in model.named_modules():
+        if module not in inside:
+            _refuse_stray_experts(path, module)
+
+
+def _refuse_stray_experts(path: str, module: nn.Module) -> None:
+    for name, param in module.named_parameters(path, recurse=False):
         named = latest_groups().get(vars(param).get("group_name", ""))
         if named and named.parallel.size() > 1:
             raise NotImplementedError(f"{name} is an expert's, or is marked so, but lies outside the experts of a MoE")

@@ -19,20 +19,24 @@ from .gating import TopKGate
 
 @pickled_as("deepspeed.moe.sharded_moe")
 class MOELayer(nn.Module):
-    """`l_aux` and `exp_counts` are the last forward's."""
+    """A gate and its experts. `l_aux` and `exp_counts` hold the results of the last forward."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy cannot have a part of this one's graph."""
+        """Leave out `l_aux`, since a tensor inside an autograd graph cannot be copied."""
         return {**super().__getstate__(), "l_aux": None}
 
     def __init__(self, gate: TopKGate, experts: Experts) -> None:
         super().__init__()
-        self.gate, self.experts = gate, experts
+        self.gate = gate
+        self.experts = experts
 
     def forward(self, hidden: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         tokens = hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
-        routing, length, k = self.gate(tokens, used_token), len(tokens), self.gate.k
-        self.l_aux, self.exp_counts = routing.aux_loss, routing.wanted
+        routing = self.gate(tokens, used_token)
+        length = len(tokens)
+        k = self.gate.k
+        self.l_aux = routing.aux_loss
+        self.exp_counts = routing.wanted
         rows = tokens.index_select(0, routing.routes % max(length, 1))
         if groups := self.experts.deepspeed_experts.groups:
             rows = self._through_ranks(rows, routing.kept, groups.parallel)
@@ -42,18 +46,24 @@ class MOELayer(nn.Module):
         # Each route has a row of its own. Adding into shared rows would round differently from run to run on a GPU.
         output = rows.new_zeros(k * length, rows.shape[-1]).index_copy_(0, routing.routes, rows)
         output = output.view(k, *hidden.shape[:-1], rows.shape[-1])
-        return output.sum(0, dtype=output.dtype) if k > 1 else output.squeeze(0), routing.aux_loss, routing.wanted
+        output = output.sum(0, dtype=output.dtype) if k > 1 else output.squeeze(0)
+        return output, routing.aux_loss, routing.wanted
 
     @without_dynamo
     def _through_ranks(self, rows: Tensor, counts: Tensor, group: Group) -> Tensor:
-        ranks, local = group.size(), self.experts.num_local_experts
-        # A row for each rank: its experts' counts, and whether gradients must come back.
-        notes = F.pad(counts.view(ranks, local), (0, 1), value=rows.requires_grad)
-        comm.all_to_all_single(answers := torch.empty_like(notes), notes, group=group)
-        leaving, table = torch.stack([notes, answers]).tolist()
-        if any([of_rank.pop() for of_rank in table]) and not rows.requires_grad:
+        """Send each row to the rank that holds its expert, run the experts there, and bring the outputs back."""
+        local = self.experts.num_local_experts
+        # Each rank is told how many rows its experts get from this one, and whether those rows need gradients.
+        outgoing = F.pad(counts.view(group.size(), local), (0, 1), value=rows.requires_grad)
+        incoming = torch.empty_like(outgoing)
+        comm.all_to_all_single(incoming, outgoing, group=group)
+        told, heard = torch.stack([outgoing, incoming]).tolist()
+        # Backward exchanges gradients collectively, so if any rank needs them, all ranks must take part.
+        if any(of_rank[-1] for of_rank in heard) and not rows.requires_grad:
             rows.requires_grad_()
-        sent, received = [sum(of_rank[:-1]) for of_rank in leaving], list(map(sum, table))
+        table = [of_rank[:-1] for of_rank in heard]  # The rows that arrive, by source rank and then by expert.
+        sent = [sum(of_rank[:-1]) for of_rank in told]
+        received = [sum(of_rank) for of_rank in table]
         rows = self._exchange(rows, sent, received, group)
         if local == 1:
             [rows] = self.experts([rows])

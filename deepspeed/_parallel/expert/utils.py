@@ -15,7 +15,7 @@ ParamGroup = dict[str, Any]
 
 
 def has_moe_layers(m: nn.Module) -> tuple[bool, int]:
-    """Whether it has any, and the first one's number of experts."""
+    """Whether the model has a MoE layer, and the number of experts in the first."""
     return next(((True, layer.num_experts) for layer in m.modules() if isinstance(layer, MoE)), (False, 0))
 
 
@@ -62,7 +62,7 @@ def split_params_into_different_moe_groups_for_optimizer(
 
 
 def configure_moe_param_groups(model_parameters: Iterable[Any]) -> list[ParamGroup]:
-    """Split parameters, or groups that are not split yet."""
+    """Make optimizer groups with the experts apart. Groups that have been split already are left as they are."""
     given = list(model_parameters)
     if all(isinstance(each, Tensor) for each in given):
         given = [{"params": given, "name": "dense-params"}]

@@ -37,17 +37,21 @@ class PipelineError(RuntimeError):
 
 @contextlib.contextmanager
 def _keeping_host_generators() -> Iterator[None]:
-    states = random.getstate(), numpy.random.get_state()
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
 
 
 def _call_repeatably(checkpointer: Callable[..., Any], run: Callable[[Any], Any], value: Any) -> Any:
-    """Layers may change the containers that they are given, so each call gets its own, around the same tensors."""
+    """Call `run` under activation checkpointing, which may call it twice.
+
+    Layers may change the containers that they are given, so each call gets fresh containers around the same tensors.
+    """
     leaves, structure = tree_flatten(value)
 
     def call(*given: Any) -> Any:
@@ -90,10 +94,16 @@ class PipelineModule(nn.Module):
         if isinstance(checkpointable_layers, str):
             raise TypeError("checkpointable_layers must be a list of class names, not one string")
         self._grid = PipelineParallelGrid(_choose_topology(num_stages, topology))
-        self.global_rank, self.world_size = self._grid.global_rank, self._grid.world_size
-        self.num_stages, self.stage_id = self._grid.pipe_parallel_size, self._grid.stage_id
-        self.seed_layers, self.seed_fn, self.base_seed, self.micro_offset = seed_layers, seed_fn, base_seed, 0
-        self.activation_checkpoint_func, self.checkpointable_layers = activation_checkpoint_func, checkpointable_layers
+        self.global_rank = self._grid.global_rank
+        self.world_size = self._grid.world_size
+        self.num_stages = self._grid.pipe_parallel_size
+        self.stage_id = self._grid.stage_id
+        self.seed_layers = seed_layers
+        self.seed_fn = seed_fn
+        self.base_seed = base_seed
+        self.micro_offset = 0
+        self.activation_checkpoint_func = activation_checkpoint_func
+        self.checkpointable_layers = checkpointable_layers
         self.set_checkpoint_interval(activation_checkpoint_interval)
         self.dynamic_shape = dynamic_shape
         self.parts = self._partition(partition_method)
@@ -114,7 +124,8 @@ class PipelineModule(nn.Module):
         self.ties.equalize()
 
     def _partition(self, method: str) -> list[int]:
-        layers, (kind, _, pattern) = self._layer_specs, method.partition(":")
+        layers = self._layer_specs
+        (kind, _, pattern) = method.partition(":")
         if method.lower() == "uniform":
             parts = partition_uniform(len(layers), self.num_stages)
         elif method.lower() == "parameters":
@@ -126,7 +137,8 @@ class PipelineModule(nn.Module):
             parts = partition_balanced(matches, self.num_stages)
         else:
             raise ValueError(f'partition_method is {method!r}, but must be "parameters", "uniform" or "type:<regex>"')
-        if len(set(found := host_group().exchange(str(parts)))) > 1:
+        found = host_group().exchange(str(parts))
+        if len(set(found)) > 1:
             raise RanksOutOfStep(f"all ranks must give the same layers, but cut them at:{by_rank(enumerate(found))}")
         log_dist(f"Pipeline of {self._grid.topology()}: {len(layers)} layers, cut at {parts[1:-1]}", [0])
         return parts
@@ -139,7 +151,8 @@ class PipelineModule(nn.Module):
                 self.tied_modules[spec.key] = spec.build()
             layer = self.tied_modules[spec.key]
         elif isinstance(spec, LayerSpec | nn.Module):
-            self.add_module(str(index), layer := spec.build() if isinstance(spec, LayerSpec) else spec)
+            layer = spec.build() if isinstance(spec, LayerSpec) else spec
+            self.add_module(str(index), layer)
         if not isinstance(spec, TiedLayerSpec):
             return layer
         known = self._tied.setdefault(spec.key, (spec, layer))
@@ -170,7 +183,7 @@ class PipelineModule(nn.Module):
             yield repr(key), set(map(self.stage_owner, alike)), functools.partial(rest, key, mixed)
 
     def _ties_by_identity(self, foreign: dict[Tensor, str]) -> Iterator[tuple[str, set[int], Finder]]:
-        """A parameter that the program made may have ended up in several stages."""
+        """Tie each parameter that the program built itself and that layers of several stages hold."""
         held = host_group(self._grid.pipe).exchange([param not in foreign for param in self._given])
         for (param, name), *holders in zip(self._given.items(), *held, strict=True):
             if sum(holders) > 1:
@@ -182,17 +195,24 @@ class PipelineModule(nn.Module):
             (self.seed_fn or set_random_seed)(seed)
 
     def _seeding(self) -> contextlib.AbstractContextManager:
-        """Left with their last layers' seeds, the first and the last stage would shuffle their data differently."""
+        """Restore the host's random generators after layers have seeded them.
+
+        Otherwise the first and the last stage would be left with different seeds, and shuffle their data differently.
+        """
         return _keeping_host_generators() if self.seed_layers else contextlib.nullcontext()
 
     def forward(self, forward_input: Any) -> Any:
         self.micro_offset += 1
-        value, count, seed = forward_input, len(self.forward_funcs), self.base_seed * (self.micro_offset + 1)
+        value = forward_input
+        count = len(self.forward_funcs)
+        seed = self.base_seed * (self.micro_offset + 1)
         interval = self.activation_checkpoint_interval if torch.is_grad_enabled() else 0
-        for start in range(0, count, interval or count or 1):
-            layers = range(start, min(start + (interval or count), count))
-            run, wrap = functools.partial(self._run, layers, seed), interval and self._checkpointer(layers, value)
-            value = _call_repeatably(wrap, run, value) if wrap else run(value)
+        stride = interval or max(count, 1)
+        for start in range(0, count, stride):
+            layers = range(start, min(start + stride, count))
+            run = functools.partial(self._run, layers, seed)
+            checkpointer = self._checkpointer(layers, value) if interval else None
+            value = _call_repeatably(checkpointer, run, value) if checkpointer else run(value)
         return value
 
     def _run(self, layers: range, seed: int, value: Any) -> Any:
@@ -207,8 +227,8 @@ class PipelineModule(nn.Module):
         if not self._is_checkpointable([self.forward_funcs[local] for local in layers]):
             return None
         if self.activation_checkpoint_func in (checkpoint, non_reentrant_checkpoint):
-            return non_reentrant_checkpoint  # It passes a result on as it is.
-        # Another may be reentrant, and would then give its layers no gradient unless an input needs one.
+            return non_reentrant_checkpoint  # Unlike `checkpoint`, it returns a result with its structure unchanged.
+        # A client's function may be reentrant, and would then give its layers no gradient unless an input needs one.
         return self.activation_checkpoint_func if tree_any_only(Tensor, lambda t: t.requires_grad, value) else None
 
     def _is_checkpointable(self, funcs: list[Any]) -> bool:
@@ -222,7 +242,7 @@ class PipelineModule(nn.Module):
         self.activation_checkpoint_interval = interval
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Layer by layer, since the loop around them keeps counts."""
+        """Compile each layer on its own. The loop around them changes counters, which would force recompilation."""
         for layer in self.forward_funcs:
             if isinstance(layer, nn.Module):
                 layer.compile(*args, **kwargs)

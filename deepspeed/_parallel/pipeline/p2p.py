@@ -1,8 +1,9 @@
 """Activations and their gradients, between neighbouring stages.
 
-Each message has a header, which goes from host to host and so never waits for a device. An activation's header has all
-of it but the tensors' values; so it may be any structure that pickles, and may change at any time. A gradient's header
-says which outputs got none. The values follow on the pipeline's process group, in the order of the schedule.
+Each message has a header, which goes from host to host and so never waits for a device. An activation's header holds
+everything but the tensors' values, so an activation may be any structure that pickles, and may change at any time. A
+gradient's header says which outputs got no gradient. The values follow on the pipeline's process group, in the order of
+the schedule.
 """
 
 import collections
@@ -34,12 +35,12 @@ class Arrival:
     """What a stage has received."""
 
     value: Any
-    expected: list[Kind] = field(default_factory=list)  # Of the gradients to send back.
+    expected: list[Kind] = field(default_factory=list)  # The kinds of the gradients to send back.
     grads: list[Tensor | None] = field(default_factory=list)
 
 
 class _Entry(torch.autograd.Function):
-    """Makes received tensors the start of a graph. Unlike leaves they may be changed in place, and need no copy."""
+    """Makes received tensors the start of a graph. Unlike leaves, they may be changed in place, and need no copy."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, grads: list[Tensor | None], *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -51,20 +52,22 @@ class _Entry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         for index, (old, new) in enumerate(zip(ctx.grads, grads, strict=True)):
-            ctx.grads[index] = new if old is None else old if new is None else old + new
+            if new is not None:
+                ctx.grads[index] = new if old is None else old + new
         return None, None, *(None for _ in grads)
 
 
 def _take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
-    """A pickle with numbers in place of the tensors. One that occurs twice is listed once."""
+    """Pickle a value with an index in place of each tensor. Returns that and the tensors, each listed once."""
     numbers: dict[Tensor, int] = {}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> int | None:
             return numbers.setdefault(thing, len(numbers)) if isinstance(thing, Tensor) else None
 
+    file = io.BytesIO()
     try:
-        Pickler(file := io.BytesIO()).dump(value)
+        Pickler(file).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"a stage's last layer must return tensors, and things that pickle: {error}") from error
     return file.getvalue(), list(numbers)
@@ -79,14 +82,19 @@ def _put_together(frame: bytes, tensors: Sequence[Tensor]) -> Any:
 
 
 class Links:
-    """One stage's ends of its two links. Making them is collective over the pipeline."""
+    """One stage's connections to the previous and the next stage. Making them is collective over the pipeline."""
 
     def __init__(self, pipe: Group, device: torch.device) -> None:
-        self._pipe, self._device, self.host = pipe, device, host_group(pipe)
-        self._previous, self._next = pipe.rank() - 1, pipe.rank() + 1
-        self._wire = device if "nccl" in dist.get_backend_config(pipe) else torch.device("cpu")  # All that gloo sends.
+        self._pipe = pipe
+        self._device = device
+        self.host = host_group(pipe)
+        self._previous = pipe.rank() - 1
+        self._next = pipe.rank() + 1
+        # gloo can send only tensors that are on the host.
+        self._wire = device if "nccl" in dist.get_backend_config(pipe) else torch.device("cpu")
         self._sends: collections.deque[tuple[list[Any], list[Tensor]]] = collections.deque()
-        self._next_header: Callable[[], Any] | None = None  # A receive that is posted late costs a round trip.
+        # The next header's receive is posted early, because a late one costs a round trip.
+        self._next_header: Callable[[], Any] | None = None
 
     def send_activation(self, value: Any) -> list[Tensor]:
         """Returns the tensors whose gradients will come back."""
@@ -107,7 +115,7 @@ class Links:
         return Arrival(_put_together(frame, tensors), list(map(_kind, wanted)), grads)
 
     def send_gradients(self, arrival: Arrival) -> None:
-        """Zeros stand in for those that are missing, since the receive may have begun."""
+        """Send zeros for a missing gradient, since the other stage may already have posted its receive."""
         if arrival.expected:
             tensors = [
                 torch.zeros(shape, dtype=dtype, device=self._wire) if grad is None else grad
@@ -116,7 +124,7 @@ class Links:
             self._send([grad is not None for grad in arrival.grads], tensors, self._previous)
 
     def receive_gradients(self, outputs: list[Tensor]) -> Callable[[], dict[Tensor, Tensor]]:
-        """Returns what waits for them, and gives those that exist."""
+        """Start the receive. Returns a function that waits, and gives the gradient of each output that has one."""
         wait = self._receive(list(map(_kind, outputs)), self._next)
         header = self.host.listen(self._next) if outputs else list
 
@@ -132,11 +140,12 @@ class Links:
 
     def _send(self, header: Any, tensors: Sequence[Tensor], to: int) -> None:
         works = self.host.send(header, to)
-        # Copies, since the next forward may write to a layer's output while it is on its way.
+        # Copies are sent, since the next forward may write to a layer's output while the message is on its way.
         full = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
         raw = [as_bytes(torch.empty(each.shape, dtype=each.dtype, device=self._wire).copy_(each)) for each in full]
         self._sends.append((works + [comm.isend(each, self.host.ranks[to], self._pipe) for each in raw], raw))
-        self.finish_sends(leaving=self.host.size)  # Each holds its memory. No schedule runs further ahead.
+        # An unfinished send holds its copies. No schedule has more sends in flight than there are stages.
+        self.finish_sends(leaving=self.host.size)
 
     def _receive(self, kinds: Sequence[Kind], source: int) -> Wait:
         tensors = [torch.empty(shape, dtype=dtype, device=self._wire) for shape, dtype, _ in kinds]

@@ -1,4 +1,4 @@
-"""Cuts a sequence into runs. The result has a bound for each run's start, and then the end."""
+"""Cuts a sequence into consecutive parts. A result lists the start of each part, and then the sequence's end."""
 
 import itertools
 import math
@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 
 def partition_uniform(num_items: int, num_parts: int) -> list[int]:
-    """The first runs take what is left over."""
+    """Cut into parts of equal length. The first parts take one item each of the remainder."""
     size, over = divmod(num_items, num_parts)
     return [part * size + min(part, over) for part in range(num_parts + 1)]
 
 
 def partition_balanced(weights: Sequence[float], num_parts: int) -> list[int]:
-    """The heaviest run, which sets a pipeline's pace, is as light as it can be. Below that, the runs are most alike."""
+    """Make the heaviest part, which sets a pipeline's pace, as light as possible, and then the parts most alike."""
     if len(weights) <= num_parts or not any(weights):
         return partition_uniform(len(weights), num_parts)
     sums = [0, *itertools.accumulate(weights)]
@@ -21,10 +21,14 @@ def partition_balanced(weights: Sequence[float], num_parts: int) -> list[int]:
 
 
 def _cheapest(sums: list[float], parts: int, add: Callable[[float, float], float]) -> tuple[float, list[int]]:
-    """Of equal cuts the latest wins, so that a layer with no weight stays with the one before it."""
-    best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}  # By the number of items that the runs so far cover.
+    """The lowest cost and its cuts, by dynamic programming. `add` folds a part's weight into the cost so far.
+
+    Among cuts of equal cost the latest wins, so that a layer with no weight stays with the one before it.
+    """
+    best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}  # By the number of items that the parts so far cover.
     for part in range(1, parts + 1):
-        earlier, best = best, {}
+        earlier = best
+        best = {}
         for stop in range(part, len(sums) - (parts - part)):
             costs = ((add(cost, sums[stop] - sums[at]), -at) for at, (cost, _) in earlier.items() if at < stop)
             cost, negated = min(costs)

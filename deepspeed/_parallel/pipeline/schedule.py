@@ -74,8 +74,11 @@ class PipeSchedule(abc.ABC):
     """A subclass gives `steps`. Iterating over a schedule goes through them once."""
 
     def __init__(self, micro_batches: int, stages: int, stage_id: int) -> None:
-        self.micro_batches, self.stages, self.stage_id = micro_batches, stages, stage_id
-        self.prev_stage, self.next_stage = stage_id - 1, stage_id + 1
+        self.micro_batches = micro_batches
+        self.stages = stages
+        self.stage_id = stage_id
+        self.prev_stage = stage_id - 1
+        self.next_stage = stage_id + 1
 
     @abc.abstractmethod
     def steps(self) -> Iterator[Step]: ...
@@ -104,7 +107,8 @@ class PipeSchedule(abc.ABC):
 
     def _on(self, micro_batch_id: int, *kinds: type[BufferOpInstruction]) -> Step:
         """Those of the instructions that apply to this stage, if there is such a micro-batch."""
-        first, last = self.is_first_stage, self.is_last_stage
+        first = self.is_first_stage
+        last = self.is_last_stage
         idle = {RecvActivation: first, SendGrad: first, SendActivation: last, RecvGrad: last}
         idle[LoadMicroBatch] = not (first or last)
         wanted = [kind for kind in kinds if self._valid_micro_batch(micro_batch_id) and not idle.get(kind)]

@@ -16,7 +16,9 @@ class LayerSpec:
     def __init__(self, typename: type[nn.Module], *module_args: Any, **module_kwargs: Any) -> None:
         if not (isinstance(typename, type) and issubclass(typename, nn.Module)):
             raise TypeError(f"a LayerSpec needs a subclass of torch.nn.Module and its arguments, not {typename!r:.80}")
-        self.typename, self.module_args, self.module_kwargs = typename, module_args, module_kwargs
+        self.typename = typename
+        self.module_args = module_args
+        self.module_kwargs = module_kwargs
 
     def __repr__(self) -> str:
         arguments = [*map(repr, self.module_args), *(f"{key}={value!r}" for key, value in self.module_kwargs.items())]
@@ -30,7 +32,7 @@ class LayerSpec:
     def builds_like(self, other: "LayerSpec") -> bool:
         try:
             arguments = (self.module_args, self.module_kwargs) == (other.module_args, other.module_kwargs)
-        except (RuntimeError, ValueError):  # Distinct tensors or arrays.
+        except (RuntimeError, ValueError):  # Comparing distinct tensors or arrays gives no single truth value.
             return False
         return arguments and self.typename is other.typename
 
@@ -52,7 +54,8 @@ class TiedLayerSpec(LayerSpec):
         **module_kwargs: Any,
     ) -> None:
         super().__init__(typename, *module_args, **module_kwargs)
-        self.key, self.forward_fn = key, forward_fn
+        self.key = key
+        self.forward_fn = forward_fn
         self.tied_weight_attr = [tied_weight_attr] if isinstance(tied_weight_attr, str) else list(tied_weight_attr)
 
 
@@ -61,15 +64,22 @@ def name_of(layer: Any) -> str:
 
 
 def trainable_sizes(layers: Sequence[Any]) -> list[int]:
-    """One spec of each kind is built, and dropped. On the meta device it could leave empty tensors in a cache."""
+    """The number of trainable elements in each layer.
+
+    One spec of each kind is built for real and then dropped. Built on the meta device, a layer could leave empty
+    tensors in a cache of its own.
+    """
     known: list[tuple[LayerSpec, int]] = []
 
     def size(layer: Any) -> int:
+        if isinstance(layer, nn.Module):
+            return sum(param.numel() for param in layer.parameters() if param.requires_grad)
         if not isinstance(layer, LayerSpec):
-            return sum(p.numel() for p in layer.parameters() if p.requires_grad) if isinstance(layer, nn.Module) else 0
+            return 0
         found = next((numel for spec, numel in known if spec.builds_like(layer)), None)
         if found is None:
-            known.append((layer, found := size(layer.build())))
+            found = size(layer.build())
+            known.append((layer, found))
         return found
 
     with torch.random.fork_rng(devices=[]):
@@ -77,12 +87,14 @@ def trainable_sizes(layers: Sequence[Any]) -> list[int]:
 
 
 def given_parameters(layers: Sequence[Any]) -> dict[Tensor, str]:
-    """Those that exist before anything is built, in modules or in the arguments of specs, each with its first name."""
+    """The parameters that exist before any spec is built, in modules or in arguments, each with its first name."""
     found: dict[Tensor, str] = {}
     for index, layer in enumerate(layers):
-        for part in tree_leaves((layer.module_args, layer.module_kwargs)) if isinstance(layer, LayerSpec) else [layer]:
+        parts = tree_leaves((layer.module_args, layer.module_kwargs)) if isinstance(layer, LayerSpec) else [layer]
+        for part in parts:
             if isinstance(part, nn.Parameter):
                 found.setdefault(part, f"an argument of layer {index}")
-            for name, param in part.named_parameters(str(index)) if isinstance(part, nn.Module) else ():
-                found.setdefault(param, name)
+            elif isinstance(part, nn.Module):
+                for name, param in part.named_parameters(str(index)):
+                    found.setdefault(param, name)
     return found

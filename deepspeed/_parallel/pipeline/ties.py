@@ -1,6 +1,6 @@
 """Parameters that several stages have. The copies start equal and get the same gradient, so they stay equal.
 
-Stages shard their gradients differently, so a tied one is kept whole, out of ZeRO's sight, until it has been summed.
+Stages shard their gradients differently, so a tied gradient is kept in full, outside ZeRO, until it is summed.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ from deepspeed._comm.host import by_rank, host_group
 
 from .topology import PipelineParallelGrid
 
-Finder = Callable[[], list[Tensor]]  # Asked each time, since an adapter may have been added.
+# Returns a tie's parameters on this stage. It is called each time, since an adapter may have added some.
+Finder = Callable[[], list[Tensor]]
 
 
 def _refuse_gradient(name: str, _: Tensor) -> None:
@@ -39,7 +40,8 @@ class Ties:
         self._sums: dict[Tensor, Tensor] = {}
         groups = {}
         for name, stages, find in wanted:
-            key, mine = tuple(sorted(stages)), grid.stage_id in stages
+            key = tuple(sorted(stages))
+            mine = grid.stage_id in stages
             if len(key) > 1 and key not in groups:
                 groups[key] = group_of(map(grid.pp_group.__getitem__, key) if mine else grid.pp_group)
             if len(key) > 1 and mine:
@@ -49,23 +51,26 @@ class Ties:
         return bool(self._ties)
 
     def equalize(self) -> None:
-        """Collective. Take the values of the first stage that has each."""
+        """Collective. Give every copy the values of the first stage that holds the parameter."""
         for name, group, find in self._ties:
-            host, params = host_group(group), find()
+            host = host_group(group)
+            params = find()
             found = host.exchange(str([(tuple(param.shape), param.dtype, param.requires_grad) for param in params]))
             if len(set(found)) > 1:
                 where = by_rank(zip(host.ranks, found, strict=True))
                 raise ValueError(f"the copies of {name} differ in shape, dtype or requires_grad:{where}")
             for param in params:
-                comm.broadcast(values := param.detach().contiguous(), host.ranks[0], group)
+                values = param.detach().contiguous()
+                comm.broadcast(values, host.ranks[0], group)
                 param.detach().copy_(values)
 
     @contextlib.contextmanager
     def collecting(self, dtype: torch.dtype | None) -> Iterator[None]:
-        """Around a batch. Gradients add up in `dtype`, if one is given."""
+        """Collect the gradients of tied parameters during a batch. They add up in `dtype`, if one is given."""
 
         def take(param: Tensor) -> None:
-            grad, param.grad = param.grad, None
+            grad = param.grad
+            param.grad = None
             if grad is not None and param in self._sums:
                 self._sums[param].add_(grad)
             elif grad is not None:
@@ -84,9 +89,10 @@ class Ties:
             yield
 
     def reduce(self, dtype: torch.dtype | None, options_of: Callable[[Tensor], str]) -> None:
-        """Collective. Leave the sums in `param.grad`. One that no stage has used keeps None."""
+        """Collective. Sum over the stages into `param.grad`, which stays None if no stage used the parameter."""
         for name, group, find in self._ties:
-            host, params = host_group(group), find()
+            host = host_group(group)
+            params = find()
             reports = host.exchange([(param in self._sums, options_of(param)) for param in params])
             if len(set(map(len, reports))) > 1:
                 raise ValueError(f"the copies of {name} no longer have the same parameters; change them on every stage")
@@ -98,5 +104,6 @@ class Ties:
                 if any(used):
                     wide = dtype if dtype and param.is_floating_point() else param.dtype
                     total = self._sums.pop(param) if param in self._sums else torch.zeros_like(param, dtype=wide)
-                    comm.all_reduce(total := total.contiguous(), group=group)
+                    total = total.contiguous()
+                    comm.all_reduce(total, group=group)
                     param.grad = total.to(param.dtype)

@@ -21,7 +21,8 @@ class ProcessTopology:
     def __init__(self, axes: Sequence[str], dims: Sequence[int]) -> None:
         if len(axes) != len(dims) or min(dims, default=0) < 1:
             raise ValueError(f"a topology needs a size of 1 or more for each axis, not {dims} for {axes}")
-        self.axes, self.dims = list(axes), list(dims)
+        self.axes = list(axes)
+        self.dims = list(dims)
         self.ProcessCoord = cast(Any, collections.namedtuple)("ProcessCoord", self.axes)
         self._coords = [self.ProcessCoord(*point) for point in itertools.product(*map(range, dims))]
         self.mapping = {coord: rank for rank, coord in enumerate(self._coords)}
@@ -36,7 +37,7 @@ class ProcessTopology:
         return self.axes
 
     def get_dim(self, axis: str) -> int:
-        """0 for an axis that it lacks."""
+        """The size of an axis, or 0 if the topology has no such axis."""
         return self.dims[self.axes.index(axis)] if axis in self.axes else 0
 
     def get_rank(self, **coord: int) -> int:
@@ -52,7 +53,8 @@ class ProcessTopology:
     def get_rank_repr(
         self, rank: int, omit_axes: Iterable[str] = ("data", "pipe"), inner_sep: str = "_", outer_sep: str = "-"
     ) -> str:
-        omitted, coord = set(omit_axes), self.get_coord(rank)._asdict()
+        omitted = set(omit_axes)
+        coord = self.get_coord(rank)._asdict()
         return outer_sep.join(f"{axis}{inner_sep}{at:02}" for axis, at in coord.items() if axis not in omitted)
 
     def filter_match(self, **coord: int) -> list[int]:
@@ -87,13 +89,17 @@ class PipeModelDataParallelTopology(ProcessTopology):
 
 
 def _balanced(ranks: int) -> ProcessTopology:
-    """Prime factors go to the stages and to the data in turn."""
-    dims, turn, factor = [1, 1], 0, 2
+    """The world size's prime factors go to the pipe axis and the data axis in turn."""
+    dims = [1, 1]
+    turn = 0
+    factor = 2
     while ranks > 1:
         if ranks % factor:
             factor += 1
         else:
-            dims[turn], ranks, turn = dims[turn] * factor, ranks // factor, 1 - turn
+            dims[turn] = dims[turn] * factor
+            ranks = ranks // factor
+            turn = 1 - turn
     return PipeDataParallelTopology(*dims)
 
 
@@ -106,7 +112,8 @@ class PipelineParallelGrid(Grid):
 
     def __init__(self, topology: ProcessTopology | None = None, process_group: Group | None = None) -> None:
         init_distributed()
-        self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.global_rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
         self._topology = topology = topology or _balanced(self.world_size)
         if topology.world_size() != self.world_size or (process_group or get_world_group()).size() != self.world_size:
             raise ValueError(f"the topology ({topology}) and its process_group must cover all {self.world_size} ranks")
@@ -116,10 +123,13 @@ class PipelineParallelGrid(Grid):
         pipe, data, model = map(group_of, (self.pp_group, self.dp_group, self.slice_group))
         super().__init__(data, data, model=model, pipe=pipe)
         self._replica = group_of(topology.along(self.global_rank, "pipe", "model"))
-        self.stage_id, self.pipe_parallel_size = pipe.rank(), pipe.size()
-        self.data_parallel_id, self.data_parallel_size = data.rank(), data.size()
+        self.stage_id = pipe.rank()
+        self.pipe_parallel_size = pipe.size()
+        self.data_parallel_id = data.rank()
+        self.data_parallel_size = data.size()
         self.model_parallel_size = self.slice_parallel_size = model.size()
-        self.is_first_stage, self.is_last_stage = self.stage_id == 0, self.stage_id == pipe.size() - 1
+        self.is_first_stage = self.stage_id == 0
+        self.is_last_stage = self.stage_id == pipe.size() - 1
 
     def topology(self) -> ProcessTopology:
         return self._topology

@@ -22,7 +22,10 @@ def check_config(config: Any) -> None:
 
 
 def check_rotary(config: Any, reaches: list[int]) -> None:
-    """Some rotary tables depend on the last position, and each rank's model has looked at its own share only."""
+    """Refuse lengths at which the ranks would compute different rotary tables.
+
+    Some tables depend on the largest position, and each rank's model sees only the positions of its own share.
+    """
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     kind = rope.get("rope_type")
     if kind == "longrope":
@@ -44,20 +47,27 @@ def _declares_window(config_class: type) -> bool:
 
 
 def window_of(module: nn.Module, options: dict[str, Any]) -> int | None:
-    """Most models pass their sliding window on. Some put it only in their mask, which covers just their share."""
+    """The layer's sliding window, or None.
+
+    Most models pass it to the attention function. Some put it only in their mask, which covers just this rank's share,
+    so then it is read from the config.
+    """
     config: Any = getattr(module, "config", None)
     if "sliding_window" in options or config is None or not _declares_window(config.__class__):
         return options.get("sliding_window")
-    kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    kinds = getattr(config, "layer_types", None)
+    index = getattr(module, "layer_idx", None)
     slides = not kinds or index is None or kinds[index] == "sliding_attention"
-    return (config.sliding_window or None) if slides else None
+    return config.sliding_window if slides and config.sliding_window else None
 
 
-def in_windows(attend: Callable[..., Tensor], three: list[Tensor], window: int, causal: bool) -> Tensor:
-    """A block of queries at a time, so that no mask grows with the length. Tokens are dimension 1."""
-    (query, key, value), outputs = three, []
+def in_windows(attend: Callable[..., Tensor], inputs: list[Tensor], window: int, causal: bool) -> Tensor:
+    """Attend one block of queries at a time, so that no mask grows with the length. Tokens are dimension 1."""
+    (query, key, value) = inputs
+    outputs = []
     for start in range(0, query.shape[1], window):
-        block, first = query[:, start : start + window], max(start - window + 1, 0)
+        block = query[:, start : start + window]
+        first = max(start - window + 1, 0)
         seen = slice(first, start + (window if causal else 2 * window - 1))
         mask = torch.ones(block.shape[1], key[:, seen].shape[1], dtype=torch.bool, device=query.device)
         mask.triu_(start - first - window + 1).tril_(start - first + (0 if causal else window - 1))

@@ -21,11 +21,13 @@ from .architectures import check_config, check_rotary, in_windows, window_of
 from .documents import Documents, find_documents
 from .exchange import Exchange
 
-# What a collator may say about packing. It is worked out anew, from the positions.
+# A collator describes packing in these arguments. They are dropped, and worked out anew from the whole sequence.
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class _Known(NamedTuple):
+    """The documents of the current forward or recomputation, and what tells when they are out of date."""
+
     documents: Documents
     positions: Tensor | None
     backward: bool
@@ -54,7 +56,9 @@ class UlyssesSPAttentionHF(nn.Module):
     ) -> None:
         super().__init__()
         divide_heads(attn_head_count, kv_head_count, process_group.size())
-        self.attn, self.process_group, self.disable_in_eval = attn, process_group, disable_in_eval
+        self.attn = attn
+        self.process_group = process_group
+        self.disable_in_eval = disable_in_eval
         self._flash = "flash" in getattr(attn, "__name__", "")
         self._known: _Known | None = None
 
@@ -70,7 +74,8 @@ class UlyssesSPAttentionHF(nn.Module):
     ) -> tuple[Tensor, None]:
         """From (batch, heads, tokens, features) to (batch, tokens, heads, features), for this rank's tokens."""
         if self.disable_in_eval and not module.training:
-            positions, first = kwargs.get("position_ids"), not getattr(module, "layer_idx", 0)
+            positions = kwargs.get("position_ids")
+            first = not getattr(module, "layer_idx", 0)
             if first and positions is not None and key.shape[2] == query.shape[2] and positions.min() > 1:
                 warnings.warn("disable_in_eval is on, yet this looks like one rank's share of a sequence", stacklevel=1)
             return self.attn(module, query, key, value, attention_mask, *args, **kwargs)
@@ -90,7 +95,7 @@ class UlyssesSPAttentionHF(nn.Module):
         window = None if self._flash else window_of(module, options)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **more: Any) -> Tensor:
-            """Both ways, (batch, tokens, heads, features)."""
+            """The inputs and the output are (batch, tokens, heads, features)."""
             if window and mask is None and query.shape[1] > window:
                 return in_windows(attend, [query, key, value], window, causal)
             three = (each.transpose(1, 2) for each in (query, key, value))
@@ -102,7 +107,7 @@ class UlyssesSPAttentionHF(nn.Module):
     def _documents(
         self, module: nn.Module, positions: Tensor | None, mask: Tensor | None, causal: bool, query: Tensor
     ) -> Documents:
-        """The layers of one forward share the answer. A layer that comes again shows that another has begun."""
+        """Find the documents once for all layers of a forward. A layer's second call marks a new forward."""
         known = self._known
         if (
             known is None
@@ -117,13 +122,14 @@ class UlyssesSPAttentionHF(nn.Module):
         return known.documents
 
     def _by_document(self, attend: Callable[..., Tensor], documents: Documents, inputs: list[Tensor]) -> Tensor:
-        """No mask is made for packing or padding: it would grow with the square of the length."""
+        """Attend within each document, without a mask, which would grow with the square of the length."""
         if documents.tokens is None:
             return attend(*inputs)
         rows, length = inputs[0].shape[:2]
         packed = [each.flatten(0, 1).index_select(0, documents.tokens)[None] for each in inputs]
         if self._flash:
-            edges, longest = torch.tensor(documents.edges, dtype=torch.int32).to(packed[0].device), max(documents.sizes)
+            edges = torch.tensor(documents.edges, dtype=torch.int32).to(packed[0].device)
+            longest = max(documents.sizes)
             output = attend(*packed, **dict(zip(_PACKING, (edges, edges, longest, longest), strict=True)))[0]
         else:
             output = torch.cat(list(map(attend, *(each.split(documents.sizes, 1) for each in packed))), 1)[0]
@@ -152,7 +158,8 @@ class UlyssesSPAttentionHF(nn.Module):
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         whole = getattr(model_name_or_path, "config", None) or AutoConfig.from_pretrained(model_name_or_path)
-        config, name = whole.get_text_config(), core_attn_implementation
+        config = whole.get_text_config()
+        name = core_attn_implementation
         if name not in ALL_ATTENTION_FUNCTIONS or not (name == "sdpa" or "flash" in name):
             raise ValueError(f"Ulysses works with sdpa and flash attention, not {name!r}")
         if hasattr(model_name_or_path, "config") and config._attn_implementation != name:
@@ -161,8 +168,10 @@ class UlyssesSPAttentionHF(nn.Module):
         init_distributed()
         row = neighbours(sequence_parallel_size, "sequence_parallel_size")
         grid = dataclasses.replace(Grid.splitting_sequence(row), attention=name)
-        heads, before = config.num_attention_heads, ALL_ATTENTION_FUNCTIONS[name]
-        core, kv_heads = getattr(before, "ulysses_core", before), getattr(config, "num_key_value_heads", None) or heads
+        heads = config.num_attention_heads
+        before = ALL_ATTENTION_FUNCTIONS[name]
+        core = getattr(before, "ulysses_core", before)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
         layers = config.num_hidden_layers
         ulysses = cls(core, micro_batch_size, heads, 0, kv_heads, layers, row, disable_in_eval=disable_in_eval)
         parts = (getattr(whole, key, None) for key in getattr(whole, "sub_configs", ()))
@@ -170,7 +179,7 @@ class UlyssesSPAttentionHF(nn.Module):
 
         @functools.wraps(core)
         def route(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            """A vision tower beside the language model sees whole images."""
+            """A vision tower's attention bypasses Ulysses, because every rank gives it whole images."""
             kind = getattr(getattr(module, "config", config), "model_type", None)
             return (core if kind in towers else ulysses)(module, *args, **kwargs)
 

@@ -14,9 +14,10 @@ from deepspeed._utils.torch_internals import unrecorded
 
 @dataclass(frozen=True)
 class Documents:
-    lengths: list[int]  # Each rank's tokens in a row.
-    tokens: Tensor | None  # Those that are not padding, numbered row by row. None if each row can go as it is.
-    sizes: list[int]  # Of the documents, in that order.
+    lengths: list[int]  # The number of tokens that each rank has of a row.
+    # The indices, in the flattened batch, of the tokens that are not padding. None if no row needs to be cut.
+    tokens: Tensor | None
+    sizes: list[int]  # The length of each document, in the order of `tokens`.
     reaches: list[int]  # One more than each rank's largest position.
 
     @property
@@ -25,7 +26,7 @@ class Documents:
 
 
 def _real_tokens(mask: Tensor | None, causal: bool, shape: tuple[int, int]) -> Tensor:
-    """The model has made a mask for its own share. A token is real if it may attend to itself."""
+    """Which of this rank's tokens are not padding: those that the model's mask lets attend to themselves."""
     if mask is None:
         return torch.ones(shape, dtype=torch.bool, device="cpu")
     if not torch.is_tensor(mask) or mask.dim() not in (2, 4) or mask.shape[-1] != shape[1] or mask.requires_grad:
@@ -45,7 +46,8 @@ def find_documents(
     group: dist.ProcessGroup, positions: Tensor | None, mask: Tensor | None, causal: bool, like: Tensor
 ) -> Documents:
     """Collective. A document begins wherever the positions do not rise. `like` is (batch, heads, tokens, features)."""
-    host, shape = host_group(group), (like.shape[0], like.shape[2])
+    host = host_group(group)
+    shape = (like.shape[0], like.shape[2])
     if positions is None or positions.dim() != 2:
         raise NotImplementedError(
             "Ulysses does not support this model: its attention function is not given position_ids of shape "
@@ -63,7 +65,8 @@ def find_documents(
         )
     places, real = (torch.cat([torch.from_numpy(part) for part in parts], 1) for parts in zip(*shares, strict=True))
     tokens = real.flatten().nonzero().flatten()
-    places, rows = places.flatten()[tokens], tokens // real.shape[1]
+    places = places.flatten()[tokens]
+    rows = tokens // real.shape[1]
     owners = torch.bucketize(tokens % real.shape[1], torch.tensor(lengths, device="cpu").cumsum(0), right=True)
     starts = ((places.diff() <= 0) | (rows.diff() != 0) | (apart & (owners.diff() != 0))).nonzero().flatten() + 1
     sizes = [high - low for low, high in itertools.pairwise([0, *starts.tolist(), len(tokens)])]

@@ -14,7 +14,7 @@ from deepspeed._utils.slices import Span, divide_heads
 
 
 def _by_rank(tensor: Tensor, runs: Sequence[Span]) -> list[Tensor]:
-    """Each rank's heads. One split serves all, since the backward of each slice would be as large as the tensor."""
+    """Each rank's heads. One split is used, since the backward of every slice would allocate the full tensor."""
     distinct = list(dict.fromkeys(runs))
     pieces = dict(zip(distinct, tensor.split([high - low for low, high in distinct], 2), strict=True))
     return [pieces[run].flatten(2) for run in runs]
@@ -22,13 +22,16 @@ def _by_rank(tensor: Tensor, runs: Sequence[Span]) -> list[Tensor]:
 
 class Exchange:
     def __init__(self, group: dist.ProcessGroup, lengths: Sequence[int], heads: int, kv_heads: int) -> None:
-        self._group, self._lengths, self._rank = group, lengths, group.rank()
+        self._group = group
+        self._lengths = lengths
+        self._rank = group.rank()
         self._heads, self._kv_heads = divide_heads(heads, kv_heads, group.size())
         self.own_heads = slice(*self._heads[self._rank])
 
     def to_heads(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """All three go in one collective."""
-        inputs, batch = (query, key, value), query.shape[1]
+        """Trade this rank's tokens of all heads for all tokens of its own heads, in one collective."""
+        inputs = (query, key, value)
+        batch = query.shape[1]
         dtype = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
         parts = list(zip(*map(_by_rank, inputs, (self._heads, self._kv_heads, self._kv_heads)), strict=True))
         messages = [torch.cat(three, 2).to(dtype).flatten() for three in parts]
@@ -39,6 +42,7 @@ class Exchange:
         return [part.unflatten(2, (-1, given.shape[3])).to(given.dtype) for part, given in pairs]
 
     def to_tokens(self, output: Tensor) -> Tensor:
+        """The reverse of `to_heads`, for attention's output."""
         _, batch, heads, features = output.shape
         sent = [length * batch * heads * features for length in self._lengths]
         length = self._lengths[self._rank]

@@ -14,7 +14,7 @@ from .exchange import Exchange
 
 
 def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions, on as many leading features as the tables have."""
+    """Apply rotary positions to as many leading features as the tables have."""
     half = cos.shape[-1] // 2
     first, second, rest = tensor.split([half, half, tensor.shape[-1] - 2 * half], -1)
     turned = torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin
@@ -42,7 +42,8 @@ class DistributedAttention(nn.Module):
         super().__init__()
         if scatter_idx != 2 or gather_idx not in (0, 1):
             raise NotImplementedError("DistributedAttention needs heads in dimension 2: scatter_idx=2, gather_idx<2")
-        self.local_attn, self.spg = local_attention, sequence_process_group
+        self.local_attn = local_attention
+        self.spg = sequence_process_group
 
     def forward(
         self,
@@ -61,7 +62,8 @@ class DistributedAttention(nn.Module):
                 f"first or second; got {tuple(query.shape)}, {tuple(key.shape)} and batch_dim_idx={batch_dim_idx}"
             )
 
-        def swap(tensor: Tensor) -> Tensor:  # Between the client's order and tokens first.
+        def swap(tensor: Tensor) -> Tensor:
+            """Convert between the client's order of dimensions and tokens first, in either direction."""
             return tensor if batch_dim_idx else tensor.transpose(0, 1)
 
         host = host_group(self.spg)
@@ -77,7 +79,8 @@ class DistributedAttention(nn.Module):
             tables = [table.reshape(-1, 1, 1, table.shape[-1]) for table in rotary_pos_emb]
             if [len(table) for table in tables] != [len(query)] * 2:
                 raise ValueError(f"rotary_pos_emb must be the cosines and sines of all {len(query)} positions")
-            query, key = _rotated(query, *tables), _rotated(key, *tables)
+            query = _rotated(query, *tables)
+            key = _rotated(key, *tables)
         output = self.local_attn(*(swap(each).contiguous() for each in (query, key, value)), *args, **kwargs)
         result = swap(exchange.to_tokens(swap(output).reshape(*query.shape[:3], -1))).contiguous()
         return result if output.dim() == 4 else result.flatten(2)

@@ -18,11 +18,12 @@ _IGNORED = -100
 class _Replay:
     """Accelerate resumes in mid-epoch with a new DataLoader, made from the old one's dataset and batch sampler.
 
-    This is both. Its indices are the batches themselves, so the new loader yields what the adapter does.
+    This object serves as both. Its indices are the batches themselves, so the new loader yields what the adapter does.
     """
 
     def __init__(self, adapter: "UlyssesSPDataLoaderAdapter") -> None:
-        self._adapter, self.set_epoch = adapter, adapter.set_epoch
+        self._adapter = adapter
+        self.set_epoch = adapter.set_epoch
 
     def __len__(self) -> int:
         return len(self._adapter)
@@ -41,7 +42,10 @@ class UlyssesSPDataLoaderAdapter:
     absent. Lengths may vary, and need not be multiples of the group's size.
     """
 
-    sampler, prefetch_factor, collate_fn = None, None, operator.itemgetter(0)  # For _Replay.
+    # Accelerate copies these into the DataLoader that it builds around a _Replay.
+    sampler = None
+    prefetch_factor = None
+    collate_fn = operator.itemgetter(0)
 
     def __init__(
         self, dl: Iterable[Any], sp_rank: int, sp_group: dist.ProcessGroup, sp_world_size: int, device: Any
@@ -51,7 +55,10 @@ class UlyssesSPDataLoaderAdapter:
                 f"sp_rank and sp_world_size are {sp_rank} and {sp_world_size}, but this is rank {sp_group.rank()} of "
                 f"the {sp_group.size()} in sp_group"
             )
-        self.dl, self.sp_rank, self.sp_group, self.sp_world_size = dl, sp_rank, sp_group, sp_world_size
+        self.dl = dl
+        self.sp_rank = sp_rank
+        self.sp_group = sp_group
+        self.sp_world_size = sp_world_size
         self.device = device
         self._running: Iterator[dict[str, Any]] | None = None
         self.dataset = self.batch_sampler = _Replay(self)
@@ -73,7 +80,8 @@ class UlyssesSPDataLoaderAdapter:
             raise
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        host, source = host_group(self.sp_group), iter(self.dl)
+        host = host_group(self.sp_group)
+        source = iter(self.dl)
         while batches := [each for each in host.exchange(_portable(next(source, None))) if each is not None]:
             yield from map(self._share, batches)
 
@@ -101,7 +109,7 @@ class UlyssesSPDataLoaderAdapter:
 
 
 def _portable(batch: Any) -> Any:
-    """Copies on the host, since pickling a view would send all that lies behind it."""
+    """Copy the tensors to the host for pickling. A pickled view would carry its whole storage."""
     if not isinstance(batch, Mapping):
         return batch
     return {key: value.to("cpu", copy=True) if torch.is_tensor(value) else value for key, value in batch.items()}

@@ -31,7 +31,8 @@ _PEER_VERSION = "0.20.3"
 
 def to_upstream(state: SavedState, folder: Path, stage: int | None = None, world: int | None = None) -> None:
     """Write the tag folder that upstream would have saved at that stage and world size, and `latest` beside it."""
-    stage, world = state.stage if stage is None else stage, state.world if world is None else world
+    stage = state.stage if stage is None else stage
+    world = state.world if world is None else world
     if stage not in range(4) or world < 1:
         raise ValueError(f"Cannot export for stage {stage} on {world} ranks")
     export = _Export(state, stage, world)
@@ -109,7 +110,9 @@ class _Export:
                 f"{state.path.parent} has no optimizer state that is known by parameter name, so only its weights "
                 "can be exported"
             )
-        self.state, self.stage, self.world = state, stage, world
+        self.state = state
+        self.stage = stage
+        self.world = world
         self.optimizer: SavedOptimizer = optimizer
         self.config = state.config if isinstance(state.config, dict) else {}
         self.flats = flat.Flats(state, optimizer, stage, world, self._section("zero_optimization"))
@@ -194,7 +197,8 @@ class _Export:
         scale = float(fp16.get("loss_scale", 1)) if self.dtype == torch.float16 else 1.0
         scaler: pickling.Foreign = pickling.StaticScaler(cur_scale=scale, dynamic=False)
         if dynamic:
-            saved, hysteresis = self.optimizer.scaler, fp16.get("hysteresis", 2)
+            saved = self.optimizer.scaler
+            hysteresis = fp16.get("hysteresis", 2)
             scaler = pickling.DynamicScaler(
                 cur_scale=saved.get("cur_scale", 2.0 ** fp16.get("initial_scale_power", 16)),
                 cur_iter=saved.get("clean_steps", 0),

@@ -35,6 +35,7 @@ def _piece_span(name: str, numel: int, rank: int, world: int, offset: int) -> _S
 
 
 def piece(tensor: StoredTensor, rank: int, world: int, dtype: torch.dtype) -> torch.Tensor:
+    """One rank's piece of a tensor at stage 3, padded with zeros to the length that all pieces share."""
     result = torch.zeros(-(-tensor.numel // world), dtype=dtype)
     _copy(tensor, _piece_span("", tensor.numel, rank, world, 0), result)
     return result
@@ -44,10 +45,12 @@ class Flats:
     """The flat parameters that upstream's optimizer has at a stage and world size, given its ZeRO config."""
 
     def __init__(self, state: SavedState, optimizer: SavedOptimizer, stage: int, world: int, zero: dict) -> None:
-        self.optimizer, self.stage, self.world = optimizer, stage, world if stage else 1
+        self.optimizer = optimizer
+        self.stage = stage
+        self.world = world if stage else 1
         self.parameters = {**state.unlisted, **state.parameters}
         self.aligned = stage in (1, 2) and bool(zero.get("parameter_alignment"))
-        self.members: list[tuple[int, list[str]]] = []  # For each flat parameter, its group and what it joins.
+        self.members: list[tuple[int, list[str]]] = []  # For each flat parameter, its group and its members' names.
         for group, (names, _) in enumerate(optimizer.groups):
             names = [name for name in names if name in self.parameters and self.parameters[name].trained]
             if stage in (1, 2) and zero.get("round_robin_gradients"):
@@ -74,7 +77,8 @@ class Flats:
 
     def of_rank(self, rank: int) -> tuple[list[torch.Tensor], dict[str, Any]]:
         """A rank's flat masters, and the state dict of an optimizer over them."""
-        masters, state = [], {}
+        masters = []
+        state = {}
         groups = [{**options, "params": []} for _, options in self.optimizer.groups]
         for index, (group, names) in enumerate(self.members):
             spans, length = self._spans(names, rank)
@@ -90,7 +94,9 @@ class Flats:
 
     def by_position(self) -> dict[str, Any]:
         """The state dict of an optimizer over the whole parameters."""
-        state, groups, count = {}, [], 0
+        state = {}
+        groups = []
+        count = 0
         for names, options in self.optimizer.groups:
             groups.append({**options, "params": list(range(count, count + len(names)))})
             for index, name in enumerate(names, count):
@@ -98,13 +104,13 @@ class Flats:
                     state[index] = {**entry.values, **{key: t.read() for key, t in entry.elementwise.items()}}
                     for span, read in entry.ranges.items():
                         if span != (0, self.master(name).numel):
-                            raise self._uncut(name)
+                            raise self._not_elementwise(name)
                         state[index] |= read()
             count += len(names)
         return {"state": state, "param_groups": groups}
 
     def completed_state(self, name: str) -> Iterator[tuple[str, Any]]:
-        """A parameter's step and whole moments as upstream needs them: the same keys throughout its group."""
+        """A parameter's step and full moments. Upstream needs the same keys throughout a group, so zeros fill in."""
         for _, names in self.members:
             if name in names:
                 yield from ((key, value) for key, value in self.values(names).items() if key == "step")
@@ -113,7 +119,7 @@ class Flats:
                     yield key, tensor.read(torch.float32) if tensor else torch.zeros(self.master(name).shape)
 
     def values(self, names: list[str]) -> dict[str, Any]:
-        """The scalars of a flat parameter, which all that it joins have to share."""
+        """The scalar state of a flat parameter, such as its step, which all its members have to share."""
         entries = [self._state(name).values for name in names]
         if len({float(entry.get("step", 0)) for entry in entries}) > 1:
             warn_once("Upstream keeps one step count for a group. Parameters that skipped updates get the largest")
@@ -122,10 +128,10 @@ class Flats:
     def _state(self, name: str) -> SavedParameterState:
         entry = self.optimizer.state.get(name) or SavedParameterState()
         if entry.ranges:
-            raise self._uncut(name)
+            raise self._not_elementwise(name)
         return entry
 
-    def _uncut(self, name: str) -> CheckpointError:
+    def _not_elementwise(self, name: str) -> CheckpointError:
         return CheckpointError(
             f"What {self.optimizer.type} keeps for {name} is not one value for each element, "
             "so it can be exported only from stage 0 to stage 0"
@@ -154,24 +160,31 @@ class Flats:
 
     def _gaps(self, names: list[str]) -> list[int]:
         """The padding after each parameter."""
-        multiples = [_ALIGNMENT_BYTES // self.parameters[name].dtype.itemsize if self.aligned else 1 for name in names]
-        return [0 if n == names[-1] else -self.master(n).numel % m for n, m in zip(names, multiples, strict=True)]
+        gaps = [0] * len(names)
+        if self.aligned:
+            for index, name in enumerate(names[:-1]):
+                multiple = _ALIGNMENT_BYTES // self.parameters[name].dtype.itemsize
+                gaps[index] = -self.master(name).numel % multiple
+        return gaps
 
     def _joined_length(self, names: list[str]) -> int:
         return sum(self.master(name).numel for name in names) + sum(self._gaps(names))
 
     def _spans(self, names: list[str], rank: int) -> tuple[list[_Span], int]:
         """What lies in a rank's part of a flat parameter, and that part's length."""
-        spans, offset = [], 0
+        spans = []
+        offset = 0
         if self.stage == 3:
             for name in names:
                 spans.append(_piece_span(name, self.master(name).numel, rank, self.world, offset))
                 offset += -(-self.master(name).numel // self.world)
             return spans, offset
-        multiple, total = 2 if self.stage else 1, self._joined_length(names)
+        multiple = 2 if self.stage else 1
+        total = self._joined_length(names)
         length = -(-total // (multiple * self.world)) * multiple
         for name, gap in zip(names, self._gaps(names), strict=True):
-            first, last = max(offset, rank * length), min(offset + self.master(name).numel, (rank + 1) * length)
+            first = max(offset, rank * length)
+            last = min(offset + self.master(name).numel, (rank + 1) * length)
             if first < last:
                 spans.append(_Span(name, first - offset, last - offset, first - rank * length))
             offset += self.master(name).numel + gap

@@ -20,11 +20,13 @@ from deepspeed.checkpoint.torchfile import Opaque, TorchFile, plain
 from deepspeed.checkpoint.upstream.names import MASTER, UNIVERSAL_OPTIMIZER
 
 Shapes = list[dict[str, Sequence[int]]]
-Cut = Callable[[list[StoredTensor]], StoredTensor]  # From the ranks' flat tensors to one parameter's.
+Cut = Callable[[list[StoredTensor]], StoredTensor]  # This cuts one parameter out of the ranks' flat tensors.
 
 
 @dataclass
 class Trained:
+    """The master weights and the optimizer state that were found, by parameter name."""
+
     options: Callable[[], list[dict[str, Any]]]  # The optimizer's param_groups.
     scaler: dict[str, Any]
     masters: dict[str, StoredTensor] = field(default_factory=dict)
@@ -32,8 +34,9 @@ class Trained:
     group_of: dict[str, int] = field(default_factory=dict)
 
     def add(self, name: str, group: int, masters: list[StoredTensor], states: list[dict], cut: Cut) -> None:
-        """Take one parameter out of a flat one, given each rank's master and optimizer state for that."""
-        self.masters[name], self.group_of[name] = cut(masters), group
+        """Take one parameter out of a flat one, given each rank's flat master and optimizer state."""
+        self.masters[name] = cut(masters)
+        self.group_of[name] = group
         if states[0]:
             entry = self.state[name] = SavedParameterState()
             for key, value in states[0].items():
@@ -78,7 +81,7 @@ def _check_one_save(files: list[TorchFile], optimizers: list[dict[str, Any]]) ->
 
 
 def _refuse_muon() -> NoReturn:
-    """There a rank's momentum covers whole parameters, and not its slice."""
+    """At these stages upstream keeps a rank's momentum for whole parameters, so it does not match the slices."""
     raise CheckpointError("Upstream's state of Muon at stages 1 and 2 cannot be read: pass load_optimizer_states=False")
 
 
@@ -92,11 +95,13 @@ def from_slices(files: list[TorchFile], shapes: Shapes) -> Trained:
         lambda: files[0].value("optimizer_state_dict", "base_optimizer_state", "param_groups"), _scaler(records[0])
     )
     if any(group.get("use_muon") for group in inner[0]["param_groups"]):
-        trained.options, inner = _refuse_muon, [{"state": {}} for _ in inner]
+        trained.options = _refuse_muon
+        inner = [{"state": {}} for _ in inner]
     gaps = records[0].get("param_alignment_paddings")
     for group, members in enumerate(shapes):
         masters = [record["single_partition_of_fp32_groups"][group] for record in records]
-        states, offset = [each["state"].get(group, {}) for each in inner], 0
+        states = [each["state"].get(group, {}) for each in inner]
+        offset = 0
         for index, (name, shape) in enumerate(members.items()):
             trained.add(name, group, masters, states, _slice_at(offset, shape))
             offset += math.prod(shape) + (gaps[group][index] if gaps else 0)
@@ -108,11 +113,14 @@ def _sub_groups(record: dict[str, Any], shapes: Shapes, world: int) -> list[tupl
     sizes = [flat.numel for flat in record["fp32_flat_groups"]]
     groups = record["optimizer_state_dict"]["param_groups"]
     group_of = {sub_group: index for index, group in enumerate(groups) for sub_group in group["params"]}
-    places, sub_group, offset = [], 0, 0
+    places = []
+    sub_group = 0
+    offset = 0
     for name, shape in (item for members in shapes for item in members.items()):
         piece = -(-math.prod(shape) // world)
         while offset + piece > sizes[sub_group]:
-            sub_group, offset = sub_group + 1, 0
+            sub_group += 1
+            offset = 0
         places.append((name, shape, group_of[sub_group], sub_group, offset))
         offset += piece
     return places
@@ -133,7 +141,8 @@ def from_pieces(files: list[TorchFile], shapes: Shapes) -> Trained:
 
 def from_universal(folder: Path, shapes: Shapes, world: int, open_file: Callable[[Path], TorchFile]) -> Trained:
     file = open_file(folder / UNIVERSAL_OPTIMIZER)
-    record, present = file.content, set(names_in(folder))
+    record = file.content
+    present = set(names_in(folder))
     trained = Trained(lambda: file.value("param_groups"), _scaler(record))
     places = [(name, shape, group, 0, 0) for group, members in enumerate(shapes) for name, shape in members.items()]
     if "fp32_flat_groups" in record:
@@ -150,7 +159,8 @@ def from_universal(folder: Path, shapes: Shapes, world: int, open_file: Callable
                 entry.elementwise[key] = content.cut(0, shape)
             else:
                 entry.values[key] = plain(content)
-        trained.masters[name], trained.group_of[name] = entry.elementwise.pop(MASTER), group
+        trained.masters[name] = entry.elementwise.pop(MASTER)
+        trained.group_of[name] = group
         shared = record.get("optimizer_state_dict", {}).get("state", {}).get(sub_group, {})
         if entry.elementwise and "step" in shared:
             entry.values.setdefault("step", plain(shared["step"]))
@@ -160,7 +170,8 @@ def from_universal(folder: Path, shapes: Shapes, world: int, open_file: Callable
 
 
 def from_positions(file: TorchFile, groups: list[list[str]]) -> Trained:
-    record, module = file.content["optimizer"], file.content["module"]
+    record = file.content["optimizer"]
+    module = file.content["module"]
     path = ("optimizer", "optimizer_state_dict") if "optimizer_state_dict" in record else ("optimizer",)
     inner = record.get("optimizer_state_dict", record)
     trained = Trained(lambda: file.value(*path, "param_groups"), _scaler(record))
@@ -172,7 +183,8 @@ def from_positions(file: TorchFile, groups: list[list[str]]) -> Trained:
         raise misfit
     for group, (names, saved) in enumerate(zip(groups, inner["param_groups"], strict=True)):
         if "fp32_groups_flat" in record:
-            flat, offset = record["fp32_groups_flat"][group], 0
+            flat = record["fp32_groups_flat"][group]
+            offset = 0
             if flat.numel != sum(module[name].numel for name in names):
                 raise misfit
             for name in names:
@@ -194,7 +206,10 @@ def from_positions(file: TorchFile, groups: list[list[str]]) -> Trained:
 
 
 def _share_step(group: list[SavedParameterState]) -> None:
-    """Upstream's FusedAdam counts a group's steps on its last parameter alone. Moments come only with a step."""
+    """Give the group's step count to each parameter that has moments but a count of 0.
+
+    Upstream's FusedAdam counts a group's steps on its last parameter alone, and moments exist only after a step.
+    """
     counted = [entry.values for entry in group if "exp_avg" in entry.elementwise and "step" in entry.values]
     for values in counted:
         values["step"] = values["step"] or max(each["step"] for each in counted)

@@ -31,7 +31,7 @@ class Fragment(Foreign):
     PATH = "deepspeed.utils.tensor_fragment.fragment_address"
 
 
-class _Pickler(pickle._Pickler):  # The Python pickler, as the C one insists on importing each class.
+class _Pickler(pickle._Pickler):  # This is the Python pickler. The C one insists on importing each class.
     def save_global(self, obj: Any, name: str | None = None) -> None:
         if isinstance(obj, type) and issubclass(obj, Foreign):
             module, _, name = obj.PATH.rpartition(".")

@@ -30,7 +30,9 @@ def open_upstream(folder: Path, reader: Reader) -> SavedState:
 
 class _Upstream:
     def __init__(self, folder: Path, reader: Reader) -> None:
-        self.folder, self.reader, self.names = folder, reader, names_in(folder)
+        self.folder = folder
+        self.reader = reader
+        self.names = names_in(folder)
         self.files: dict[Path, TorchFile] = {}
         for pattern, feature in _UNSUPPORTED.items():
             if any(re.fullmatch(pattern, name) for name in self.names):
@@ -95,8 +97,10 @@ class _Upstream:
             self.files[path].verify()
 
     def _stage(self, config: Any) -> int:
-        if self.sharded or not self.first.content.get("param_shapes"):
-            return 3 if self.sharded else 0
+        if self.sharded:
+            return 3
+        if not self.first.content.get("param_shapes"):
+            return 0
         section = config.get("zero_optimization") if isinstance(config, dict) else None
         return 2 if isinstance(section, dict) and section.get("stage") == 2 else 1
 
@@ -107,12 +111,12 @@ class _Upstream:
         shapes = self.first.content.get("param_shapes")
         if self.universal:
             return layouts.from_universal(self.folder / UNIVERSAL_FOLDER, shapes, self.world, self._file)
-        if not (self.sharded or self.reader.groups) and not any(
-            name.endswith("optim_states.pt") for name in self.names
-        ):
+        has_optimizer_files = any(name.endswith("optim_states.pt") for name in self.names)
+        if not (self.sharded or self.reader.groups or has_optimizer_files):
             return None  # Below stage 3 the model file has all the weights, and people delete the rest to save room.
         if shapes:
-            return (layouts.from_pieces if self.sharded else layouts.from_slices)(self._optimizer_files(), shapes)
+            read_layout = layouts.from_pieces if self.sharded else layouts.from_slices
+            return read_layout(self._optimizer_files(), shapes)
         if self.first.content.get("optimizer") and self.reader.groups is not None:
             return layouts.from_positions(self.first, self.reader.groups)
         return None

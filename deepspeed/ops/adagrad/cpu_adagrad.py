@@ -42,7 +42,8 @@ class DeepSpeedCPUAdagrad(OnePassOptimizer):
         return AdagradRule(l2=float(group["weight_decay"]), eps=float(group["eps"]), step_size=step_size)
 
     def _update(self, group: Group, step: int, params: list[Tensor], grads: list[Tensor], *states: Any) -> None:
-        rule, (sums,) = self._rule(group, step), states
+        rule = self._rule(group, step)
+        (sums,) = states
         if rule.l2:
             torch._foreach_add_(grads, torch._foreach_mul(params, rule.l2))
         torch._foreach_add_(sums, torch._foreach_mul(grads, grads))

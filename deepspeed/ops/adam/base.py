@@ -31,9 +31,11 @@ class OnePassAdam(OnePassOptimizer):
         return bool(group.get("decoupled_weight_decay", self.adam_w_mode))
 
     def _rule(self, group: Group, step: int) -> AdamRule:
-        lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
+        lr = float(group["lr"])
+        weight_decay = float(group["weight_decay"])
         beta1, beta2 = map(float, group["betas"])
-        decoupled, corrected = self._is_decoupled(group), group["bias_correction"]
+        decoupled = self._is_decoupled(group)
+        corrected = group["bias_correction"]
         return AdamRule(
             l2=0.0 if decoupled else weight_decay,
             decay=1 - lr * weight_decay if decoupled else 1.0,
@@ -50,7 +52,8 @@ class OnePassAdam(OnePassOptimizer):
             self._fused_update(group, step, params, grads, *states)
             return
         # Each operation rounds once. Compound ones may round differently in a tensor's body and in its tail.
-        rule, (firsts, seconds) = self._rule(group, step), states
+        rule = self._rule(group, step)
+        (firsts, seconds) = states
         if rule.l2:
             torch._foreach_add_(grads, torch._foreach_mul(params, rule.l2))
         torch._foreach_add_(firsts, torch._foreach_mul(torch._foreach_sub(grads, firsts), rule.one_minus_beta1))

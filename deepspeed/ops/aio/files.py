@@ -50,7 +50,9 @@ class File:
                 continue
             if not done:
                 raise OSError(errno.EIO, f"the file ends {len(memory):,} bytes or more too soon", self.name)
-            memory, offset, direct = memory[done:], offset + done, direct and not done % ALIGNMENT
+            memory = memory[done:]
+            offset = offset + done
+            direct = direct and not done % ALIGNMENT
 
 
 class Request:
@@ -59,7 +61,8 @@ class Request:
 
     def wait(self) -> None:
         """Raises the first error, once every block is over."""
-        futures, self._futures = self._futures, []
+        futures = self._futures
+        self._futures = []
         for error in [future.exception() for future in futures]:
             if error:
                 raise error

@@ -73,7 +73,8 @@ class aio_handle:
 
     def wait(self) -> int:
         """Finish every operation, even if one fails. Returns their number."""
-        operations, self._open = self._open, []
+        operations = self._open
+        self._open = []
         with contextlib.ExitStack() as stack:
             for operation in reversed(operations):
                 stack.callback(operation.finish)
@@ -109,7 +110,9 @@ class _Operation:
         self._file = File(path, os.O_RDWR | os.O_CREAT if writing else os.O_RDONLY)
         if not writing and (size := os.fstat(self._file.buffered).st_size) < offset + buffer.nbytes:
             raise ValueError(f"{path} has {size:,} bytes, too few to read {buffer.nbytes:,} from offset {offset:,}")
-        self._writing, self._offset, self._validate = writing, offset, validate
+        self._writing = writing
+        self._offset = offset
+        self._validate = validate
         self._buffer = self._host = buffer.detach()
         if not (buffer.is_cpu and buffer.is_contiguous()):
             self._host = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu")

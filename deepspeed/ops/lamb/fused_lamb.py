@@ -126,7 +126,9 @@ class FusedLamb(WholeTensorOptimizer):
     def _move(self, group: Group, batch: list[_Entry], squares: Tensor) -> Tensor:
         ratios = (squares[:, 0] / squares[:, 1]).sqrt().clamp(max=group["max_coeff"]).clamp(min=group["min_coeff"])
         trusts = torch.where((squares != 0).all(1), ratios, 1.0)
-        (beta1, beta2), moves, sizes = map(float, group["betas"]), self._directions(group, batch), []
+        (beta1, beta2) = map(float, group["betas"])
+        moves = self._directions(group, batch)
+        sizes = []
         for state in (self.state[entry.param] for entry in batch):
             step = state["step"] = int(state.get("step", 0)) + 1
             correction = math.sqrt(1 - beta2**step) / (1 - beta1**step) if group["bias_correction"] else 1.0
@@ -143,11 +145,13 @@ class FusedLamb(WholeTensorOptimizer):
 def _batches(entries: Iterable[_Entry]) -> list[list[_Entry]]:
     """Runs on one device and of one dtype, short enough to bound the temporaries."""
     batches: list[list[_Entry]] = []
-    kind, room = None, 0
+    kind = None
+    room = 0
     for entry in entries:
         param = entry.param
         if (param.device, param.dtype) != kind or param.numel() > room:
-            kind, room = (param.device, param.dtype), twin.CPU_BATCH if param.is_cpu else twin.DEVICE_BATCH
+            kind = (param.device, param.dtype)
+            room = twin.CPU_BATCH if param.is_cpu else twin.DEVICE_BATCH
             batches.append([])
         batches[-1].append(entry)
         room -= param.numel()

@@ -23,11 +23,13 @@ class OnePassLion(OnePassOptimizer):
     STATES = ("exp_avg",)
 
     def _rule(self, group: Group, step: int) -> LionRule:
-        lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+        lr = float(group["lr"])
+        (beta1, beta2) = map(float, group["betas"])
         return LionRule(1 - lr * float(group["weight_decay"]), beta1, 1 - beta1, beta2, 1 - beta2, lr)
 
     def _update(self, group: Group, step: int, params: list[Tensor], grads: list[Tensor], *states: Any) -> None:
-        rule, (momenta,) = self._rule(group, step), states
+        rule = self._rule(group, step)
+        (momenta,) = states
         moves = torch._foreach_mul(momenta, rule.beta1)
         torch._foreach_add_(moves, torch._foreach_mul(grads, rule.one_minus_beta1))
         torch._foreach_sign_(moves)
