@@ -25,15 +25,15 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     if not all(tensor.untyped_storage().nbytes() for tensor in rest):
         raise ValueError("sum_of_squares got a tensor whose storage has been released")
     total = table.sum_of_squares(tensors[0].device)
-    return total.add_(_cpu_twin(rest) if total.is_cpu else _device_twin(rest)) if rest else total
+    return total.add_(_cpu_fallback(rest) if total.is_cpu else _device_fallback(rest)) if rest else total
 
 
-def _cpu_twin(tensors: Sequence[Tensor]) -> float:
+def _cpu_fallback(tensors: Sequence[Tensor]) -> float:
     pieces = (piece for tensor in tensors for piece in tensor.reshape(-1).split(_SLICE))
     return sum(piece.abs().double().square().sum().item() for piece in pieces)  # abs, for complex ones.
 
 
-def _device_twin(tensors: Sequence[Tensor]) -> Tensor:
+def _device_fallback(tensors: Sequence[Tensor]) -> Tensor:
     by_dtype = defaultdict(list)  # A list of mixed dtypes would cost one launch for each tensor.
     for tensor in tensors:
         by_dtype[tensor.dtype].append(tensor)

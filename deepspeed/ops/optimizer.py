@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from deepspeed.ops import twin
+from deepspeed.ops import fallback
 from deepspeed.ops.native import ABSENT, BF16, FLOATS, FP16, FP32, Table
 
 Group = dict[str, Any]
@@ -31,11 +31,11 @@ class _Plan:
     states: list[dict[str, Any]]
     table: Table
     written: list[Tensor]
-    twins: dict[tuple[Any, ...], list[twin.Operands]]  # by device and dtypes
+    fallbacks: dict[tuple[Any, ...], list[fallback.Operands]]  # by device and dtypes
 
 
 class OnePassOptimizer(torch.optim.Optimizer):
-    """Parameters go to the kernel of their device if it takes them, else to its twin in torch operations.
+    """Parameters go to the kernel of their device if it takes them, else to its fallback in torch operations.
 
     Nothing is remembered about a tensor between steps, so parameters and state may be replaced or moved freely.
     """
@@ -52,7 +52,7 @@ class OnePassOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _update(self, group: Group, step: int, params: list[Tensor], grads: list[Tensor], *states: Any) -> None:
-        """The kernel's twin; see twin.Update."""
+        """The kernel's fallback; see fallback.Update."""
         raise NotImplementedError
 
     def _initial_state(self, group: Group) -> float:
@@ -113,16 +113,17 @@ class OnePassOptimizer(torch.optim.Optimizer):
 
     def _plan(self, group: Group, step: int, states: list[dict[str, Any]], rows: list[Any]) -> _Plan:
         table = Table(rows, _COLUMNS)
-        twins = defaultdict(list)
+        fallbacks = defaultdict(list)
         for index in table.rejected:
             param, grad, weight = rows[index * _WIDTH : index * _WIDTH + 3]
             operands = self._operands(param, grad, weight, states[index])
             if param.numel():
-                twins[param.device, param.dtype, grad.dtype, None if weight is None else weight.dtype].append(operands)
+                weight_dtype = None if weight is None else weight.dtype
+                fallbacks[param.device, param.dtype, grad.dtype, weight_dtype].append(operands)
         written = rows[::_WIDTH] + [weight for weight in rows[2::_WIDTH] if weight is not None]
-        return _Plan(group, step, states, table, written, twins)
+        return _Plan(group, step, states, table, written, fallbacks)
 
-    def _operands(self, param: Tensor, grad: Tensor, weight: Tensor | None, state: dict[str, Any]) -> twin.Operands:
+    def _operands(self, param: Tensor, grad: Tensor, weight: Tensor | None, state: dict[str, Any]) -> fallback.Operands:
         name = type(self).__name__
         if not (param.is_floating_point() and grad.is_floating_point()):
             raise TypeError(f"{name} cannot update a parameter of {param.dtype} with a gradient of {grad.dtype}")
@@ -132,7 +133,7 @@ class OnePassOptimizer(torch.optim.Optimizer):
             grad = grad.to_dense()
         if weight is not None and weight.dtype not in (torch.bfloat16, torch.float16):
             raise TypeError(f"{name}: the copy of a parameter in `weights` must be bf16 or fp16, not {weight.dtype}")
-        return twin.Operands(
+        return fallback.Operands(
             _shaped_like(param, param, "data"),
             _shaped_like(param, grad, "gradient"),
             None if weight is None else _shaped_like(param, weight, "16-bit copy"),
@@ -144,8 +145,8 @@ class OnePassOptimizer(torch.optim.Optimizer):
             plan.table.step(self.KERNEL, self._rule(plan.group, plan.step), grad_factor)
         # Autograd cannot see a kernel's writes, ours or torch's, and would run a stale graph over the new values.
         torch.autograd.graph.increment_version(plan.written)
-        for operands in plan.twins.values():
-            twin.run(functools.partial(self._update, plan.group, plan.step), operands, grad_factor)
+        for operands in plan.fallbacks.values():
+            fallback.run(functools.partial(self._update, plan.group, plan.step), operands, grad_factor)
         for state in plan.states:
             state["step"] = plan.step
 

@@ -22,10 +22,10 @@ def device():
         yield device
 
 
-@pytest.fixture(params=["kernel", "kernel without dlpack", "twin"], ids=lambda name: f"path={name}")
+@pytest.fixture(params=["kernel", "kernel without dlpack", "fallback"], ids=lambda name: f"path={name}")
 def path(request, monkeypatch, device):
     """Runs a test in each of the ways that the device's tensors can be served."""
-    if request.param == "twin":
+    if request.param == "fallback":
         monkeypatch.setattr(native, "library", lambda: None)
     else:
         request.getfixturevalue("kernels")

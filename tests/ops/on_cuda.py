@@ -8,7 +8,7 @@ from ops.checks import EDGE_SIZES, check_conversions, check_smallest_edits, many
 from torch.testing import assert_close
 
 from deepspeed._utils.logging import logger, warn_once
-from deepspeed.ops import native, twin
+from deepspeed.ops import fallback, native
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.ops.lion import FusedLion
@@ -23,7 +23,7 @@ HALVES = [torch.bfloat16, torch.float16]
 def only_kernels(monkeypatch):
     if not cuda.CUDAKernelsBuilder().is_compatible():
         pytest.skip("needs nvcc")
-    monkeypatch.delattr(twin, "run")
+    monkeypatch.delattr(fallback, "run")
 
 
 @pytest.mark.parametrize("half", [None, *HALVES])

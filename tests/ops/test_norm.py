@@ -20,8 +20,8 @@ def exact(tensors):
 
 @pytest.fixture
 def in_fp64(path, device):
-    """False for the twin on a GPU, which takes each tensor's norm in fp32."""
-    return path != "twin" or device.type == "cpu"
+    """False for the fallback on a GPU, which takes each tensor's norm in fp32."""
+    return path != "fallback" or device.type == "cpu"
 
 
 def test_equals_the_exact_sum(path, device):
@@ -35,7 +35,7 @@ def test_equals_the_exact_sum(path, device):
 
 def test_the_operations_used_on_cuda():
     tensors = mixed()
-    assert norm._device_twin(tensors).item() == pytest.approx(exact(tensors), rel=1e-5)
+    assert norm._device_fallback(tensors).item() == pytest.approx(exact(tensors), rel=1e-5)
 
 
 def test_stays_accurate_over_a_hundred_million_elements(in_fp64):

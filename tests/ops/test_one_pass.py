@@ -7,7 +7,7 @@ import torch
 from ranks import run_ranks
 from torch.testing import assert_close
 
-from deepspeed.ops import twin
+from deepspeed.ops import fallback
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.ops.lion import FusedLion
@@ -42,7 +42,7 @@ def test_adopts_scales_updates_and_writes_back(half, grad_dtype, path):
 
 
 def test_the_kernel_serves_what_it_should(kernels, monkeypatch):
-    monkeypatch.delattr(twin, "run")
+    monkeypatch.delattr(fallback, "run")
     master = torch.randn(20)[3:]
     FusedAdam([master]).step(grads={master: torch.ones(17).half()}, weights={master: master.bfloat16()})
     assert master._version
@@ -80,8 +80,8 @@ def stepped(optimizer, half, size, cuts=()):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_bits_do_not_depend_on_the_cuts(optimizer, half, path, monkeypatch):
     whole = stepped(optimizer, half, 3000)
-    monkeypatch.setattr(twin, "CPU_BATCH", 211)
-    monkeypatch.setattr(twin, "DEVICE_BATCH", 211)
+    monkeypatch.setattr(fallback, "CPU_BATCH", 211)
+    monkeypatch.setattr(fallback, "DEVICE_BATCH", 211)
     assert same_bits(whole, stepped(optimizer, half, 3000, [0, *itertools.accumulate(range(1, 70))]))
 
 

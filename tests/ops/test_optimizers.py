@@ -85,7 +85,7 @@ def test_equals_torch(name, path):
     compare(name)
 
 
-@pytest.mark.parametrize("path", ["twin"], indirect=True, ids=["path=twin"])
+@pytest.mark.parametrize("path", ["fallback"], indirect=True, ids=["path=fallback"])
 @pytest.mark.parametrize("name", ["fused adamw", "fused adam"])
 def test_the_fused_operation_used_on_cuda_equals_torch(name, path, monkeypatch):
     monkeypatch.setattr(FusedAdam, "_update", FusedAdam._fused_update)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from deepspeed.ops import twin
+from deepspeed.ops import fallback
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.whole import Group, WholeTensorOptimizer, evaluate, widened
 
@@ -151,7 +151,7 @@ def _batches(entries: Iterable[_Entry]) -> list[list[_Entry]]:
         param = entry.param
         if (param.device, param.dtype) != kind or param.numel() > room:
             kind = (param.device, param.dtype)
-            room = twin.CPU_BATCH if param.is_cpu else twin.DEVICE_BATCH
+            room = fallback.CPU_BATCH if param.is_cpu else fallback.DEVICE_BATCH
             batches.append([])
         batches[-1].append(entry)
         room -= param.numel()
