@@ -16,8 +16,9 @@ from .base import DeepSpeedConfigError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
 
-# A number, a constant of JSON, or Python's spelling of either, with the blanks that follow it.
-_LITERAL = re.compile(r"([Tt]rue|[Ff]alse|null|NaN|-?Infinity|[-+]?[\d.][\d_.eE+-]*)[ \t]*")
+# A number, a constant of JSON, or Python's spelling of either, with the blanks around it.
+# Those include the no-break spaces that come with text from a web page.
+_LITERAL = re.compile(r"[^\S\n]*([Tt]rue|[Ff]alse|null|NaN|-?Infinity|[-+]?[\d.][\d_.eE+-]*)[^\S\n]*")
 _END_OF_VALUE = re.compile(r"[,\]}#\n]|//|/\*|\Z")
 
 
@@ -115,6 +116,9 @@ class _Decoder(hjson.HjsonDecoder):
         if self._first_unquoted_string and re.search(r'"\s*:', text):
             reason, position = self._first_unquoted_string
             error = hjson.HjsonDecodeError(reason, text, position)
+        elif error.msg.startswith("Invalid control character"):
+            # This is usually the line break after a missing quote. hjson points past it, at the next line.
+            error = hjson.HjsonDecodeError(error.msg, text, error.pos - 1)
         reason = error.msg.replace(" %r", "").removesuffix(" at")
         return DeepSpeedConfigError(f"has a syntax error at line {error.lineno}, column {error.colno}: {reason}")
 

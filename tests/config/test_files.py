@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from deepspeed.runtime.config import DeepSpeedConfigError, parse_config
+from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError, parse_config
 
 CONFIG = {
     "train_batch_size": 16,
@@ -37,6 +37,7 @@ FORMS = {
     "utf-16 without a mark": TEXT.encode("utf-16-be"),
     "windows": ("// caf\xe9\n" + TEXT).replace("\n", "\r\n").encode("cp1252"),
     "carriage returns": ("# a\n" + TEXT).replace("\n", "\r").encode(),
+    "no-break spaces before numbers": TEXT.replace(": 16", ":\xa016").replace(": 3", ": \xa03").encode(),
     "quoted numbers": json.dumps(json.loads(TEXT, parse_int=str, parse_float=str, parse_constant=str)).encode(),
     "repeated remarks": TEXT.replace("{", '{"_note": 1, "_note": 2,', 1).encode(),
     "hjson": HJSON.encode(),
@@ -73,6 +74,7 @@ FAULTS = {
     "line 1, column 9": b'{"a": 1 /',
     "line 2, column 2": b"a: {\n ]",
     "line 2, column 6": b'{ // a\n"a": bf16, "b": {\n"c": 1}}\n',
+    "line 1, column 11": b'{"a": "b, \n"c": 1}',
     "ends inside a comment": b'{"a": 1 /* }',
     "too many digits": b'{"a": ' + b"1" * 5000 + b"}",
     "one object": b"[1, 2]",
@@ -105,3 +107,14 @@ def test_fifty_levels_are_allowed(tmp_path):
 def test_what_is_no_config(source, words):
     with pytest.raises(DeepSpeedConfigError, match=words):
         parse_config(source)
+
+
+def test_a_parsed_config_is_not_read_or_changed_again(tmp_path):
+    path = tmp_path / "once.json"
+    path.write_text(TEXT)
+    parsed = parse_config(path)
+    path.unlink()
+    assert parse_config(parsed) is parsed
+    config = DeepSpeedConfig(parsed, world_size=2)
+    assert config.model_dump() == DeepSpeedConfig(CONFIG, world_size=2).model_dump()
+    assert config.raw is parsed.raw and parsed.train_micro_batch_size_per_gpu is None
