@@ -5,13 +5,17 @@ BENCH_ARGS ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
 
-.PHONY: demo test test-gpu lint peer bench drift upstream-reports
+.PHONY: demo quick test test-gpu lint peer bench drift upstream-reports
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
 
 test: .venv/.installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python -m pytest -n $(JOBS) $(PYTEST_ARGS)
+
+# A few tests of every area, in two minutes at most on two cores.
+quick:
+	$(MAKE) test PYTEST_ARGS="@tests/quick.txt $(PYTEST_ARGS)"
 
 # On the GPUs in CUDA_VISIBLE_DEVICES. Each test gets a process of its own, since CUDA does not survive a fork.
 test-gpu: .venv/.installed
