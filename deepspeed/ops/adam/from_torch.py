@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepspeed._utils.torch_internals import note_step_taken, step_is_torchs_own
 from deepspeed.ops.adam.base import OnePassAdam
 from deepspeed.ops.native import has_kernels
-from deepspeed._utils.torch_internals import note_step_taken, step_is_torchs_own
 
 _KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _NOT_IN_THE_KERNEL = ("amsgrad", "capturable", "differentiable")
