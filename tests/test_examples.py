@@ -70,7 +70,7 @@ def pretrained(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).save_pretrained(folder)
     torch.manual_seed(0)
-    # The embedding is large enough to be sharded, and the other weights are not.
+    # The matrices are large enough to be sharded, and the norms and biases are not. Dropout is on by default.
     config = GPT2Config(vocab_size=4000, n_positions=32, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(folder)
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
@@ -104,16 +104,45 @@ def plain_finetune(name, text, steps, length, batch_size, lr):
 def test_finetune_matches_plain_pytorch(pretrained, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    sizes = ["--steps", 8, "--length", 16, "--lr", 1e-3]
+    sizes = ["--steps", 8, "--length", 16, "--lr", 1e-3, "--check"]
     output = launch("finetune.py", "--model", pretrained, "--data", pretrained / "text.txt", *sizes, cwd=tmp_path)
     expected, expected_losses, sequences = plain_finetune(pretrained, TEXT, steps=8, length=16, batch_size=2, lr=1e-3)
     assert len(sequences) < 8 * 4, "the run must reach a second epoch"
     assert losses(output) == pytest.approx(expected_losses, abs=1e-4)
+    assert "All 8 losses equal plain PyTorch's" in output
 
     saved, report = AutoModelForCausalLM.from_pretrained(tmp_path / "output/finetune", output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(saved(sequences).logits, expected(sequences).logits, atol=1e-4, rtol=0)
     assert AutoTokenizer.from_pretrained(tmp_path / "output/finetune")(TEXT).input_ids[:16] == sequences[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "options, is_checked",
+    [([], True), (["--bf16"], True), (["--no-check"], False), (["--model", "distilbert/distilgpt2"], False)],
+    ids=["defaults", "bf16", "no-check", "named-model"],
+)
+def test_finetune_needs_no_model_or_text(options, is_checked, pretrained, tmp_path, capfd, monkeypatch):
+    # transformers prefers a folder to a name on the Hub, so the tiny model stands in for the default one.
+    monkeypatch.chdir(tmp_path)
+    Path("distilbert").mkdir()
+    Path("distilbert/distilgpt2").symlink_to(pretrained)
+
+    def run():
+        sys.argv = ["finetune.py", "--steps", "3", "--length", "16", *options]
+        runpy.run_path(str(EXAMPLES / "finetune.py"), run_name="__main__")
+
+    run_ranks(run)
+    output = capfd.readouterr().out
+    assert list(losses(output)) == [1, 2, 3]
+    assert ("All 3 losses equal plain PyTorch's" in output) == is_checked
+
+
+@pytest.mark.parametrize("wrong", [2.01, float("nan")])
+def test_finetune_check_names_the_first_loss_that_differs(wrong):
+    compare = runpy.run_path(str(EXAMPLES / "finetune.py"))["compare"]
+    with pytest.raises(SystemExit, match="the loss of step 2 is .*, but plain PyTorch's is 2.00000"):
+        compare([3.0, wrong, 0.0], [3.0, 2.0, 1.0], tolerance=1e-3)
 
 
 def test_finetune_refuses_bad_input(pretrained, tmp_path, capsys, monkeypatch):
