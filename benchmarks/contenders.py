@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import parallelism
+import shipped
 import torch
 import torch.distributed as dist
 from pipeline import PipelineStep
@@ -43,7 +44,7 @@ def can_run(name: str, work: Workload) -> bool:
 
 def zero_config(work: Workload, stage: int) -> dict[str, Any]:
     micro_batches = work.rows if work.parallel == "pipeline" else 1
-    return {
+    config = {
         "train_micro_batch_size_per_gpu": work.rows // micro_batches,
         "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": 1.0,
@@ -60,6 +61,9 @@ def zero_config(work: Workload, stage: int) -> dict[str, Any]:
             **({"offload_optimizer": {"device": "cpu", "pin_memory": True}} if work.offload else {}),
         },
     }
+    if work.case:
+        config["zero_optimization"] = shipped.zero_section(work.case, stage)
+    return config
 
 
 def prepare(name: str, work: Workload, model: Model, device: torch.device) -> tuple[Step, Callable[[], None]]:
@@ -103,8 +107,9 @@ def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.d
         from deepspeed.moe.utils import configure_moe_param_groups
 
         params = configure_moe_param_groups(params)
-    if name.startswith("upstream") and device.type == "cuda" and not work.offload:
-        del config["optimizer"]  # Upstream's FusedAdam would have to be compiled first, and torch's does the same job.
+    # Trainer passes torch's AdamW. On GPUs upstream gets it too, since its FusedAdam would have to be compiled first.
+    if work.case or (name.startswith("upstream") and device.type == "cuda" and not work.offload):
+        del config["optimizer"]
         optimizer = _adamw(params, work)
     return deepspeed.initialize(model=model, model_parameters=params, mpu=mpu, optimizer=optimizer, config=config)[0]
 
@@ -120,6 +125,10 @@ def _shard(model: Model, work: Workload, device: torch.device) -> None:
     options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
     if work.bf16:
         options["mp_policy"] = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    if work.bf16 and work.case:  # Frozen weights need no fp32 copy, and ZeRO keeps none.
+        for param in model.parameters():
+            if not param.requires_grad:
+                param.data = param.data.bfloat16()
     if work.reuse:  # ZeRO may keep the model gathered, so FSDP2 may too.
         options["reshard_after_forward"] = False
     for layer in model.layers:

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import contenders
+import probes
 import torch
 import torch.distributed as dist
+from shipped import Case
 from workloads import WORKLOADS, batch, build
 
 OUR_PACKAGE = Path(__file__).resolve().parents[1] / "deepspeed"
@@ -28,6 +30,11 @@ class Job:
     threads: int
     warmup: int
     steps: int
+    measure: str = "time"  # Any other is one of `probes.PROBES`, for which `workload` names a `shipped.Case`.
+
+    @property
+    def needs_transformers(self) -> bool:
+        return self.measure != "time" or WORKLOADS[self.device][self.workload].case is not None
 
 
 def rank_main(jobs: list[Job], rank: int, port: int, log: str, results: Connection) -> None:
@@ -37,7 +44,10 @@ def rank_main(jobs: list[Job], rank: int, port: int, log: str, results: Connecti
         os.dup2(file.fileno(), 2)
     device = _join(jobs[0], rank, port)
     for job in jobs:
-        results.send(_measure(job, device))
+        if job.measure == "time":
+            results.send(_measure(job, device))
+        else:
+            results.send(probes.PROBES[job.measure](job.contender, Case.parse(job.workload)))
     time.sleep(60)  # The parent ends all ranks at once, so that none leaves a peer inside a collective.
 
 
@@ -45,17 +55,23 @@ def _join(job: Job, rank: int, port: int) -> torch.device:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"), str(job.ranks)))
     os.environ.update(DS_ACCELERATOR=job.device, DS_TRANSPORT="torch" if job.contender.endswith("-torch") else "auto")
+    if job.measure != "time":
+        probes.take_the_path_of_nccl(job.contender)
     os.environ["OMP_NUM_THREADS"] = str(job.threads)
     torch.set_num_threads(job.threads)
     device, backend = torch.device("cpu"), "gloo"
     if job.device == "cuda":
         device, backend = torch.device("cuda", rank), "nccl"
         torch.cuda.set_device(device)
-    if job.contender.startswith(("ours", "upstream")):
+    uses_deepspeed = job.contender.startswith(("ours", "upstream"))
+    if uses_deepspeed:
         import deepspeed.runtime.engine  # Now, so that the set-up time holds no imports.
 
         if (Path(deepspeed.__file__).resolve().parent == OUR_PACKAGE) != job.contender.startswith("ours"):
             raise RuntimeError(f"{job.contender} found the wrong package: {deepspeed.__file__}")
+    if job.measure == "clock":
+        probes.join_fake_group()
+    elif uses_deepspeed:
         deepspeed.init_distributed(backend)
     else:
         dist.init_process_group(backend)

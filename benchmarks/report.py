@@ -70,14 +70,14 @@ def table(head: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
 
 
 def markdown(machine: str, rows: Rows, workloads: dict[str, Workload], ranks: int) -> str:
-    parts = ["# Benchmark", machine]
+    parts = [machine]
     head = ["Contender", "Step, ms", "Over the floor", "Peak, MiB", "Set-up, s", "Last loss", "Largest gap in loss"]
     for name, by_contender in rows.items():
         lines = [_line(contender, by_contender) for contender in by_contender]
-        parts += [f"## {name}", _describe(workloads[name], by_contender), table(head, lines)]
+        parts += [f"## {name} (timed)", _describe(workloads[name], by_contender), table(head, lines)]
     if targets := [*_targets(rows, ranks), *_bubbles(rows, workloads, ranks)]:
-        parts += ["## Targets", table(["Workload", "Measure", "Ratio", "At most", "Met"], targets)]
-    return "\n\n".join(parts) + "\n"
+        parts += ["## Targets (timed)", table(["Workload", "Measure", "Ratio", "At most", "Met"], targets)]
+    return "\n\n".join(parts)
 
 
 def _describe(work: Workload, rows: dict[str, Row]) -> str:

@@ -11,6 +11,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,10 +20,14 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import shipped
 import torch
 from measure import OUR_PACKAGE, Job, rank_main
 
 Result = dict[str, Any]  # What measure.py gives, for all ranks together; or {"failed": why}.
+
+# This matches the last line of a traceback, before which torch may put the rank.
+_ERROR = r"^(?:\[rank\d+\]: )?((?:[\w.]*(?:Error|Exception)\b|torch\._dynamo\.exc\.\w+:).*)"
 
 
 class Server:
@@ -39,7 +44,8 @@ class Server:
         }
         logs.mkdir(parents=True, exist_ok=True)
         self._outside = tempfile.TemporaryDirectory()
-        command = [str(python), str(Path(__file__).resolve()), str(logs.resolve()), str(timeout)]
+        libraries = sysconfig.get_path("purelib")
+        command = [str(python), str(Path(__file__).resolve()), str(logs.resolve()), str(timeout), libraries]
         self._process = subprocess.Popen(
             command, cwd=self._outside.name, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -65,7 +71,8 @@ class _Failed(Exception):
     pass
 
 
-def _serve(logs: Path, timeout: float) -> None:
+def _serve(logs: Path, timeout: float, libraries: str) -> None:
+    """`libraries` is the folder of the packages in the environment that started this server."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     import torch._dynamo  # noqa: F401  (every torch optimizer imports it, which takes seconds)
@@ -74,6 +81,13 @@ def _serve(logs: Path, timeout: float) -> None:
     context = None
     for line in sys.stdin:
         jobs = [Job(**fields) for fields in json.loads(line)]
+        if any(job.needs_transformers for job in jobs):
+            # Upstream's environment has no transformers, so it borrows ours. Its own packages still come first.
+            if libraries not in sys.path:
+                sys.path.append(libraries)
+            with contextlib.suppress(ImportError):  # The ranks then fail, and report what is missing.
+                shipped.import_libraries()
+            gc.freeze()
         context = context or _context(jobs[0].device)
         while jobs:
             done = 0
@@ -108,7 +122,7 @@ def _run(jobs: list[Job], context: Any, logs: Path, timeout: float) -> Iterator[
     try:
         for rank in range(jobs[0].ranks):
             ours, theirs = context.Pipe(duplex=False)
-            log = logs / f"{jobs[0].workload}-{jobs[0].contender}-rank{rank}.log"
+            log = logs / f"{jobs[0].measure}-{jobs[0].workload}-{jobs[0].contender}-rank{rank}.log"
             process = context.Process(target=rank_main, args=(jobs, rank, port, str(log), theirs))
             process.start()
             ranks[ours] = process, log
@@ -137,21 +151,23 @@ def _collect(ranks: dict[Any, tuple[Any, Path]], timeout: float) -> list[Result]
             except EOFError:
                 process, log = ranks[pipe]
                 process.join(5)
-                errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", log.read_text(errors="replace"), re.MULTILINE)
+                errors = re.findall(_ERROR, log.read_text(errors="replace"), re.MULTILINE)
                 cause = errors[-1][:200] if errors else f"a rank ended with status {process.exitcode}"
                 raise _Failed(f"{cause} (see logs/{log.name})") from None
     return [results[pipe] for pipe in ranks]
 
 
 def _combine(results: list[Result]) -> Result:
-    return {
-        **results[0],
-        "peak_mib": max(result["peak_mib"] for result in results),
-        "losses": [statistics.fmean(step) for step in zip(*(result["losses"] for result in results), strict=True)],
-    }
+    combined = dict(results[0])
+    if "peak_mib" in combined:
+        combined["peak_mib"] = max(result["peak_mib"] for result in results)
+    if "losses" in combined:
+        by_step = zip(*(result["losses"] for result in results), strict=True)
+        combined["losses"] = [statistics.fmean(losses) for losses in by_step]
+    return combined
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the ranks are ended and cleaned up after.
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
-        _serve(Path(sys.argv[1]), float(sys.argv[2]))
+        _serve(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+from shipped import Case, CausalLM
 from torch import Tensor, nn
 
 SHARING = ("tensor", "sequence", "pipeline")  # All ranks work on one batch.
@@ -32,13 +33,32 @@ class Workload:
     live: int = 30_000_000
     reuse: int = 0
     persistent: int = 2048
+    case: Case | None = None  # If there is one, the model and ZeRO's limits are its own, and the optimizer is torch's.
 
 
-def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Workload]:
+def scaled_down(case: Case, length: int, bf16: bool = True, lr: float = 1e-4) -> Workload:
+    """The workload that trains a transformers model on `length` tokens for each rank."""
+    return Workload(
+        f"transformers' model in the proportions of {case.title()}",
+        layers=case.depth,
+        width=case.shape.width // case.shrink,
+        vocab=case.shape.vocab // case.shrink,
+        length=length,
+        bf16=bf16,
+        lr=lr,
+        case=case,
+    )
+
+
+def _workloads(llama: Workload, wide: Workload, deep: Workload, **changes: dict) -> dict[str, Workload]:
     tiny = replace(deep, about="a check that everything runs", layers=2, lr=1e-3, bucket=60_000, live=200_000)
     whole = 4_000_000_000
     shared, long = replace(wide, **changes["batch"]), replace(wide, about="one long sequence", **changes["long"])
+    assert llama.case
+    adapted = replace(llama.case, lora=True, checkpointing=True)
     return {
+        "llama": llama,
+        "llama-lora-ckpt": scaled_down(adapted, llama.length, llama.bf16),
         "wide": wide,
         "deep": deep,
         "lora": replace(wide, about="frozen weights under many small trained ones", lora=8, lr=1e-4),
@@ -56,6 +76,7 @@ def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Wor
         **{f"tiled-{tiles}": replace(long, about=f"`long` in {tiles} tiles", tiles=tiles) for tiles in (2, 8, 32)},
         "deep-x10": replace(deep, about="`deep` with ten times the layers", layers=10 * deep.layers),
         "tiny": tiny,
+        "tiny-llama": scaled_down(Case(layers=2), 8, llama.bf16, lr=1e-3),
         "tiny-generate": replace(tiny, task="generate", length=4, live=whole, reuse=whole),
         "tiny-tensor": replace(tiny, parallel="tensor"),
         "tiny-sequence": replace(tiny, parallel="sequence"),
@@ -69,6 +90,7 @@ def _workloads(wide: Workload, deep: Workload, **changes: dict) -> dict[str, Wor
 _WIDE, _DEEP = "bound by communication and the optimizer", "bound by Python and launches"
 WORKLOADS = {
     "cpu": _workloads(
+        scaled_down(Case(layers=4, shrink=8), 128, bf16=False),
         Workload(_WIDE),
         Workload(_DEEP, layers=32, width=64, inner=176, vocab=512, length=32),
         batch=dict(rows=4, length=128),
@@ -77,6 +99,7 @@ WORKLOADS = {
         long=dict(layers=2, width=128, inner=512, vocab=16384, length=4096),
     ),
     "cuda": _workloads(
+        scaled_down(Case(layers=16, shrink=2), 2048, lr=1e-5),
         Workload(
             _WIDE,
             layers=18,
@@ -190,11 +213,11 @@ class Model(nn.Module):
         return F.cross_entropy(self.logits(x).float().flatten(0, 1), targets.flatten())
 
 
-def build(work: Workload, device: torch.device) -> Model:
+def build(work: Workload, device: torch.device) -> Model | CausalLM:
     """The same fp32 weights for every rank and contender. For bf16 they are rounded, so all masters start equal."""
     torch.manual_seed(0)
     with device:
-        model = Model(work)
+        model = CausalLM(work.case) if work.case else Model(work)
     return model.bfloat16().float() if work.bf16 else model
 
 

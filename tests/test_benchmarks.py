@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
 
 ROOT = Path(__file__).resolve().parents[1]
 ON_CPU = {**os.environ, "DS_ACCELERATOR": "cpu"}
@@ -57,6 +60,67 @@ def test_a_failure_or_a_wrong_loss_is_reported_and_the_rest_go_on(tmp_path):
     assert table in done.stdout
     assert "| upstream2 | failed |" in table and table.count("**differs**") == 1
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_headline_has_counted_modelled_and_timed_rows(tmp_path):
+    case = "llama-lora-ckpt-2layers-128tokens"
+    options = f"--cases {case} --workloads tiny-llama --contenders fsdp2 ours3 --warmup 2 --steps 1"
+    done = script("run.py", options, "--output", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    headline = done.stdout.split("## Headline")[1].split("##")[0]
+    kinds = re.findall(r"\| (counted|modelled|timed) \|", headline)
+    assert kinds == ["counted", "counted", "counted", "modelled", "timed"]
+
+    record = json.loads((tmp_path / "results.json").read_text())
+    host = record["host"][case]
+    clock = record["clock"][case]
+    assert host["floor"]["collectives"] == 0
+    for contender in ("fsdp2", "ours3"):
+        for count in ("calls", "launches", "collectives"):
+            assert host[contender][count] > host["floor"][count]
+        assert clock[contender]["ms"] > clock[contender]["link_ms"] > 0
+    assert clock["ours3"]["own_kernels_ms"] > 0, "kernels that bypass torch's dispatcher must not be free"
+    (graphs,) = record["graphs"].values()
+    assert graphs["fsdp2"]["graphs"] == 1
+    for rows in (host, graphs, record["results"]["tiny-llama"]):
+        assert rows["ours3"]["loss_equal"]
+
+
+def test_the_virtual_clock_hides_a_collective_until_it_is_waited_for(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+    def modelled_seconds():
+        import virtual_clock
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+        matrix = torch.ones(64, 64)
+        share = torch.ones(100)
+        gathered = torch.empty(800)
+        ends = []
+        for overlaps in (True, False):
+            clock = virtual_clock.VirtualClock(shrink=64)
+            with clock.installed(), clock:
+                work = dist.all_gather_into_tensor(gathered, share, async_op=True)
+                if not overlaps:
+                    work.wait()
+                torch.mm(matrix, matrix)
+                work.wait()
+            ends.append(clock.now())
+        return ends
+
+    # At full size the matrices are 4,096 wide, and the rank receives seven shares of 100 x 64 x 64 floats.
+    product = 2 * 4096**3 / 650e12
+    gather = 20e-6 + 7 * 100 * 64**2 * 4 / 320e9
+    (ends,) = run_ranks(modelled_seconds, world=1, start=False)
+    assert ends == pytest.approx([max(product, gather), product + gather])
+
+
+def test_a_misspelt_case_is_refused(tmp_path):
+    done = script("run.py", "--cases llama-lorra --output", tmp_path)
+    assert done.returncode == 2
+    assert "'lorra' in 'llama-lorra' is not one of lora, ckpt" in done.stderr
 
 
 def test_a_simulated_rank_follows_the_zero_arithmetic(tmp_path):
