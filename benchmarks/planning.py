@@ -25,10 +25,10 @@ from torch.profiler import ProfilerActivity, profile
 import deepspeed
 from deepspeed._comm.shared_memory import SharedMemoryTransport
 from deepspeed._comm.streams import Pending, streams_for
+from deepspeed._planning.estimates import Choice, model_states
 from deepspeed._planning.models import build_model, set_checkpointing
 from deepspeed._planning.peak import CHOICES, DTYPES, Job, Planner
 from deepspeed._planning.trace import trace
-from deepspeed._sharding.estimates import Choice, model_states
 
 _LLAMA = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6, "num_key_value_heads": 2}
 _LLAMA |= {"num_hidden_layers": 6, "vocab_size": 4000}

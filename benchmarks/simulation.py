@@ -1,6 +1,6 @@
 """One rank of a large job, simulated: the real engine, on meta tensors, in torch's fake process group.
 
-Nothing is allocated, computed or sent. The engine takes the path that it takes on GPUs, except that ranks do not vote.
+Nothing is allocated, computed or sent. The engine takes its path for GPUs, but the ranks exchange no agreements.
 """
 
 import contextlib
@@ -41,11 +41,7 @@ def _simulated(ranks: int) -> Iterator[None]:
 
 def _engine(work: Workload) -> tuple[Any, float]:
     config = zero_config(work, 3)
-    with (
-        mock.patch.object(torch.Tensor, "is_meta", False),  # The engine refuses weights that have no values.
-        mock.patch.object(torch.utils.dlpack, "to_dlpack", lambda tensor: tensor),
-        mock.patch.object(torch, "from_dlpack", lambda tensor: tensor),
-    ):
+    with mock.patch.object(torch.Tensor, "is_meta", False):  # The engine refuses weights that have no values.
         start = time.process_time()
         with deepspeed.zero.Init(config_dict_or_path=config):
             model = Model(work)

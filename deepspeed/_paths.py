@@ -27,7 +27,7 @@ MOVED = {
     "runtime.sequence_parallel.": "_parallel.sequence.",
     "runtime.tensor_parallel.": "_parallel.tensor.",
     "runtime.zero.module_hooks": "_sharding.module_hooks",
-    "runtime.zero.slot": "_sharding.slot",
+    "runtime.zero.slot": "_sharding.parameter",
     "utils.slices": "_utils.slices",
 }
 

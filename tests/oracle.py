@@ -22,9 +22,15 @@ MODES = {
     "0": {"stage": 0, "reduce_bucket_size": 100},
     "1": {"stage": 1, "reduce_bucket_size": 100},
     "2": {"stage": 2, "reduce_bucket_size": 50},
-    "3": _SHARDED,  # One unit, which stays gathered from forward to backward.
-    "3 tight": {**_SHARDED, "reduce_bucket_size": 50, "max_live_parameters": 0, "max_reuse_distance": 0},
-    "3 mixed": {  # Resident biases, and weights that are prefetched.
+    "3": _SHARDED,  # One group, which stays gathered from forward to backward.
+    "3 tight": {  # No block is kept whole, so each small module is gathered for itself.
+        **_SHARDED,
+        "reduce_bucket_size": 50,
+        "max_live_parameters": 0,
+        "max_reuse_distance": 0,
+        "max_block_parameters": 0,
+    },
+    "3 mixed": {  # Persistent biases, and weights that are prefetched.
         "stage": 3,
         "param_persistence_threshold": WIDTH,
         "reduce_bucket_size": 80,

@@ -18,16 +18,6 @@ LAYERS = [
     "_*",
     "*",
 ]
-# Imports under `if TYPE_CHECKING:` that may run against the order, as patterns of the importer and the imported.
-EXEMPT_ANNOTATIONS = [
-    ("deepspeed._sharding.*", "deepspeed._sharding.*"),
-    ("deepspeed.checkpoint.*", "deepspeed._engine.engine"),
-    ("deepspeed._engine.summary", "deepspeed._engine.engine"),
-]
-
-
-def is_exempt(importer, imported):
-    return any(fnmatch(importer, one) and fnmatch(imported, other) for one, other in EXEMPT_ANNOTATIONS)
 
 
 def imports_of(node, package, modules, for_checkers=False):
@@ -55,18 +45,35 @@ def layer_of(module):
     return next(index for index, layer in enumerate(LAYERS) if any(fnmatch(name, each) for each in layer.split()))
 
 
-def test_imports_run_one_way():
+def import_graph():
     paths = {path.relative_to(ROOT).with_suffix("").parts: path for path in (ROOT / "deepspeed").rglob("*.py")}
     names = {parts: ".".join(parts).removesuffix(".__init__") for parts in paths}
     modules = set(names.values())
     graph = {module: set() for module in modules}
     for parts, path in paths.items():
-        for imported, for_checkers in imports_of(ast.parse(path.read_text()), ".".join(parts[:-1]), modules):
-            if imported in modules and not (for_checkers and is_exempt(names[parts], imported)):
+        for imported, _ in imports_of(ast.parse(path.read_text()), ".".join(parts[:-1]), modules):
+            if imported in modules:
                 graph[names[parts]].add(imported)
+    return graph
+
+
+def test_imports_run_one_way():
+    graph = import_graph()
     assert "deepspeed._engine.engine" in graph["deepspeed._engine.initialize"]
     assert [(one, other) for one in graph for other in graph[one] if layer_of(other) > layer_of(one)] == []
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
+
+
+def test_the_rest_of_the_product_imports_only_the_facade_of_the_core():
+    """The planner replays the core's packing, and upstream's paths name what they stand for."""
+    users = {
+        importer
+        for importer, imported in import_graph().items()
+        if fnmatch(importer, "deepspeed._*") or fnmatch(importer, "deepspeed.checkpoint*")
+        if not fnmatch(importer, "deepspeed._sharding*")
+        if any(fnmatch(each, "deepspeed._sharding.*") for each in imported)
+    }
+    assert users == {"deepspeed._planning.peak"}
 
 
 def test_an_import_for_an_annotation_is_counted():

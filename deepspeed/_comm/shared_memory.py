@@ -52,7 +52,9 @@ class SharedMemoryTransport(DirectTransport):
         return all(theirs == message for theirs, _ in self._sockets.swap(message).values())
 
     @observed
-    def all_gather(self, buffer: torch.Tensor) -> Pending:
+    def all_gather(self, buffer: torch.Tensor, own: torch.Tensor | None = None) -> Pending:
+        if own is not None:
+            self.chunk(buffer).copy_(own)
         raw = as_bytes(buffer)
         width = len(raw) // self.size
         for start, stop in self._pieces(width):

@@ -76,6 +76,10 @@ class Streams:
     def copy(self, lane: Lane, target: torch.Tensor, source: torch.Tensor) -> Pending:
         return self.aside(lane, lambda: target.copy_(source, non_blocking=True))
 
+    def joined(self, pending: Pending) -> Pending:
+        """The same operation, for which the stream that is current now waits too, whichever stream waits for it."""
+        return pending
+
     def finish(self) -> None:
         """Block the host until every job is over."""
         self.epoch += 1
@@ -129,6 +133,17 @@ class DeviceStreams(Streams):
             cuda.current_stream(self.device).wait_event(done)
 
         return Pending(join)
+
+    def joined(self, pending: Pending) -> Pending:
+        issuer = self._cuda.current_stream(self.device)
+
+        def wait() -> None:
+            pending.wait()
+            waiter = self._cuda.current_stream(self.device)
+            if waiter != issuer:
+                issuer.wait_stream(waiter)
+
+        return Pending(wait)
 
     def finish(self) -> None:
         super().finish()

@@ -54,6 +54,13 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """An exact comparison, in which NaN equals itself and the two zeros differ."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return not one.numel() or torch.equal(as_bytes(one.contiguous()), as_bytes(other.to(one.device).contiguous()))
+
+
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:
     """NCCL has no complex types, and torch converts them for an all-reduce but not for a reduce-scatter."""
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
@@ -80,6 +87,9 @@ def sum_into(out: torch.Tensor, own: torch.Tensor, others: Sequence[torch.Tensor
 class Transport:
     """The backend's own collectives. This is the path for NCCL."""
 
+    # An operation goes on by itself until it is waited for, so it may be left in flight while the program runs.
+    runs_in_background = True
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.host: HostGroup = host_group(group)
@@ -99,11 +109,26 @@ class Transport:
     def unanimous(self, digest: int) -> bool:
         return self.host.unanimous(digest)
 
+    def flags(self, flag: bool) -> list[bool]:
+        """Every rank's flag."""
+        return [flag] * self.size if self.unanimous(int(flag)) else self.host.exchange(flag)
+
+    def all_alike(self, values: torch.Tensor) -> bool:
+        """Whether all ranks have the same bytes as the first. They must agree on the shape and dtype."""
+        if self.size == 1 or not values.numel():
+            return True
+        first = self.empty(values.numel(), values.dtype).view(values.shape)
+        if self.rank == 0:
+            first.copy_(values)
+        self.broadcast(first, 0).wait()
+        return all(self.flags(same_bytes(first, values)))
+
     @observed
-    def all_gather(self, buffer: torch.Tensor) -> Pending:
-        """Fill in the other ranks' chunks."""
+    def all_gather(self, buffer: torch.Tensor, own: torch.Tensor | None = None) -> Pending:
+        """Fill in the other ranks' chunks, and this rank's from `own` if it is not in place already."""
         raw = as_bytes(buffer)
-        return self._issue(lambda: [comm.all_gather_into_tensor(raw, self.chunk(raw), self.group, async_op=True)])
+        sent = self.chunk(raw) if own is None else as_bytes(own)
+        return self._issue(lambda: [comm.all_gather_into_tensor(raw, sent, self.group, async_op=True)])
 
     @observed
     def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
@@ -155,12 +180,16 @@ class Transport:
 class DirectTransport(Transport):
     """Sends and receives into place. Gloo's own reduce-scatter is a whole all-reduce, and its all-gather copies."""
 
+    runs_in_background = False
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
 
     @observed
-    def all_gather(self, buffer: torch.Tensor) -> Pending:
+    def all_gather(self, buffer: torch.Tensor, own: torch.Tensor | None = None) -> Pending:
+        if own is not None:
+            self.chunk(buffer).copy_(own)
         raw = as_bytes(buffer)
         return self._swap({peer: self.chunk(raw) for peer in self.peers}, self._chunks(raw))
 

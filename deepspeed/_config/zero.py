@@ -90,13 +90,18 @@ class DeepSpeedZeroConfig(Section):
         None, "Keep stage 3's parameter shards on the host or on NVMe."
     )
     sub_group_size: Size = works(
-        1_000_000_000, "Most elements in a slab of an offloaded update, if below the built-in size; 0 sets no limit."
+        1_000_000_000,
+        "Most elements that an offloaded update takes at a time, if below the built-in size; 0 sets no limit.",
+    )
+    overlap_comm: bool | None = works(
+        None,
+        "Unless this is false, stages 1 and 2 gather the updated weights during the next forward. Reductions, and "
+        "stage 3's gathers, always overlap computation.",
     )
     cpu_offload: bool | None = works(None, 'Older form of `offload_optimizer` with device "cpu".')
     cpu_offload_param: bool | None = works(None, 'Older form of `offload_param` with device "cpu".')
     cpu_offload_use_pin_memory: bool | None = works(None, "`pin_memory` for those two older forms.")
 
-    overlap_comm: bool | None = hint(None, "Communication always overlaps computation.")
     contiguous_gradients: bool = hint(True, "Gradients are always reduced in flat buffers.")
     compute_grad_norm: bool = hint(True, "The norm is always available.")
     ignore_unused_parameters: bool = hint(True, "A parameter without a gradient is never an error.")

@@ -21,21 +21,16 @@ from deepspeed._parallel.expert.layer import join_experts
 from deepspeed._parallel.expert.utils import has_moe_layers
 from deepspeed._parallel.pipeline.module import PipelineModule
 from deepspeed._parallel.tensor import autotp
-from deepspeed._sharding.intercepts import Intercepts, updater_of
-from deepspeed._sharding.model import ShardedModel
-from deepspeed._sharding.partition_parameters import GatheredParameters
-from deepspeed._sharding.reduction import Lease
-from deepspeed._sharding.schedule import schedule_for
-from deepspeed._sharding.stage3 import Stage3Model
-from deepspeed._sharding.update import Updater
-from deepspeed._sharding.utils import check_shardable
+from deepspeed._sharding import GatheredParameters, Sharding, check_shardable, sharding_of
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.checkpoint import consolidate, loading, saving
+from deepspeed.checkpoint.state import COUNTERS
+from deepspeed.checkpoint.training_state import TrainingState
 
 from . import summary
 from .dataloader import DeepSpeedDataLoader
 from .lr_schedules import build_scheduler
-from .optimizer_wrappers import DeepSpeedOptimizer, DeepSpeedZeRoOffload
+from .optimizer_wrappers import DeepSpeedOptimizer
 from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .reports import Reports
@@ -80,11 +75,18 @@ class DeepSpeedEngine(Queries, nn.Module):
         if isinstance(model, DeepSpeedEngine):
             raise TypeError("this model is already an engine; pass its `.module` to wrap it again")
         init_distributed(dist_init_required=dist_init_required)
-        self.module, self.collate_fn = model, collate_fn
-        self.client_optimizer, self.client_lr_scheduler, self.training_data = optimizer, lr_scheduler, training_data
-        self.pipeline_parallelism, self.has_moe_layers = isinstance(model, PipelineModule), has_moe_layers(model)[0]
-        self.global_rank, self.world_size, self.local_rank = dist.get_rank(), dist.get_world_size(), get_local_rank()
-        self.device, parsed = select_device(getattr(args, "device_rank", None)), parse_config(config)
+        self.module = model
+        self.collate_fn = collate_fn
+        self.client_optimizer = optimizer
+        self.client_lr_scheduler = lr_scheduler
+        self.training_data = training_data
+        self.pipeline_parallelism = isinstance(model, PipelineModule)
+        self.has_moe_layers = has_moe_layers(model)[0]
+        self.global_rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.local_rank = get_local_rank()
+        self.device = select_device(getattr(args, "device_rank", None))
+        parsed = parse_config(config)
         tensor_parallel = autotp.wanted_for(model, parsed.tensor_parallel)
         mpu = groups.behind(mpu or tensor_parallel.tp.mpu)
         self._join(choose_grid(parsed, tensor_parallel, mpu, mesh_param), mpu)
@@ -94,7 +96,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._config.sequence_parallel_size = self.sequence_parallel_size
         if self.grid.sequence and not parsed.communication_data_type:
             self._config.communication_data_type = parsed.seq_parallel_communication_data_type
-        self.config, self._reports = self._config.raw, Reports(self._config, model)
+        self.config = self._config.raw
+        self._reports = Reports(self._config, model)
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self._step_applied = self.is_compiled = False
 
@@ -105,15 +108,18 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
-        saving.prepare_to_save(self)
-        log_dist(summary.describe(self), [0])
+        saving.prepare_to_save(self._training_state())
+        log_dist(summary.describe(self.sharding, self._config, self.grid, self.device), [0])
 
     def _join(self, grid: Grid, mpu: Any) -> None:
         self.grid = groups.grid = grid
         self.mpu = groups.mpu = mpu or (grid if grid.model or grid.sequence else None)
-        self.data_parallel_group, self.dp_world_size = grid.data, grid.data.size()
-        self.seq_data_parallel_group, self.seq_dp_world_size = grid.replicas, grid.replicas.size()
-        self.seq_parallel_group, self.sequence_parallel_size = grid.sequence, grid.get_sequence_parallel_world_size()
+        self.data_parallel_group = grid.data
+        self.dp_world_size = grid.data.size()
+        self.seq_data_parallel_group = grid.replicas
+        self.seq_dp_world_size = grid.replicas.size()
+        self.seq_parallel_group = grid.sequence
+        self.sequence_parallel_size = grid.get_sequence_parallel_world_size()
         self.mp_world_size = groups.get_model_parallel_world_size()
 
     def _make_optimizer(self, given: Any, params: Any) -> torch.optim.Optimizer | None:
@@ -122,10 +128,10 @@ class DeepSpeedEngine(Queries, nn.Module):
             return None
         if hasattr(given, "param_groups"):
             optimizer = given.optimizer if isinstance(given, DeepSpeedOptimizer) else given
-            if earlier := updater_of(optimizer):
+            if earlier := sharding_of(optimizer):
                 if optimizer.state:
                     warn_once("this optimizer was in use by an earlier engine; its sharded state starts afresh")
-                earlier.model.retire()
+                earlier.retire()
         else:
             params = list(self.module.parameters() if params is None else params)
             if given is None and not params:  # Lightning's way to ask for an evaluation engine.
@@ -142,20 +148,16 @@ class DeepSpeedEngine(Queries, nn.Module):
             if getattr(zero, key) and zero.stage < lowest:
                 warn_once(f"zero_optimization.{key} has no effect below stage {lowest}")
         _place_buffers(self.module, self.device, self._config.dtype)
-        schedule, optimizer = schedule_for(self.grid.replicas, self.device), self.basic_optimizer
-        kind = Stage3Model if zero.stage == 3 else ShardedModel
-        self.sharding = kind(self.module, self._config, schedule, trains=optimizer is not None)
-        self.updater = None if optimizer is None else Updater(optimizer, self.sharding, self.grid.model and self.mpu)
-        self.optimizer = self.updater and client_view(self.updater)
-        self._lease = Lease(self.sharding.reducer)
-        if self.optimizer is not optimizer:
+        optimizer = self.basic_optimizer
+        mpu = self.mpu if self.grid.model else None
+        self.sharding = Sharding(self.module, optimizer, self._config, self.grid.replicas, self.device, mpu)
+        self.updater = self.sharding.updater
+        self.optimizer = client_view(self.sharding, self._config)
+        self._lease = self.sharding.lease()
+        # At stage 0 in fp32 the client gets its own optimizer back, and torch's `zero_grad` reaches the gradients.
+        if optimizer is not None and self.optimizer is not optimizer:
             vars(self.optimizer)["_lease"] = self._lease
-        if self.updater and self.optimizer is not optimizer:
-            self.sharding.intercepts = Intercepts(self.updater)
-        if self.updater is None:
-            self.sharding.refresh()
-            if isinstance(self.sharding, Stage3Model):
-                self.optimizer = DeepSpeedZeRoOffload(self.sharding)
+            self.sharding.intercept()
 
     def _make_scheduler(self, given: Any) -> Any:
         section = self._config.scheduler
@@ -179,32 +181,22 @@ class DeepSpeedEngine(Queries, nn.Module):
     # Training.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.sharding.schedule.depth:
-            self.sharding.recover()
-            self.sharding.refresh()
-            self.sharding.parking.before_forward()
-            self.sharding.notice_conversion()
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
             )
-        try:
-            with self._reports.phase("fwd"), autocast_if_enabled(self):
-                return self.module(*args, **kwargs)
-        except KeyboardInterrupt:
-            self.sharding.interrupted()
-            raise
+        with self.sharding.forward(), self._reports.phase("fwd"), autocast_if_enabled(self):
+            return self.module(*args, **kwargs)
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True, create_graph: bool = False
     ) -> torch.Tensor:
         """Add the gradients of `loss`, averaged over ranks. Returns the loss divided by the accumulation steps."""
-        window = self._trainer("backward").model.window
+        window = self._trainer("backward").window
         if scale_wrt_gas and window.size > 1:
             loss = loss / window.size
-        self.sharding.resume()
         self._reports.note_loss(loss)
-        with self._reports.phase("bwd"), self.sharding.reducer.driving():
+        with self._reports.phase("bwd"), self.sharding.backward():
             self._scaled(loss).backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss
 
@@ -219,12 +211,12 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. At the end of an accumulation window: clip, update, clear, and step the scheduler."""
-        updater = self._trainer("step")
-        window = updater.model.window
-        boundary, self._step_applied = window.at_boundary(), False
+        window = self._trainer("step").window
+        boundary = window.at_boundary()
+        self._step_applied = False
         if boundary:
             with self._reports.phase("step"):
-                self._step_applied = updater.step()
+                self._step_applied = self.sharding.step()
             self.global_steps += 1
             self.global_samples += self.train_batch_size()
             self.skipped_steps += not self._step_applied
@@ -233,17 +225,20 @@ class DeepSpeedEngine(Queries, nn.Module):
         window.advance(boundary)
         self._reports.end_step(self, boundary)
 
-    def _trainer(self, action: str) -> Updater:
+    def _trainer(self, action: str) -> Sharding:
         if self.updater is None:
             raise RuntimeError(f"{action}() needs an optimizer: pass one to initialize(), or name one in the config")
-        self.updater.check_alive()
-        return self.updater
+        self.sharding.checked_updater()
+        return self.sharding
 
     def was_step_applied(self) -> bool:
         return self._step_applied
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.updater.zero_grad() if self.updater else self.module.zero_grad(set_to_none)
+        if self.updater:
+            self.sharding.zero_grad()
+        else:
+            self.module.zero_grad(set_to_none)
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Say whether the next `step()` updates, in place of the count. It holds until it is set again."""
@@ -259,11 +254,11 @@ class DeepSpeedEngine(Queries, nn.Module):
         with self.no_sync():
             yield
         if not self.sharding.window.holding:
-            self._trainer("coalesce_grad_reduction").settle("the end of coalesce_grad_reduction()")
+            self._trainer("coalesce_grad_reduction").reduce("the end of coalesce_grad_reduction()")
 
     def allreduce_gradients(self, bucket_size: int = 500_000_000) -> None:
         """Collective. `bucket_size` is a hint without effect: `reduce_bucket_size` has laid the buckets out."""
-        self._trainer("allreduce_gradients").settle("allreduce_gradients()")
+        self._trainer("allreduce_gradients").reduce("allreduce_gradients()")
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Change the number of accumulation steps."""
@@ -323,8 +318,7 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     def empty_partition_cache(self) -> None:
         """Collective. Let go of gathered parameters and idle buffers."""
-        self.sharding.settle("empty_partition_cache()")
-        self.sharding.free_idle_buffers()
+        self.sharding.empty_caches()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -336,19 +330,35 @@ class DeepSpeedEngine(Queries, nn.Module):
         non_blocking: bool = False,
     ) -> None:
         """Collective. Move the kinds of state in `include`, or all, from the device to the host."""
-        self.sharding.parking.park(include, device, pin_memory, non_blocking)
+        self.sharding.offload_states(include, device, pin_memory, non_blocking)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        self.sharding.parking.reload(non_blocking)
+        self.sharding.reload_states(non_blocking)
 
     def destroy(self) -> None:
         """Free gradients, masters and optimizer state, and take the hooks off. The model may be wrapped again."""
         saving.wait_for_save(self)
-        self.sharding.retire()
-        self.sharding.schedule.residency.let_go()
-        self.sharding.free_idle_buffers()
+        self.sharding.destroy()
 
     # Checkpoints. All are collective; docs/checkpoints.md describes them.
+
+    def _training_state(self) -> TrainingState:
+        model_parallel_rank = None
+        if self.mpu is not None:
+            grid = self.grid
+            model_parallel_rank = grid.get_tensor_model_parallel_rank() if grid.pipe else self.get_model_parallel_rank()
+        return TrainingState(
+            module=self.module,
+            sharding=self.sharding,
+            scheduler=self.lr_scheduler,
+            counters={name: int(getattr(self, name)) for name in COUNTERS},
+            config=self._config,
+            client_config=self.config,
+            grid=self.grid,
+            model_parallel_rank=model_parallel_rank,
+            is_tensor_parallel=self.autotp_size() > 1,
+            owner=self,
+        )
 
     def save_checkpoint(
         self,
@@ -358,7 +368,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        return saving.save_checkpoint(self, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        state = self._training_state()
+        return saving.save_checkpoint(state, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
 
     def load_checkpoint(
         self,
@@ -371,8 +382,9 @@ class DeepSpeedEngine(Queries, nn.Module):
         custom_load_fn: Callable[..., Any] | None = None,
         load_client_state: bool = True,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        return loading.load_checkpoint(
-            self,
+        state = self._training_state()
+        loaded = loading.load_checkpoint(
+            state,
             load_dir,
             tag,
             load_module_strict,
@@ -382,16 +394,19 @@ class DeepSpeedEngine(Queries, nn.Module):
             custom_load_fn,
             load_client_state,
         )
+        for name, count in state.counters.items():
+            setattr(self, name, count)
+        return loaded
 
     def save_16bit_model(
         self, save_dir: Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        return consolidate.save_16bit_model(self, save_dir, save_filename, exclude_frozen_parameters)
+        return consolidate.save_16bit_model(self._training_state(), save_dir, save_filename, exclude_frozen_parameters)
 
     save_fp16_model = save_16bit_model
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
-        return consolidate.consolidated_state_dict(self, exclude_frozen_parameters)
+        return consolidate.consolidated_state_dict(self._training_state(), exclude_frozen_parameters)
 
     def _consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         return self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=exclude_frozen_parameters)
@@ -418,7 +433,7 @@ class DeepSpeedEngine(Queries, nn.Module):
     ) -> None:
         """Load the whole weights in `checkpoint["module"]`. With `fetch_z3_params`, stage 3 takes the first rank's."""
         if sharded := self.sharding.stage == 3:
-            self.sharding.settle("load_module_state_dict()")  # Ranks that lag still read this one's shards.
+            self.sharding.flush("load_module_state_dict()")  # Ranks that lag still read this one's shards.
         gathers = sharded and (fetch_z3_params or custom_load_fn is not None)
         with GatheredParameters(self.module.parameters(), 0 if fetch_z3_params else None, enabled=gathers):
             if custom_load_fn is None:

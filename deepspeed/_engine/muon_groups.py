@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from deepspeed._config.training import DeepSpeedConfigError
-from deepspeed._sharding.slot import shape_of
+from deepspeed._sharding import shape_of
 from deepspeed.ops.muon import ADAM_DEFAULTS, MUON_DEFAULTS, MuonWithAuxAdam
 from deepspeed.ops.whole import Group
 

@@ -3,7 +3,6 @@
 Lightning subclasses this without running the constructor and forwards unknown attributes: all state is in `_updater`.
 """
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,14 +10,16 @@ import torch
 from torch import nn
 
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
-from deepspeed._sharding.loss_scaler import LossScaler
-from deepspeed._sharding.stage3 import Stage3Model
-from deepspeed._sharding.update import Updater
+from deepspeed._sharding import LossScaler, Sharding, Updater
 
 
 class DeepSpeedOptimizer:
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
+
+    @property
+    def _sharding(self) -> Sharding:
+        return self._updater.facade
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -76,20 +77,16 @@ class DeepSpeedOptimizer:
 
     def check_overflow(self, partition_gradients: bool = True) -> bool:
         """Collective. Whether the gradients so far would make the update be skipped, however they are partitioned."""
-        updater = self._updater
-        updater.model.parking.reload(only=OffloadStateTypeEnum.lp_grads)
-        updater.settle("check_overflow()")
-        updater.overflow = not math.isfinite(updater.global_norm(updater.model.reducer.gradients()))
-        return updater.overflow
+        return self._sharding.has_overflow()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._updater.zero_grad()
+        self._sharding.zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Update at once. `engine.step()` also counts micro-batches and steps the scheduler."""
         if closure is not None:
             raise NotImplementedError("the engine's optimizer takes no closure; call engine.backward(), then step")
-        self._updater.step()
+        self._sharding.step()
 
     def offload_states(
         self,
@@ -98,18 +95,18 @@ class DeepSpeedOptimizer:
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        self._updater.model.parking.park(include, device, pin_memory, non_blocking)
+        self._sharding.offload_states(include, device, pin_memory, non_blocking)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        self._updater.model.parking.reload(non_blocking)
+        self._sharding.reload_states(non_blocking)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, for the same layout only. `engine.save_checkpoint` resumes anywhere."""
         updater = self._updater
-        updater.adopt_edits()
+        self._sharding.adopt_edits()
         return {
             "optimizer_state_dict": updater.optimizer.state_dict(),
-            "masters": {slot.name: master.detach() for slot, master in updater.masters.items()},
+            "masters": {record.name: master.detach() for record, master in updater.masters.items()},
             "ranges": self._ranges(),
             "loss_scaler": updater.scaler.state_dict(),
         }
@@ -119,15 +116,15 @@ class DeepSpeedOptimizer:
         updater = self._updater
         if not isinstance(state_dict, dict) or state_dict.get("ranges") != self._ranges():
             raise ValueError("this state is not from this rank in this layout; use engine.load_checkpoint() instead")
-        updater.model.schedule.transport.streams.finish()
+        self._sharding.coordinator.transport.streams.finish()
         updater.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         updater.scaler.load_state_dict(state_dict["loss_scaler"])
-        for slot, master in updater.masters.items():
-            if master.dtype != slot.dtype:
-                master.detach().copy_(state_dict["masters"][slot.name])
+        for record, master in updater.masters.items():
+            if master.dtype != record.dtype:
+                master.detach().copy_(state_dict["masters"][record.name])
 
     def _ranges(self) -> dict[str, list[int]]:
-        return {slot.name: [slot.start, slot.stop] for slot in self._updater.masters}
+        return {record.name: [record.start, record.stop] for record in self._updater.masters}
 
 
 class BF16_Optimizer(DeepSpeedOptimizer):
@@ -145,7 +142,7 @@ class FP16_UnfusedOptimizer(DeepSpeedOptimizer):
 class DeepSpeedZeroOptimizer(DeepSpeedOptimizer):
     @property
     def partition_gradients(self) -> bool:
-        return self._updater.model.stage == 2
+        return self._sharding.stage == 2
 
 
 class PartitionedParameterCoordinator:
@@ -166,25 +163,26 @@ class DeepSpeedZeRoOffload:
 
     param_coordinator = PartitionedParameterCoordinator()
 
-    def __init__(self, model: Stage3Model) -> None:
-        self._model, self.module = model, model.module
+    def __init__(self, model: Sharding) -> None:
+        self._hooks = model.hooks
+        self.module = model.model.module
         self.backward_hooks: list[Any] = []  # Backward needs no module hooks.
         # Clients ask for the list. It is empty because a parameter gathers wherever it is used.
         self.module.ds_external_parameters = tuple  # type: ignore[assignment]
 
     @property
     def forward_hooks(self) -> list[Any]:
-        return self._model.hooks
+        return self._hooks.handles
 
     @forward_hooks.setter
     def forward_hooks(self, hooks: list[Any]) -> None:
-        self._model.hooks = hooks
+        self._hooks.handles = hooks
 
     def _register_deepspeed_module(self, module: nn.Module) -> None:
-        self._model.attach()
+        self._hooks.attach()
 
 
 class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
-    def __init__(self, updater: Updater, model: Stage3Model) -> None:
+    def __init__(self, updater: Updater, model: Sharding) -> None:
         super().__init__(updater)
         self.parameter_offload = DeepSpeedZeRoOffload(model)

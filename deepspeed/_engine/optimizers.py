@@ -7,20 +7,18 @@ from typing import Any
 import torch
 
 from deepspeed._config.training import DeepSpeedConfig, DeepSpeedConfigError
-from deepspeed._sharding.pieces import ShardedPieces
-from deepspeed._sharding.stage3 import Stage3Model
-from deepspeed._sharding.update import Updater
+from deepspeed._sharding import Sharding
 from deepspeed._utils.spelling import closest, did_you_mean
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lamb import FusedLamb
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 from deepspeed.ops.optimizer import OnePassOptimizer
-from deepspeed.ops.whole import WholeTensorOptimizer
 
 from .muon_groups import MUON_KEYS, build_muon
 from .optimizer_wrappers import (
     BF16_Optimizer,
+    DeepSpeedZeRoOffload,
     DeepSpeedZeroOptimizer,
     DeepSpeedZeroOptimizer_Stage3,
     FP16_Optimizer,
@@ -76,16 +74,17 @@ def _check_keys(options: dict[str, Any], known: list[str], name: str) -> None:
         raise DeepSpeedConfigError(f"optimizer.params.{key} is no argument of {name}{suggestion}")
 
 
-def client_view(updater: Updater) -> Any:
+def client_view(sharding: Sharding, config: DeepSpeedConfig) -> Any:
     """The optimizer that `initialize` returns. Its class matters, because clients tell the stages apart by it."""
-    model = updater.model
-    if isinstance(updater.optimizer, WholeTensorOptimizer):
-        updater.optimizer.pieces = ShardedPieces(updater)
-    if isinstance(model, Stage3Model):
-        return DeepSpeedZeroOptimizer_Stage3(updater, model)
-    if model.stage:
+    updater = sharding.updater
+    if updater is None:
+        return DeepSpeedZeRoOffload(sharding) if sharding.stage == 3 else None
+    optimizer = updater.optimizer
+    if sharding.stage == 3:
+        return DeepSpeedZeroOptimizer_Stage3(updater, sharding)
+    if sharding.stage:
         return DeepSpeedZeroOptimizer(updater)
-    if model.config.fp16.enabled:
-        fused = isinstance(updater.optimizer, OnePassOptimizer)
+    if config.fp16.enabled:
+        fused = isinstance(optimizer, OnePassOptimizer)
         return FP16_Optimizer(updater) if fused else FP16_UnfusedOptimizer(updater)
-    return BF16_Optimizer(updater) if model.config.bf16.enabled else updater.optimizer
+    return BF16_Optimizer(updater) if config.bf16.enabled else optimizer

@@ -16,7 +16,7 @@ from deepspeed._parallel.pipeline import schedule
 from deepspeed._parallel.pipeline.module import PipelineError, PipelineModule
 from deepspeed._parallel.pipeline.p2p import Arrival, Links
 from deepspeed._parallel.pipeline.topology import PipelineParallelGrid
-from deepspeed._sharding.slot import slot_of
+from deepspeed._sharding import record_of
 from deepspeed._utils.logging import warn_once
 
 from .dataloader import RepeatingLoader
@@ -265,8 +265,7 @@ class PipelineEngine(DeepSpeedEngine):
         batch.backwards += 1
         # The last backward reduces as it goes, unless tied gradients are still to come.
         self.set_gradient_accumulation_boundary(batch.backwards == batch.size and not self.module.ties)
-        self.sharding.resume()
-        with self._reports.phase("bwd"), self.sharding.reducer.driving():
+        with self._reports.phase("bwd"), self.sharding.backward():
             torch.autograd.backward(list(roots), list(roots.values()))
 
     def _exec_send_activations(self, buffer_id: int) -> None:
@@ -292,8 +291,8 @@ class PipelineEngine(DeepSpeedEngine):
         self.module.ties.reduce(self._config.data_types.grad_accum_dtype, self._options_of)
 
     def _options_of(self, param: Tensor) -> str:
-        updater = self._trainer("train_batch")
-        master = updater.masters.get(slot) if (slot := slot_of(param)) else None
+        updater = self._trainer("train_batch").checked_updater()
+        master = updater.masters.get(record) if (record := record_of(param)) else None
         for group in updater.optimizer.param_groups:
             if param.requires_grad and any(each is master for each in group["params"]):
                 options = {key: group.get(key) for key in getattr(updater.optimizer, "defaults", ())}
@@ -302,7 +301,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_reduce_grads(self) -> None:
         self._end_passes()
-        self.sharding.reducer.flush()
+        self.sharding.send_gradients()
 
     def _exec_optimizer_step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         self._end_passes()

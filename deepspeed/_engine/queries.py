@@ -11,9 +11,7 @@ from deepspeed._comm.grid import Grid
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._monitor.monitor import MonitorMaster
 from deepspeed._profiling.profiler import FlopsProfiler
-from deepspeed._sharding.loss_scaler import autocast_dtype
-from deepspeed._sharding.model import ShardedModel
-from deepspeed._sharding.update import Updater
+from deepspeed._sharding import Sharding, Updater, autocast_dtype
 from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
 
@@ -28,7 +26,7 @@ def _setting(path: str) -> Callable[["Queries"], Any]:
 class Queries:
     _config: DeepSpeedConfig
     _reports: Reports
-    sharding: ShardedModel
+    sharding: Sharding
     updater: Updater | None
     mpu: Any
     grid: Grid

@@ -1,11 +1,10 @@
 """The one message that `initialize` logs."""
 
-from typing import TYPE_CHECKING
+import torch
 
-from deepspeed._sharding.model import numel
-
-if TYPE_CHECKING:
-    from .engine import DeepSpeedEngine
+from deepspeed._comm.grid import Grid
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._sharding import Sharding, autocast_dtype, numel_of
 
 
 def _amount(value: float, base: int, units: tuple[str, ...]) -> str:
@@ -13,29 +12,33 @@ def _amount(value: float, base: int, units: tuple[str, ...]) -> str:
     return f"{value / base**power:.{1 if power else 0}f}{units[power]}"
 
 
-def describe(engine: "DeepSpeedEngine") -> str:
-    config, model, params = engine._config, engine.sharding, list(engine.module.parameters())
-    precision = "/".join(sorted({str(p.dtype).removeprefix("torch.") for p in params if p.is_floating_point()}))
+def _name(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(sharding: Sharding, config: DeepSpeedConfig, grid: Grid, device: torch.device) -> str:
+    params = list(sharding.model.module.parameters())
+    precision = "/".join(sorted({_name(param.dtype) for param in params if param.is_floating_point()}))
     if config.torch_autocast.enabled:
-        precision += f" with autocast to {str(engine.torch_autocast_dtype()).removeprefix('torch.')}"
-    count = _amount(sum(map(numel, params)), 1000, ("", "K", "M", "B"))
-    text = f"ZeRO stage {model.stage}, {count} parameters in {precision}, {engine.dp_world_size} x {engine.device.type}"
-    stages = engine.grid.pipe.size() if engine.grid.pipe else 1
-    for size, kind in ((engine.autotp_size(), "tensor"), (engine.sequence_parallel_size, "sequence"), (stages, "pipe")):
-        text += f" x {size} {kind}-parallel" if size > 1 else ""
-    if engine.updater is None:
+        precision += f" with autocast to {_name(autocast_dtype(config))}"
+    count = _amount(sum(map(numel_of, params)), 1000, ("", "K", "M", "B"))
+    ranks = grid.data.size()
+    text = f"ZeRO stage {sharding.stage}, {count} parameters in {precision}, {ranks} x {device.type}"
+    sizes = {
+        "tensor": config.tensor_parallel.autotp_size,
+        "sequence": grid.get_sequence_parallel_world_size(),
+        "pipe": grid.pipe.size() if grid.pipe else 1,
+    }
+    for kind, size in sizes.items():
+        if size > 1:
+            text += f" x {size} {kind}-parallel"
+    if sharding.updater is None:
         return f"{text}; no optimizer"
-    weights = sum((flat.shard if flat.whole is None else flat.whole).nbytes for flat in model.flats)
-    weights += sum(param.nbytes for param in params if not hasattr(param, "_ds_slot"))
-    gradients = sum((b.width if model.stage >= 2 else b.numel) * b.dtype.itemsize for b in model.reducer.buckets)
-    masters = sum(master.nbytes for master in engine.updater.masters.values())
-    weights_size, gradients_size, masters_size = (
-        _amount(size, 1024, (" B", " KiB", " MiB", " GiB")) for size in (weights, gradients, masters)
-    )
+    weights, gradients, masters = (_amount(size, 1024, (" B", " KiB", " MiB", " GiB")) for size in sharding.nbytes())
     return (
         f"{text}; batch {config.train_batch_size} = {config.train_micro_batch_size_per_gpu} x "
-        f"{config.gradient_accumulation_steps} micro-batches x {engine.dp_world_size} ranks; "
-        f"clipping {config.gradient_clipping or 'off'}; {type(engine.updater.optimizer).__name__}"
-        f"{' on the host' if model.optimizer_offload else ''}; memory per rank: weights {weights_size}, "
-        f"gradients {gradients_size}, {masters_size} for each fp32 optimizer state"
+        f"{config.gradient_accumulation_steps} micro-batches x {ranks} ranks; "
+        f"clipping {config.gradient_clipping or 'off'}; {type(sharding.updater.optimizer).__name__}"
+        f"{' on the host' if sharding.optimizer_offload else ''}; memory per rank: weights {weights}, "
+        f"gradients {gradients}, {masters} for each fp32 optimizer state"
     )

@@ -15,7 +15,7 @@ from deepspeed._config.files import read_config
 from deepspeed._config.inference import DeepSpeedInferenceConfig, DeepSpeedTPConfig
 from deepspeed._parallel.tensor import autotp
 from deepspeed._parallel.tensor.hooks import generator_of
-from deepspeed._sharding.slot import slots_of
+from deepspeed._sharding import records_of
 from deepspeed.accelerator import get_accelerator
 
 from . import policies, weights
@@ -48,7 +48,7 @@ def _choose_group(section: DeepSpeedTPConfig) -> dist.ProcessGroup | None:
 def _check(model: nn.Module, loads: bool) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"init_inference needs a torch.nn.Module as `model`, not {type(model).__name__}")
-    if sharded := [slot.name for slot in slots_of(model.parameters()) if slot.partitioned]:
+    if sharded := [record.name for record in records_of(model.parameters()) if record.partitioned]:
         raise ValueError(
             f"{sharded[0]} is partitioned by ZeRO-3. Run such a model through deepspeed.initialize() with no optimizer"
         )

@@ -17,7 +17,7 @@ from deepspeed._comm.experts import latest_groups
 from deepspeed._comm.grid import counts_in_norm
 from deepspeed._comm.splits import Split
 from deepspeed._parallel.pipeline.partition import partition_uniform
-from deepspeed._sharding.slot import slot_of
+from deepspeed._sharding import holds_gradient
 from deepspeed._utils.logging import print_dist
 from deepspeed._utils.timer import SynchronizedWallClockTimer
 from deepspeed.accelerator import get_accelerator
@@ -29,7 +29,7 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """torch's function of that name, with the norm taken over all experts and `mpu`'s model-parallel group."""
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    if any((slot := slot_of(param)) and slot.bucket and not slot.bucket.in_place for param in params):
+    if any(map(holds_gradient, params)):
         raise RuntimeError('ZeRO holds these gradients, not `.grad`; set "gradient_clipping" in the config instead')
     largest = math.isinf(norm_type)
     device = get_accelerator().current_device_name()

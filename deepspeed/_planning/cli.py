@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed._config.base import DeepSpeedConfigError
-from deepspeed._sharding.estimates import Choice
+from deepspeed._planning.estimates import Choice
 from deepspeed._utils.dtypes import DTYPES
 
 from .models import PlanError, build_model, cause, load_config, set_checkpointing
@@ -104,7 +104,9 @@ def _prepare(options: argparse.Namespace) -> Planner:
             f"{'with' if options.gradient_checkpointing else 'no'} gradient checkpointing"
         )
     accumulation = options.gradient_accumulation_steps
-    job = Job(options.num_gpus, options.num_nodes, options.micro_batch, accumulation, options.precision)
+    job = Job(
+        options.num_gpus, options.num_nodes, options.micro_batch, accumulation, options.precision, options.gpu_memory
+    )
     planner = Planner(model, arrivals, job)
     print(f"{type(model).__name__}: {planner.counts.total:,} parameters, trained with AdamW in {job.precision}")
     print(f"{batch}; {accumulation} to an update")

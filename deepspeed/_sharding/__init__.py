@@ -1,1 +1,69 @@
-"""ZeRO: the sharding core. docs/architecture.md is its map."""
+"""ZeRO: the sharding of weights, gradients and optimizer state. docs/architecture.md explains how it works.
+
+The rest of the package imports the core only from here. An engine drives it through `Sharding`, and a checkpoint reads
+and writes the ranges that each `ShardedParameter` names.
+"""
+
+from .dispatch import standing_for
+from .facade import Sharding, sharding_of
+from .fragments import holds_gradient
+from .gathered import (
+    GatheredParameters,
+    flush_parameters,
+    gather_rows,
+    made_plain,
+    register_external_parameter,
+    unwrap_model_for_generation,
+)
+from .init import Init
+from .layout import runs
+from .mesh import STAGES, Placement
+from .optim.loss_scaler import DynamicLossScaler, LossScaler, autocast_dtype
+from .optim.shardable import ZeRORuntimeException, check_shardable, is_zero_param
+from .optim.update import Updater
+from .parameter import (
+    ShardedParameter,
+    ZeroParamStatus,
+    check_loaded,
+    full_values,
+    numel_of,
+    original_of,
+    record_of,
+    records_of,
+    shape_of,
+)
+from .window import Window
+
+__all__ = [
+    "STAGES",
+    "DynamicLossScaler",
+    "GatheredParameters",
+    "Init",
+    "LossScaler",
+    "Placement",
+    "ShardedParameter",
+    "Sharding",
+    "Updater",
+    "Window",
+    "ZeRORuntimeException",
+    "ZeroParamStatus",
+    "autocast_dtype",
+    "check_loaded",
+    "check_shardable",
+    "flush_parameters",
+    "full_values",
+    "gather_rows",
+    "holds_gradient",
+    "is_zero_param",
+    "made_plain",
+    "numel_of",
+    "original_of",
+    "record_of",
+    "records_of",
+    "register_external_parameter",
+    "runs",
+    "shape_of",
+    "sharding_of",
+    "standing_for",
+    "unwrap_model_for_generation",
+]

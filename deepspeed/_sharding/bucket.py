@@ -1,188 +1,309 @@
-"""A bucket: the buffer into which gradients move, its collective, and the mean that comes of it."""
+"""A bucket: the buffer into which gradients move, its collective, and the sum that comes of it."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from deepspeed._comm.transport import Pending
+from deepspeed._comm.streams import Pending
 from deepspeed._utils.torch_internals import plain_tensor_ops
 
-from .flat import Flat, Placement
+from .buffer import FlatBuffer
 from .layout import cuts
-from .offload import SplitTotal
-from .slot import Slot
+from .ledger import Ledger
+from .offload.gradients import SplitTotal
+from .offload.placement import Offload
+from .parameter import ShardedParameter
 
-if TYPE_CHECKING:
-    from .reduction import Reducer
+# The gradients of a flat buffer move into their bucket together, in one launch. Once this many elements wait, they
+# move anyway, to free their memory.
+MOST_UNMOVED = 1 << 24
+_MOST_IN_FLIGHT = 1  # This does not count the reduction that is being issued.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the buckets of one model share."""
+
+    planner_key: int
+    accumulation_dtype: torch.dtype | None
+    wire_dtype: torch.dtype | None
+    offload: Offload | None
+    # The reductions give sums over the ranks, and the update divides them, which saves a pass over the gradients.
+    divides_late: bool
+
+
+class InFlight:
+    """The reductions of one model that have been issued and not waited for, oldest first."""
+
+    def __init__(self) -> None:
+        self._reductions: collections.deque[tuple[int, Pending]] = collections.deque()
+
+    def add(self, key: int, pending: Pending) -> None:
+        self._reductions.append((key, pending))
+        while len(self._reductions) > _MOST_IN_FLIGHT:
+            self._reductions.popleft()[1].wait()
+
+    def wait(self, key: int | None = None) -> None:
+        """Wait for those of one bucket, or for all."""
+        while any([key in (None, issuer) for issuer, _ in self._reductions]):
+            self._reductions.popleft()[1].wait()
+
+
+class _Target(NamedTuple):
+    """Where a gradient, or a piece of one, lies in the bucket."""
+
+    elements: slice | None  # Of the flattened gradient. None stands for all of it, in its own shape.
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    is_dense: bool = True
 
 
 class Bucket:
-    """A run of flats whose gradients are reduced in one collective. Row r of its buffer has their r-th chunks."""
+    """A run of flat buffers whose gradients are reduced in one collective. Its row r has their shards for rank r."""
 
-    gathers = False
+    gathers = False  # As a task of a plan, it is a reduction and not a gather.
 
-    def __init__(self, flats: Sequence[Flat], reducer: "Reducer") -> None:
-        self.flats, self._reducer, self._transport = list(flats), reducer, flats[0].transport
-        self.model = reducer.model
-        self.key = reducer.schedule.register(self)
-        self.slots = [slot for flat in flats for slot in flat.slots]
-        self.numel = sum(flat.numel for flat in flats)
-        self.width = sum(flat.layout.width for flat in flats)
-        self.replicated = flats[0].placement is Placement.REPLICATED
-        own, config = flats[0].dtype, self.model.config
-        self.dtype = own if own.is_complex else config.data_types.grad_accum_dtype or own
-        self._wire_dtype = own if own.is_complex else config.communication_data_type or self.dtype
-        # At stage 0 the average goes back to `param.grad`, where the program may read, change or clear it.
-        self.in_place = self.replicated and self.dtype == own
-        exact = torch.promote_types(own, torch.float32)
+    def __init__(
+        self,
+        members: Mapping[FlatBuffer, Sequence[ShardedParameter]],
+        settings: Settings,
+        in_flight: InFlight,
+        ledger: Ledger,
+    ) -> None:
+        buffers = list(members)
+        first = buffers[0]
+        self.key = ledger.register(self)
+        self.planner_key = settings.planner_key
+        self.records = [record for records in members.values() for record in records]
+        self.numel = sum(buffer.numel for buffer in buffers)
+        self.width = sum(buffer.layout.width for buffer in buffers)
+        self.replicated = first.replicated
+        self.dtype = first.dtype
+        self._wire_dtype = first.dtype
+        if not first.dtype.is_complex:
+            self.dtype = settings.accumulation_dtype or first.dtype
+            self._wire_dtype = settings.wire_dtype or self.dtype
+        # At stage 0 the mean goes back to `param.grad`, where the program may read, change or clear it.
+        self.in_place = self.replicated and self.dtype == first.dtype
+        self._transport = first.transport
+        self._rows = first.layout.ranks
+        self._in_flight = in_flight
+
         # An expert's gradient sums the losses of several ranks. In place, a mean may be reduced again and must then
         # stay as it is, so the rest of the division is done as the gradient arrives.
-        ranks = reducer.schedule.transport.size
-        self._divisor = self._transport.size if self.in_place else ranks
-        self.arrival_factor = self._divisor / ranks
+        ranks = ledger.transport.size
+        divisor = self._transport.size if self.in_place else ranks
+        self.arrival_factor = divisor / ranks
+        self._divisor = 1 if settings.divides_late else divisor
+        exact = torch.promote_types(first.dtype, torch.float32)
         self._share = torch.tensor(1 / self._divisor, dtype=exact, device="cpu")
-        self.bits = {slot: 1 << index for index, slot in enumerate(self.slots)}
-        self._columns: dict[Flat, int] = {}
-        self._targets: dict[Slot, list[tuple[Any, ...]]] = {}
+
+        self._bits = {record: 1 << index for index, record in enumerate(self.records)}
+        self._columns: dict[FlatBuffer, int] = {}
+        self._targets: dict[ShardedParameter, list[_Target]] = {}
         column = 0
-        for flat in flats:
-            self._columns[flat] = column
-            for slot in flat.slots:
-                slot.bucket, self._targets[slot] = self, self._find_targets(slot, column)
-            column += flat.layout.width
+        for buffer, records in members.items():
+            self._columns[buffer] = column
+            for record in records:
+                self._targets[record] = self._find_targets(record, column)
+            column += buffer.layout.width
 
-        self.buffer: torch.Tensor | None = None
-        self.total: torch.Tensor | None = None  # This rank's row of the average.
-        offload = self.model.optimizer_offload if self._transport.streams.apart else None
-        self._split = SplitTotal(flats, self.dtype, offload) if offload else None  # In place of `total`.
-        self._views: dict[Slot, torch.Tensor] = {}
-        self._means: dict[Slot, torch.Tensor] = {}  # What the last pass left in `param.grad`.
+        self.buffer: Tensor | None = None
+        self.total: Tensor | None = None  # This rank's row of what has been reduced since the last update.
+        self._split: SplitTotal | None = None  # This takes the place of `total` if the optimizer is offloaded.
+        if settings.offload and self._transport.streams.apart:
+            self._split = SplitTotal(buffers, self.dtype, settings.offload)
         self._has_total = False
-        self.missing: set[Slot] | None = None  # Until the bucket is next due.
-        self.last_touched = 0
-        # A bit for each slot: in the buffer now; sent by this rank in this pass; sent by any rank since the update.
-        self._moved = self.sent = self.used = 0
+        self._views: dict[ShardedParameter, Tensor] = {}
+        self._means: dict[ShardedParameter, Tensor] = {}  # What the last pass left in `param.grad`.
+        self._unmoved: dict[ShardedParameter, Tensor] = {}
+        self._unmoved_numel = 0
+        # Each of these has one bit for each parameter.
+        self._moved = 0  # Its gradient is in the buffer now.
+        self.sent = 0  # This rank has sent a gradient for it in this pass.
+        self.used = 0  # Some rank has sent a gradient for it since the last update.
 
-    def _find_targets(self, slot: Slot, column: int) -> list[tuple[Any, ...]]:
-        """For each piece of a gradient: the range that it covers (None for all), and its place in the buffer."""
-        pieces = cuts(slot.flat.layout, slot.index, column, self.width)
+    def _find_targets(self, record: ShardedParameter, column: int) -> list[_Target]:
+        pieces = cuts(record.buffer.layout, record.index, column, self.width)
         if len(pieces) == 1 and pieces[0].rows == 1:
-            return [(None, (slot.shape, slot.strides, pieces[0].offset))]
-        return [
-            ((cut.start, cut.start + cut.rows * cut.columns), ((cut.rows, cut.columns), (self.width, 1), cut.offset))
-            for cut in pieces
-        ]
+            return [_Target(None, record.shape, record.strides, pieces[0].offset)]
+        targets = []
+        for start, rows, columns, offset in pieces:
+            elements = slice(start, start + rows * columns)
+            strides = (self.width if rows > 1 else columns, 1)
+            targets.append(_Target(elements, (rows, columns), strides, offset, is_dense=rows == 1))
+        return targets
 
-    def _open(self) -> torch.Tensor:
-        self.buffer = self._transport.empty(self.flats[0].layout.ranks * self.width, self._wire_dtype)
-        return self.buffer
+    # Filling it.
 
-    def move(self, slot: Slot, grad: torch.Tensor) -> None:
-        """Take a gradient from its parameter. It is divided on the way, so that the sum over ranks is the mean."""
-        buffer, share = self._open() if self.buffer is None else self.buffer, self._share
-        slot.param.grad = None
+    @property
+    def has_gradients(self) -> bool:
+        return self.buffer is not None or bool(self._unmoved)
+
+    def take(self, record: ShardedParameter, grad: Tensor) -> None:
+        """Take a gradient from its parameter. Call under plain operations."""
+        record.param.grad = None
         if grad.requires_grad or grad.is_sparse:
             grad = grad.detach().to_dense()
-        bit = self.bits[slot]
-        for span, place in self._targets[slot]:
-            piece = grad if span is None else grad.reshape(-1)[span[0] : span[1]].view(place[0])
-            if self._moved & bit:
-                buffer.as_strided(*place).add_(piece, alpha=1 / self._divisor)
-            else:
-                torch.mul(piece, share, out=buffer.as_strided(*place))
-        self._moved |= bit
+        if record in self._unmoved:
+            self.move()
+        self._unmoved[record] = grad
+        self._unmoved_numel += record.numel
+        if self._unmoved_numel >= min(MOST_UNMOVED, record.buffer.numel):
+            self.move()
 
-    def held(self) -> list[Slot]:
-        """The slots with a gradient on the parameter that is not yet a mean over ranks."""
+    def move(self) -> None:
+        """Put the gradients that were taken into the buffer."""
+        if not self._unmoved:
+            return
+        buffer = self._open()
+        # One strided tensor in a `_foreach` call would cost a launch for every tensor in it, so those go apart.
+        copies: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
+        for record, grad in self._unmoved.items():
+            bit = self._bits[record]
+            for elements, shape, strides, offset, is_dense in self._targets[record]:
+                piece = grad if elements is None else grad.reshape(-1)[elements].view(shape)
+                place = buffer.as_strided(shape, strides, offset)
+                if self._moved & bit:
+                    place.add_(piece, alpha=1 / self._divisor)
+                elif self._divisor != 1:
+                    torch.mul(piece, self._share, out=place)
+                else:
+                    copies[is_dense][0].append(place)
+                    copies[is_dense][1].append(piece)
+            self._moved |= bit
+        self._unmoved = {}
+        self._unmoved_numel = 0
+        for places, pieces in copies.values():
+            if places:
+                torch._foreach_copy_(places, pieces)
+
+    def _open(self) -> Tensor:
+        if self.buffer is None:
+            self.buffer = self._transport.empty(self._rows * self.width, self._wire_dtype)
+        return self.buffer
+
+    def holds_back(self) -> bool:
+        """Whether some parameter has a gradient that is not yet a mean over the ranks."""
         with plain_tensor_ops():
-            return [
-                slot for slot in self.slots if (g := slot.param.grad) is not None and g is not self._means.get(slot)
-            ]
+            grads = {record: grad for record in self.records if (grad := record.param.grad) is not None}
+        return any([grad is not self._means.get(record) for record, grad in grads.items()])
 
     def sweep(self, everything: bool) -> None:
-        """Move the gradients that were left on the parameters."""
+        """Take the gradients that were left on the parameters, or only those that the program calls ready."""
         with plain_tensor_ops():
-            for slot in self.slots:
-                grad = slot.param.grad
-                if grad is not None and (everything or is_ready(slot)):
-                    self.move(slot, grad)
+            for record in self.records:
+                grad = record.param.grad
+                if grad is not None and (everything or vars(record.param).get("ds_grad_is_ready", True)):
+                    self.take(record, grad)
+        self.move()
+
+    # Reducing it.
 
     def reduce(self) -> None:
         """Collective. A rank sends zeros for the gradients that it lacks."""
         self.sweep(everything=False)
-        buffer = self._open() if self.buffer is None else self.buffer
+        buffer = self._open()
         if not self._moved:
             buffer.zero_()
-        elif self._moved + 1 != 1 << len(self.slots):
-            for slot, bit in self.bits.items():
-                for _, place in () if self._moved & bit else self._targets[slot]:
-                    buffer.as_strided(*place).zero_()
+        elif self._moved + 1 != 1 << len(self.records):
+            absent = [self._targets[record] for record, bit in self._bits.items() if not self._moved & bit]
+            if places := [buffer.as_strided(*target[1:4]) for targets in absent for target in targets]:
+                torch._foreach_zero_(places)
         self.sent |= self._moved
-        self.buffer, self._moved, self._means = None, 0, {}
-        self._reducer.wait(self)
-        self._reducer.issued(self, self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer))
+        self.buffer = None
+        self._moved = 0
+        self._means = {}
+        self._in_flight.wait(self.key)
+        self._in_flight.add(self.key, self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer))
         self._has_total = True
 
-    def _reduce_scatter(self, buffer: torch.Tensor) -> Pending:
+    def _reduce_scatter(self, buffer: Tensor) -> Pending:
         if self._split:
             return self._split.reduce_scatter(buffer, add=self._has_total)
         if self.total is None:
             self.total = torch.empty(self.width, dtype=self.dtype, device=self._transport.device)
         return self._transport.reduce_scatter(buffer, self.total, add=self._has_total)
 
-    def _all_reduce(self, buffer: torch.Tensor) -> Pending:
-        pending, add = self._transport.all_reduce(buffer), self._has_total
+    def _all_reduce(self, buffer: Tensor) -> Pending:
+        pending = self._transport.all_reduce(buffer)
+        add = self._has_total
 
         def finish() -> None:
             pending.wait()
-            self.total = self.total.add_(buffer) if add and self.total is not None else buffer.to(self.dtype)
+            if add and self.total is not None:
+                self.total.add_(buffer)
+            else:
+                self.total = buffer.to(self.dtype)
             self._views = {}
 
         return Pending(finish)
 
     def end_pass(self) -> None:
         self.sent = 0
-        self._reducer.wait()
-        if self.in_place and self.total is not None:
-            for slot, bit in self.bits.items():
-                if self.used & bit:
-                    mean = self.total.as_strided(*self._targets[slot][0][1]) if slot.numel else slot.param.detach()
-                    slot.param.grad = mean if slot.param.grad is None else mean.add_(slot.param.grad)
-                    self._means[slot] = mean
-            self.total, self._has_total, self.used = None, False, 0
+        self._in_flight.wait()
+        if not self.in_place or self.total is None:
+            return
+        for record, bit in self._bits.items():
+            if self.used & bit:
+                param = record.param
+                mean = self.total.as_strided(*self._targets[record][0][1:4]) if record.numel else param.detach()
+                param.grad = mean if param.grad is None else mean.add_(param.grad)
+                self._means[record] = mean
+        self.total = None
+        self._has_total = False
+        self.used = 0
 
-    def gradient(self, slot: Slot) -> torch.Tensor | None:
-        """This rank's range of a parameter's mean gradient, or None if no rank had one."""
+    # Reading it.
+
+    def gradients(self) -> dict[ShardedParameter, Tensor]:
+        """This rank's range of the reduced gradient of each parameter for which some rank had one."""
         if self.in_place:
-            return slot.param.grad
-        if not self.used & self.bits[slot]:
-            return None
-        if slot not in self._views and self._split:
-            self._views[slot] = self._split.view(slot)
-        elif slot not in self._views:
-            assert self.total is not None
-            row = self.total.narrow(0, self._columns[slot.flat], slot.flat.layout.width)
-            view = slot.flat.owned(slot, row)
-            self._views[slot] = view.view(slot.shape) if self.replicated else view
-        return self._views[slot]
+            return {record: grad for record in self.records if (grad := record.param.grad) is not None}
+        if self.used and not self._views:
+            self._views = {record: self._view(record) for record in self.records}
+        return {record: self._views[record] for record, bit in self._bits.items() if self.used & bit}
 
-    def totals_on_device(self) -> list[torch.Tensor]:
+    def gradient(self, record: ShardedParameter) -> Tensor | None:
+        """One entry of `gradients`."""
+        if self.in_place:
+            return record.param.grad
+        return self._view(record) if self.used & self._bits[record] else None
+
+    def _view(self, record: ShardedParameter) -> Tensor:
+        if self._split:
+            return self._split.view(record)
+        assert self.total is not None
+        view = self.total.narrow(0, self._columns[record.buffer] + record.position, record.stop - record.start)
+        return view.view(record.shape) if self.replicated else view
+
+    def totals_on_device(self) -> list[Tensor]:
         """The caller may point them at other memory."""
         self._views = {}
-        return self._split.on_device() if self._split else [] if self.total is None else [self.total]
+        if self._split:
+            return self._split.on_device()
+        return [] if self.total is None else [self.total]
 
     def clear(self, free: bool = False) -> None:
-        self.buffer, self.missing, self._has_total, self._means = None, None, False, {}
-        self._moved = self.sent = self.used = 0
+        """Forget all gradients. With `free`, the memory for the reduced ones goes too."""
+        self.buffer = None
+        self._has_total = False
+        self._means = {}
+        self._unmoved = {}
+        self._unmoved_numel = 0
+        self._moved = 0
+        self.sent = 0
+        self.used = 0
         if free or self.replicated:
-            self.total, self._views = None, {}
+            self.total = None
+            self._views = {}
             if self._split:
                 self._split.free()
         with plain_tensor_ops():
-            for slot in self.slots:
-                slot.param.grad = None
-
-
-def is_ready(slot: Slot) -> bool:
-    return vars(slot.param).get("ds_grad_is_ready", True)
+            for record in self.records:
+                record.param.grad = None

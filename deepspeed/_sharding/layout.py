@@ -22,12 +22,12 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     sizes: tuple[int, ...]
     offsets: tuple[int, ...]
     ranks: int
-    width: int  # Of each rank's chunk.
+    width: int  # The length of each rank's shard.
 
     @classmethod
     def of(cls, sizes: Sequence[int], ranks: int, alignment: int = ALIGNMENT) -> "Layout":
@@ -42,7 +42,7 @@ class Layout:
         return self.ranks * self.width
 
     def owned(self, index: int, rank: int) -> tuple[int, int, int]:
-        """The range of one parameter that a rank owns, and where that begins in the rank's chunk."""
+        """The range of one parameter that a rank owns, and where that begins in the rank's shard."""
         first, size = rank * self.width - self.offsets[index], self.sizes[index]
         start, stop = (min(max(edge, 0), size) for edge in (first, first + self.width))
         return start, stop, start - first if start < stop else 0
@@ -58,7 +58,7 @@ class Cut(NamedTuple):
 
 
 def cuts(layout: Layout, index: int, column: int, bucket_width: int) -> list[Cut]:
-    """Where a parameter lies in a bucket, which has a row for each rank and this flat's chunks from `column` on.
+    """Where a parameter lies in a bucket, which has a row for each rank and this buffer's shards from `column` on.
 
     There are three cuts at most, whatever the number of ranks: a part of a row, whole rows, a part of a row.
     """

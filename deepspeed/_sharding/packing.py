@@ -48,6 +48,20 @@ def find_blocks(root: nn.Module, sizes: Mapping[torch.Tensor, int], limit: int) 
     return blocks
 
 
+def block_limit(device_memory: int, dtype: torch.dtype) -> int:
+    """The default for the largest block. Some five buffers of its size are alive at once, beside the model's state."""
+    return device_memory // 16 // dtype.itemsize
+
+
+def merged_size(bucket: int, prefetch: int, live: int) -> int:
+    """The size up to which small blocks are gathered together.
+
+    One group is in use while the next arrives, and a whole number of groups fills a bucket.
+    """
+    most = min(bucket, prefetch, live // 2)
+    return bucket // -(-bucket // most) if most else 0
+
+
 def _repeated(module: nn.Module) -> set[nn.Module]:
     """The children that are layers: those of a container, or else those with parts and a sibling of their class."""
     children = [child for child in module.children() if next(child.parameters(), None) is not None]

@@ -1,299 +1,496 @@
-"""What a released parameter does when it is touched: metadata passes, a real use gathers, a copy is refused.
+"""The one record of a parameter: where its values are, and which state it is in.
 
-Between passes it reports the shape (0,), which is how clients recognise it. Inside a pass or `zero.Init`, where the
-model's own code runs, it reports its true shape.
+The client's `Parameter` keeps its identity for good. It is the leaf that gradients reach, and the `ds_*` attributes
+that clients read are derived from its record. While it is sharded it is a *placeholder*: it has a class that sends
+every use to dispatch.py, and its data is one NaN in the true shape, since autograd checks the shape of a gradient.
+
+A forward never computes with a sharded `Parameter`. It computes with an *alias*, a tensor on the gathered memory whose
+gradient flows to the `Parameter`. Resharding lets go of the alias and leaves its memory alone. So whoever still holds
+it, such as autograd or a hook, still has the right values, and nobody needs to find out who that is.
+
+                       link                              show
+        UNSHARDED  <---------  SHARDED  <---  PENDING  --------->  GATHERED
+                   --------->           --->           <---------
+                      unlink      ^     receive           hide
+                                  |
+                               NEWBORN              PERSISTENT  <---->  ARRIVING
+
+Parameter groups link and unlink (group.py). Explicit gathers make the other changes on the first line (explicit.py).
 """
 
+import enum
 import functools
-import sys
+import itertools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor
 
+from deepspeed._paths import pickled_as
 from deepspeed._utils.torch_internals import (
-    become,
+    differentiable_alias,
     get_data,
-    in_backward,
-    make_subclass,
+    making_aliases,
+    move_to_own_memory,
+    own_storage,
     plain_tensor_ops,
     set_data,
-    unrecorded,
-    without_dynamo,
 )
 
-from .slot import Slot, sharded_error, slot_of
+from .buffer import FlatBuffer
+from .ledger import Ledger
+from .mesh import STAGES, Mesh
+from .offload.placement import Offload
 
-_METADATA = frozenset(
-    """__hash__ __dir__ __set__ __delete__ _has_compatible_shallow_copy_type _is_view data_ptr element_size get_device
-    is_complex is_conj is_floating_point is_inference is_neg is_pinned is_shared is_signed new new_empty new_full
-    new_ones new_tensor new_zeros register_hook register_post_accumulate_grad_hook requires_grad_ result_type
-    retain_grad""".split()  # noqa: SIM905
-)
-_PERSONAL = frozenset({"__delete__", "__hash__", "__set__", "requires_grad_"})  # A stand-in will not do for these.
-_SIZES = frozenset({"__len__", "dim", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"})
-_STRIDES = frozenset({"is_contiguous", "storage_offset", "stride"})
-_VALUE_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
-_CONVERSIONS = frozenset({"bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
-_COPIES = frozenset({"__deepcopy__", "__reduce_ex__", "_typed_storage", "storage", "untyped_storage"})
-_RELAYS = (__name__, "torch._compile", "torch._dynamo", "torch._tensor", "torch.overrides")
+_Class = TypeVar("_Class", bound=type)
+_OUR_ATTRIBUTES = ("_ds_record", "__reduce_ex__", "partition_numel", "all_gather", "partition", "param_idx_in_group")
+_ids = itertools.count()
 
 
-class Placeholder(torch.Tensor):
-    """Stands for a released parameter's `.data`, which gathers on use, or for its `detach()`, which refuses.
-
-    `state_dict()` detaches, and is often called on one rank alone, where a gather would hang. Underneath it is a meta
-    tensor, so the few functions of torch that never ask a subclass, such as `other.data = this`, fail.
-    """
-
-    slot: Slot
-    gathers: bool
-
-    @staticmethod
-    def of(slot: Slot, gathers: bool) -> "Placeholder":
-        placeholder = make_subclass(Placeholder, torch.empty(0, dtype=slot.dtype, device="meta"))
-        placeholder.slot, placeholder.gathers = slot, gathers
-        if gathers:
-            _aliases[id(placeholder)] = placeholder
-        return placeholder
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return _describe(self.slot)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _dispatch(func, args, kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise sharded_error(next(v.slot for v in tree_leaves((args, kwargs)) if isinstance(v, cls)), "copied")
+@pickled_as("deepspeed.runtime.zero.partition_parameters")
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
 
 
-_aliases: "weakref.WeakValueDictionary[int, Placeholder]" = weakref.WeakValueDictionary()  # Every `.data` in use.
+class State(enum.Enum):
+    NEWBORN = "full, because its module may still be initialising it"
+    SHARDED = "partitioned across ranks"
+    UNSHARDED = "gathered for a running forward or backward"
+    GATHERED = "gathered by the program"
+    PENDING = "partitioned across ranks, with an edit that the ranks have yet to agree on"
+    PERSISTENT = "full on every rank"
+    ARRIVING = "full on every rank, once the gather that follows an update has ended"
 
 
-class _Variant:
-    """A passing class for a parameter. Whoever makes a new object of it means the parameter's own class."""
+# In these states the `Parameter` is a placeholder.
+_HIDDEN = (State.SHARDED, State.UNSHARDED, State.PENDING)
+
+
+class Trainer(Protocol):
+    """What trains a parameter. It is always the facade of an engine."""
+
+    def rehook(self, record: "ShardedParameter") -> None: ...
+
+    def retire(self) -> None: ...
+
+
+class Variant:
+    """The base of the classes that a parameter, or an alias, has for as long as it is in some state."""
 
     __slots__ = ()
     own_class: type
+    _ds_record: "ShardedParameter"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code that makes a new object with `type(param)(...)` means the parameter's own class."""
         return cls.own_class(*args, **kwargs)
 
-
-class Released(_Variant):
-    __slots__ = ()
-    _ds_slot: Slot
-
-    def __repr__(self) -> str:
-        return _describe(self._ds_slot)
-
-    def __deepcopy__(self, memo: dict) -> Any:
-        slot = self._ds_slot
-        if not (building := slot.schedule.loans.building):
-            raise sharded_error(slot, "copied")
-        # All ranks run the same constructor, so here it is safe to gather.
-        values = torch.empty_like(get_data(slot.param)) if slot.unloaded else _whole_copy(slot.param)
-        copy = memo[id(self)] = torch.nn.Parameter(values, slot.requires_grad)
-        building[-1].adopt_copy(copy, slot.name)
-        return copy
-
-    @property
-    def ds_tensor(self) -> torch.Tensor:
-        self._ds_slot.schedule.residency.stale = True  # The caller may write to it.
-        self._ds_slot.flat.take_turn()
-        return self._ds_slot.shard.detach()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _dispatch(func, args, kwargs or {})
+    def __hash__(self) -> int:
+        """An alias finds its parameter's entry in a dict."""
+        return id(self._ds_record.param)
 
 
-class Watched(_Variant):
-    """A parameter that is bound in a pass. An edit through `.data` does not change its version, so it is noted here."""
+_behaviours: dict[State, type] = {}
 
-    __slots__ = ()
-    _ds_slot: Slot
 
-    @property
-    def data(self) -> torch.Tensor:
-        self._touch()
-        return get_data(self)  # type: ignore[arg-type]
+def behaviour_in(state: State) -> Callable[[_Class], _Class]:
+    """Register the `Variant` for a state. The variants call into the layers above this one, so they live there."""
 
-    @data.setter
-    def data(self, values: torch.Tensor) -> None:
-        self._touch()
-        self._ds_slot.swaps = True
-        set_data(self, values)  # type: ignore[arg-type]
+    def register(behaviour: _Class) -> _Class:
+        _behaviours[state] = behaviour
+        return behaviour
 
-    def _touch(self) -> None:
-        if unit := self._ds_slot.flat.unit:
-            unit.touched = True
+    return register
 
 
 @functools.cache
-def released_class(own_class: type) -> type:
-    return type(own_class.__name__, (Released, own_class), {"own_class": own_class})
+def variant_class(state: State, own_class: type) -> type:
+    return type(own_class.__name__, (_behaviours[state], own_class), {"own_class": own_class})
 
 
-@functools.cache
-def watched_class(own_class: type) -> type:
-    return type(own_class.__name__, (Watched, own_class), {"own_class": own_class})
+class ShardedParameter:
+    """This rank owns elements `start` to `stop` of the flattened parameter, and `shard` is their only lasting copy.
 
+    A new record has no place. Follow the constructor with `place` or `place_alone`.
+    """
 
-def _describe(slot: Slot) -> str:
-    return f"<{slot.name}: shape {tuple(slot.shape)}, {slot.dtype}, partitioned by ZeRO-3>"
+    buffer: FlatBuffer
+    index: int  # Among the buffer's members.
+    offset: int  # Of the parameter's first element in the full buffer.
+    start: int
+    stop: int
+    position: int  # Of element `start` in the buffer's shard.
+    shard: Tensor
+    full: Tensor | None  # The flattened values of a persistent parameter. `shard` is a view of them.
 
+    def __init__(self, param: Tensor, ledger: Ledger, name: str) -> None:
+        self.param = param
+        self.ledger = ledger
+        self.name = name
+        self.key = ledger.register(self)
+        self.own_class = type(param)
+        self._alias_class = variant_class(State.UNSHARDED, self.own_class)
+        self._placeholder_class = variant_class(State.SHARDED, self.own_class)
+        self.describe(param.shape, param.dtype)
+        self.state = State.NEWBORN
+        self.group: Any = None  # The `ParameterGroup` that gathers it, if it is sharded and packed.
+        self.trainer: Trainer | None = None
+        self.places: list[tuple[dict[str, Any], str]] = []  # Each `module._parameters` that holds it, with the name.
+        self.alias: Any = None
+        self.pins = 0  # The number of explicit gathers that are open on it.
+        self.partitioned = False  # It has the attributes of stage 3.
+        self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
+        self.touched = False  # The program may have written to the gathered values in a way that no version shows.
+        self.swapped = False  # A forward has assigned its `.data`, so what that saved may not be in the shards later.
+        self.retained = False  # A saved-tensor hook may hold the `Parameter` itself, so the values stay under it.
+        self.version = 0  # The parameter's version when its values were last known to be unedited.
+        self.shard_lent = False  # The program has had the shard to write to since the values were last gathered.
+        self._aliases: list[weakref.ref[Tensor]] = []
+        self._pending: Tensor | None = None
+        self._lent: list[weakref.ref[torch.UntypedStorage]] = []
+        vars(param).update(_ds_record=self, __reduce_ex__=functools.partial(_pickle_plain, param))
 
-@unrecorded
-def _meta_like(slot: Slot) -> torch.Tensor:
-    return torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+    # Where it lies.
 
+    def describe(self, shape: Iterable[int], dtype: torch.dtype) -> None:
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
+        self.numel = self.shape.numel()
+        self.strides = torch.empty(self.shape, device="meta").stride()
+        self._blank: Tensor | None = None
 
-@unrecorded
-def _empty_like(slot: Slot) -> torch.Tensor:
-    return torch.empty(0, dtype=slot.dtype, device=slot.schedule.device)
+    def place(self, buffer: FlatBuffer, index: int) -> None:
+        self.buffer = buffer
+        self.index = index
+        self.group = None
+        self.offset = buffer.layout.offsets[index]
+        self.start, self.stop, self.position = buffer.layout.owned(index, buffer.rank)
+        self.shard = buffer.shard.narrow(0, self.position, self.stop - self.start)
+        self.full = None if buffer.full is None else buffer.full.narrow(0, self.offset, self.numel)
 
+    def place_alone(self, mesh: Mesh, offload: Offload | None) -> None:
+        """Move it to an empty sharded buffer of its own."""
+        with torch.inference_mode(False):
+            self.place(FlatBuffer([self.numel], self.dtype, mesh, STAGES[3], offload, packed=False), 0)
+        self.expose()
 
-def _standing_for(value: object) -> Slot | None:
-    if isinstance(value, Placeholder):
-        return value.slot
-    return slot_of(value) if isinstance(value, Released) else None
+    def is_hosted(self, offload: Offload) -> bool:
+        """Whether this rank's range is updated on the host."""
+        return offload.hosts(self.buffer.layout, self.buffer.rank, self.position)
 
+    def expose(self) -> None:
+        """Give the parameter the attributes of stage 3. Having `ds_id` is how clients tell that it needs a gather."""
+        self.partitioned = True
+        attributes = vars(self.param)
+        attributes.setdefault("ds_id", next(_ids))
+        attributes.update(
+            ds_numel=self.numel,
+            ds_shape=self.shape,
+            ds_tensor=self.shard.detach(),
+            ds_persist=self.full is not None,
+            ds_status=ZeroParamStatus.AVAILABLE,  # A placeholder's class overrides this.
+            ds_active_sub_modules=set(),
+            ds_process_group=self.buffer.transport.group,
+            partition_numel=lambda: -(-self.numel // self.buffer.transport.size),
+            all_gather=functools.partial(client_methods["all_gather"], self.param),
+            partition=functools.partial(client_methods["partition"], self.param),
+        )
 
-def _at_work(slot: Slot) -> bool:
-    return slot.schedule.depth > 0 or bool(slot.schedule.loans.building) or in_backward()
+    def forget(self, values: Tensor) -> None:
+        """Leave the parameter a plain one, with these values."""
+        self._set(self.own_class, values)
+        for name in _added_names(self.param):
+            del vars(self.param)[name]
 
+    # Changes of state.
 
-def _dispatch(func: Any, args: tuple, kwargs: dict) -> Any:
-    # Shutting the compiler out imports it, which takes seconds. Until someone else has, it cannot be tracing.
-    return (_route_eagerly if "torch._dynamo" in sys.modules else _route)(func, args, kwargs)
+    def link(self, values: Tensor) -> None:
+        """Put an alias of the gathered values in the modules. The caller is inside `making_aliases()`.
 
+        The values go under the `Parameter` too, for a kernel that is handed it from a list that the model keeps.
+        """
+        param = self.param
+        set_data(param, values)
+        # Where the program has kept an earlier alias, a kernel that is handed it must find the current values too.
+        references = self._aliases
+        self._aliases = []
+        for reference in references:
+            if (kept := reference()) is not None:
+                set_data(kept, values)
+                self._aliases.append(reference)
+        alias = self.alias = differentiable_alias(param)
+        self._aliases.append(weakref.ref(alias))
+        alias.__dict__ = param.__dict__
+        alias.__class__ = self._alias_class
+        self.state = State.UNSHARDED
+        self.version = param._version
+        for table, name in self.places:
+            if table.get(name) is param:
+                table[name] = alias
 
-def _route(func: Any, args: tuple, kwargs: dict) -> Any:
-    name, first = getattr(func, "__name__", ""), args[0] if args else None
-    slot, personal = _standing_for(first), name in _PERSONAL
-    if name in ("__get__", "__set__"):
-        attribute = getattr(func.__self__, "__name__", "")
-        if attribute == "data" and name == "__set__":
-            return _assign(*args)
-        name = attribute if attribute in _VALUE_PROPERTIES or attribute in _SIZES else "__set__"
-    if name in _METADATA and not (name == "data_ptr" and slot and slot.schedule.depth):
-        if not personal:
-            args = tuple(_empty_like(arg.slot) if isinstance(arg, Placeholder) else arg for arg in args)
+    def unlink(self) -> Tensor | None:
+        """Put the `Parameter` back, and return the values if they may have been edited. Call under plain operations.
+
+        The alias becomes a placeholder too, so a program that has kept it goes on seeing the current values.
+        """
+        alias = self.alias
+        edited = self.touched or alias._version or self.param._version != self.version
+        object.__setattr__(alias, "__class__", self._placeholder_class)
+        self.alias = None
+        self.state = State.SHARDED
+        self.touched = False
+        for table, name in self.places:
+            if table.get(name) is alias:
+                table[name] = self.param
+            elif table.get(name) is not self.param:
+                self.ledger.displaced.append(self)
+        return get_data(alias) if edited else None
+
+    def restore_places(self) -> None:
+        """`functional_call` takes an alias out of its module, and may put it back after it has been unlinked."""
+        for table, name in self.places:
+            if table.get(name) is not self.alias and record_of(table.get(name)) is self:
+                table[name] = self.param
+
+    def receive(self, values: Tensor) -> None:
+        """Hold values that were gathered outside the plan."""
+        self._require(State.SHARDED)
+        self.state = State.PENDING
+        self._pending = values
+        self.touched = False
+        self.shard_lent = False
+
+    def show(self, values: Tensor | None = None) -> None:
+        """Make the `Parameter` itself full, with the pending values or with those given."""
+        self._set(variant_class(State.GATHERED, self.own_class), self._pending if values is None else values)
+        self.state = State.GATHERED
+        self._pending = None
+        self.note_version()
+
+    def hide(self) -> None:
+        """Make the `Parameter` a placeholder again, but hold its values until their edits are stored."""
+        self._require(State.GATHERED)
+        values = self.values()
+        self.touched |= self.note_version()
+        self.reshard()
+        self.state = State.PENDING
+        self._pending = values
+
+    def reshard(self) -> None:
+        """Keep nothing but the shard."""
+        self.param.__class__ = self._placeholder_class
+        self.state = State.SHARDED
+        self._pending = None
         with plain_tensor_ops():
-            return func(*args, **kwargs)
-    if slot is None:
-        if name in ("to", "type_as"):  # Only the dtype and device of the argument count.
-            return func(first, *(_empty_like(s) if (s := _standing_for(a)) else a for a in args[1:]), **kwargs)
-        return _use(func, args, kwargs)
-    return _call_on(slot, name, func, args, kwargs)
+            self.blank()
+
+    def blank(self) -> None:
+        """Take the values from under a placeholder. Call under plain operations."""
+        if self.retained:
+            return
+        if self._blank is None:
+            # It is NaN, so that code which gets past the placeholder's class cannot compute anything that looks right.
+            value = torch.nan if self.dtype.is_floating_point else 0
+            with making_aliases():
+                self._blank = torch.full((), value, dtype=self.dtype, device=self.ledger.device).expand(self.shape)
+        set_data(self.param, self._blank)
+
+    def persist(self) -> None:
+        """Point the `Parameter` at its place in the replicated buffer."""
+        assert self.full is not None
+        self._set(self.own_class, self.lend(self.full.view(self.shape)))
+        self.state = State.PERSISTENT
+
+    def _set(self, cls: type, values: Tensor | None) -> None:
+        assert values is not None
+        self.param.__class__ = cls
+        with plain_tensor_ops():
+            set_data(self.param, values)
+
+    def _require(self, state: State) -> None:
+        if self.state is not state:
+            raise RuntimeError(f"{self.name} should be {state.value}, but it is {self.state.value}")
+
+    # Its values.
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.state in _HIDDEN
+
+    @property
+    def requires_grad(self) -> bool:
+        with plain_tensor_ops():
+            return self.param.requires_grad
+
+    def note_version(self) -> bool:
+        """Whether the `Parameter` was changed in place since the last call."""
+        with plain_tensor_ops():
+            version = self.param._version
+        changed = version != self.version
+        self.version = version
+        return changed
+
+    def values(self) -> Tensor:
+        """The full values, in any state but SHARDED."""
+        if self._pending is not None:
+            return self._pending
+        with plain_tensor_ops():
+            return get_data(self.param)
+
+    def new_alias(self, values: Tensor | None = None) -> Tensor:
+        """An alias for one operation, which is in no module. Without `values` it serves only to name the leaf."""
+        with making_aliases():
+            alias = differentiable_alias(self.param)
+            if values is not None:
+                set_data(alias, values)
+        alias.__dict__ = self.param.__dict__
+        alias.__class__ = self._alias_class
+        return alias
+
+    def lend(self, values: Tensor) -> Tensor:
+        """The same memory under a storage of its own, which lives for as long as the program has a view of it.
+
+        Such a storage also keeps `torch.save` from writing the parameter's neighbours in the buffer.
+        """
+        lent = own_storage(values)
+        self._lent = [storage for storage in self._lent if storage() is not None]
+        self._lent.append(weakref.ref(lent.untyped_storage()))
+        return lent
+
+    def lent_storages(self) -> list[torch.UntypedStorage]:
+        """Those results of `lend` through which the program could still write."""
+        return [storage for reference in self._lent if (storage := reference()) is not None]
+
+    def keep(self, values: Tensor) -> None:
+        """Store this rank's part of the parameter's full values."""
+        if self.full is None:
+            self.buffer.wait_for_copies()
+            self.shard.copy_(values.reshape(-1)[self.start : self.stop])
+        elif values.data_ptr() != self.full.data_ptr() or not values.is_contiguous():
+            self.ledger.wait_for_weights()
+            if self.was_replaced():
+                self._spare_old_data()
+            self.full.copy_(values.contiguous().view(-1))
+        self.mark_written()
+
+    def _spare_old_data(self) -> None:
+        """The program may still have the `.data` that it replaced, to put it back later. That keeps the old values."""
+        for storage in self.lent_storages():
+            if not move_to_own_memory(storage):
+                raise RuntimeError(
+                    f"{self.name}.data was replaced while the program still holds the old one, which would now be "
+                    "overwritten. Keep `param.data.clone()` instead, or upgrade torch."
+                )
+        self._lent = []
+
+    def mark_written(self) -> None:
+        """Call this after a write to `shard` or `full`, which puts all other copies out of date."""
+        self.unloaded = False
+        self.shard_lent = True
+        self.buffer.writes += 1
+        self.ledger.stale = True
+
+    def was_replaced(self) -> bool:
+        """Whether `.data` of a persistent parameter has been pointed at other memory."""
+        assert self.full is not None
+        param = self.param
+        with plain_tensor_ops():
+            return param.data_ptr() != self.full.data_ptr() or param.shape != self.shape or not param.is_contiguous()
 
 
-_route_eagerly = without_dynamo(_route)
+# The methods that clients call on a stage-3 parameter. They are explicit gathers, so gathered.py supplies them.
+client_methods: dict[str, Callable[..., None]] = {}
 
 
-def _call_on(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
-    first, rest, at_work = args[0], args[1:], _at_work(slot)
-    gathers = getattr(first, "gathers", True)
-    if name in _SIZES or (name in _STRIDES and not at_work):
-        at_work = at_work or _caller() == "torch.nn.init"  # It would skip an empty tensor, or compute a wrong fan.
-        like = _meta_like(slot) if at_work and gathers else _empty_like(slot)
-        return func(like, *rest, **kwargs)
-    if name == "detach" and _caller() == "torch.nn.parameter":
-        return _new_parameter(first)
-    if name in ("data", "detach") and not (slot.schedule.depth or in_backward()):
-        return Placeholder.of(slot, gathers and (name == "data" or at_work))
-    if name == "copy_" and _standing_for(rest[0]) is slot:
-        return first
-    if name in _CONVERSIONS:
-        probe = _empty_like(slot)
-        result = func(probe, *(_empty_like(s) if (s := _standing_for(a)) else a for a in rest), **kwargs)
-        if result is probe or not torch.is_tensor(result):
-            return first if result is probe else result
-    if name in _COPIES and not slot.schedule.depth:
-        raise sharded_error(slot, "copied or saved")
-    if slot.unloaded and slot.schedule.loans.building:
-        return _skip(slot, name, func, args, kwargs)
-    if name == "data":  # In a pass. `Watched.data` notes that an edit may follow.
-        return _use(lambda param: param.data, args, {})
-    return _use(func, args, kwargs)
+def record_of(param: object) -> ShardedParameter | None:
+    """The record of a parameter, or of an alias of one."""
+    record = getattr(param, "_ds_record", None)
+    # Clients copy `__dict__` from one parameter to another, so having the attribute proves nothing.
+    if record is not None and (record.param is param or isinstance(param, Variant)):
+        return record
+    return None
 
 
-def _caller() -> str:
-    """The module of the code that touched the parameter."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith(_RELAYS):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "")
+def records_of(params: Iterable[object]) -> list[ShardedParameter]:
+    """Each record once, in an order that all ranks share, even if the parameters came from a set."""
+    return sorted({record for record in map(record_of, params) if record}, key=lambda record: record.key)
 
 
-def _whole_copy(source: torch.Tensor) -> torch.Tensor:
-    return _use(torch.Tensor.clone, (source,), {}).detach()
+def original_of(tensor: Any) -> Any:
+    """The client's `Parameter` for an alias, and anything else as it is."""
+    return tensor._ds_record.param if isinstance(tensor, Variant) else tensor
 
 
-def _new_parameter(source: torch.Tensor) -> torch.Tensor:
-    """For `nn.Parameter(source)`, which detaches its argument and demands the same class of both afterwards."""
-    if not isinstance(source, Placeholder):
-        return torch.nn.Parameter(_use(get_data, (source,), {}))  # While this alias lives, the loan stays open.
-    values = _whole_copy(source)
-    _aliases.pop(id(source), None)
-    become(source, torch.nn.Parameter(values))
-    return torch.nn.Parameter(values)
+def shape_of(param: Tensor) -> torch.Size:
+    """The true shape, also of a placeholder."""
+    record = record_of(param)
+    return record.shape if record and record.is_hidden else param.shape
 
 
-def _skip(slot: Slot, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
-    """Under `skip_init` there are no values: writes do nothing, and anything derived is a meta tensor."""
-    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-        return args[0]
-    return func(_meta_like(slot), *args[1:], **kwargs)
+def numel_of(param: Tensor) -> int:
+    return shape_of(param).numel()
 
 
-def _assign(target: torch.Tensor, values: torch.Tensor) -> None:
-    slot, source = _standing_for(target), _standing_for(values)
-    if source is not None and source is slot:
-        return
-    if source is not None:
-        values = _whole_copy(values)
-    if slot is None:
-        set_data(target, values)
-    elif isinstance(target, Placeholder):
-        _aliases.pop(id(target), None)
-        become(target, values.detach())
-    else:
-        _use(functools.partial(_replace, values), (target,), {})
-        slot.schedule.loans.close_if_unchanged(slot)
+def read_full(records: Iterable[ShardedParameter]) -> dict[ShardedParameter, Tensor]:
+    """Collective. The values that the shards of sharded parameters hold, each in memory of its own."""
+    by_buffer: dict[FlatBuffer, list[ShardedParameter]] = {}
+    for record in records:
+        by_buffer.setdefault(record.buffer, []).append(record)
+    found = {}
+    with torch.inference_mode(False):
+        for buffer, members in by_buffer.items():
+            for record, values in zip(members, buffer.read([record.index for record in members]), strict=True):
+                if record.unloaded and record.dtype.is_floating_point:
+                    values.fill_(torch.nan)
+                found[record] = values.view(record.shape)
+    return found
 
 
-def _replace(values: torch.Tensor, param: torch.Tensor) -> None:
-    """Whoever took `.data` before, to put it back later, keeps the old values."""
-    for key, alias in list(_aliases.items()):
-        if alias.slot.param is param:
-            del _aliases[key]
-            become(alias, get_data(param).clone())
-    param.data = values
+def full_values(params: Iterable[Tensor]) -> list[Tensor]:
+    """The full values of any parameters, after a flush. It is collective for those that are sharded."""
+    records = [(param, record_of(param)) for param in params]
+    read = read_full(record for _, record in records if record and record.state is State.SHARDED)
+    values = []
+    for param, record in records:
+        if record is None:
+            values.append(param.data)
+        else:
+            values.append(read[record] if record in read else record.values())
+    return values
 
 
-def _use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    """Run an operation with every released parameter among its arguments gathered."""
-    found = [(value, slot) for value in tree_leaves((args, kwargs)) if (slot := _standing_for(value))]
-    if not found and any(isinstance(value, Watched) for value in tree_leaves((args, kwargs))):
-        return func(*args, **kwargs)  # The compiler has traced this very call, which gathered it.
-    if not found:
-        raise RuntimeError(f"{func} got a parameter that ZeRO-3 has partitioned; use it inside GatheredParameters")
-    for value, slot in found:
-        if not getattr(value, "gathers", True):
-            raise sharded_error(slot, "read through detach() or state_dict()")
-    if any(slot.unloaded and slot.schedule.loans.building for _, slot in found):  # `init.normal_(tensor=weight)`
-        return _skip(found[0][1], getattr(func, "__name__", ""), func, args or (found[0][0],), kwargs)
-    slots = list(dict.fromkeys(slot for _, slot in found))
-    with slots[0].schedule.loans.using(slots):
-        # No local may hold these aliases, or the loan would stay open as if the program had kept one.
-        return func(*tree_map(_real, args), **tree_map(_real, kwargs))
+def check_loaded(records: Iterable[ShardedParameter]) -> None:
+    if names := [record.name for record in records if record.unloaded]:
+        raise RuntimeError(
+            f"{len(names)} weight(s) were made under zero.Init(skip_init=True) and never loaded: "
+            f"{', '.join(names[:8])}{', ...' if len(names) > 8 else ''}. Fill them with "
+            "deepspeed.zero.load_pretrained(), or inside GatheredParameters(params, modifier_rank=0)."
+        )
 
 
-def _real(value: Any) -> Any:
-    return value.slot.param.data if isinstance(value, Placeholder) else value
+def sharded_error(record: ShardedParameter, verb: str) -> RuntimeError:
+    return RuntimeError(
+        f"{record.name} (shape {tuple(record.shape)}) is partitioned across ranks by ZeRO-3, so it cannot be {verb} "
+        "here. Do this inside `with deepspeed.zero.GatheredParameters(params):` on every rank, or save the model with "
+        "engine.save_16bit_model() or engine.save_checkpoint()."
+    )
+
+
+def _added_names(param: Tensor) -> list[str]:
+    return [name for name in vars(param) if name in _OUR_ATTRIBUTES or name.startswith("ds_")]
+
+
+def _pickle_plain(param: Tensor, protocol: int) -> Any:
+    """A saved parameter carries its values and the client's attributes, but no part of the engine."""
+    record = vars(param)["_ds_record"]
+    if record.state in (State.SHARDED, State.PENDING):
+        raise sharded_error(record, "saved")
+    record.ledger.wait_for_weights()
+    added = _added_names(param)
+    plain = torch.nn.Parameter(record.values(), record.requires_grad)
+    vars(plain).update({name: value for name, value in vars(param).items() if name not in added})
+    return plain.__reduce_ex__(protocol)

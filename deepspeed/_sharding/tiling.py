@@ -10,7 +10,7 @@ from torch import nn
 
 from deepspeed._paths import pickled_as
 
-from .partition_parameters import GatheredParameters
+from .gathered import GatheredParameters
 
 
 def _sizes(features: int, splits: int, side: str) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from deepspeed._config.training import DeepSpeedConfig
 
-from .loss_scaler import make_scaler
+from .optim.loss_scaler import make_scaler
 
 
 class Window:

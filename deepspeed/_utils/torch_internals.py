@@ -5,7 +5,6 @@ import ctypes
 import datetime
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
@@ -24,8 +23,12 @@ set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBas
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_subclass: Any = torch.Tensor._make_subclass
-_Cast = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
-_use_count = vars(torch._C.TensorBase)["_use_count"]
+CastNode = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
+# Inside `making_aliases`, autograd passes the gradient of the result on as it is, but does not count it as a view: it
+# has a version of its own, and does not refer to its source. This is the operator without its Python wrapper.
+differentiable_alias: Callable[[torch.Tensor], torch.Tensor] = torch.ops.aten.alias.default._op
+_VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -43,15 +46,45 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return _storage_use_count(storage._cdata) - 1
 
 
-def holders_of(tensor: torch.Tensor) -> int:
-    """References to this very tensor from outside Python: its views, its gradient accumulator, autograd's saves."""
-    return _use_count(tensor) - 1
+_ALIAS_GUARDS: tuple[Callable[[], Any], ...] = (
+    functools.partial(torch._C._InferenceMode, False),
+    functools.partial(torch._C._ExcludeDispatchKeyGuard, _VIEW_TRACKING),
+    plain_tensor_ops,
+    torch._C._DisableFuncTorch,
+)
 
 
-def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The trainable leaf of which this tensor is a cast, if it is one."""
-    node = tensor.grad_fn
-    return getattr(node.next_functions[0][0], "variable", None) if type(node) is _Cast else None  # type: ignore[union-attr]
+class making_aliases:
+    """A context for the core's own tensors. Autograd records, and no subclass or `torch.func` transform sees them."""
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = []
+        for make in _ALIAS_GUARDS:  # Each is entered before the next is made, since some take effect when made.
+            self._guards.append(make())
+            self._guards[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+def own_storage(view: torch.Tensor) -> torch.Tensor:
+    """The same memory under a storage of its own, which holds just the elements of the view."""
+    if not view.numel() or view.device.type == "meta":
+        return view.detach()
+    first = int(view.storage_offset())
+    extent = 1 + sum([(size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True)])
+    storage = view.untyped_storage()[first * view.itemsize : (first + extent) * view.itemsize]
+    with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def cast_from_alias_of(cast: torch.Tensor) -> torch.Tensor | None:
+    """For the result of a cast, the trainable leaf whose `differentiable_alias` was cast, if there is one."""
+    source = cast.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+    if type(source).__name__ != "AliasBackward0":
+        return None
+    return getattr(source.next_functions[0][0], "variable", None)  # type: ignore[union-attr]
 
 
 def _nodes_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> Iterator[Any]:
@@ -102,15 +135,19 @@ def in_backward() -> bool:
 
 
 def unrecorded(function: _F) -> _F:
-    """Hide a function from selective checkpointing, which needs the same operations in forward and recomputation."""
+    """Hide the core's own work from `torch.func` transforms, and from selective checkpointing.
+
+    The latter needs the same operations in a forward and in its recomputation.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
-        if not modes or all(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes):
-            return function(*args, **kwargs)
-        with _disable_current_modes():
-            return function(*args, **kwargs)
+        with torch._C._DisableFuncTorch():
+            if not modes or all(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes):
+                return function(*args, **kwargs)
+            with _disable_current_modes():
+                return function(*args, **kwargs)
 
     return call  # type: ignore[return-value]
 
@@ -118,12 +155,6 @@ def unrecorded(function: _F) -> _F:
 def hook_entry(handle: Any) -> tuple[dict[int, Any], int]:
     """The ordered dict in which a module keeps a hook, and its key."""
     return handle.hooks_dict_ref(), handle.id
-
-
-def in_module_call() -> bool:
-    return any(
-        frame.f_code is torch.nn.Module._call_impl.__code__ for frame, _ in traceback.walk_stack(sys._getframe())
-    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -162,13 +193,46 @@ def active_saved_tensor_hooks() -> SavedTensorHooks | None:
     return None
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Those of `checkpoint` do not count, since they keep nothing."""
+def is_checkpoint_hook(pack: object) -> bool:
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def hooks_may_keep_tensors() -> bool:
+    """Whether this may be the forward of a custom autograd function, whose inputs go to someone else's hooks.
+
+    Such a forward runs with both modes of differentiation off, whereas `no_grad` leaves the forward mode on. The hooks
+    of `checkpoint` keep what they are given only while they recompute, and the core's own keep a handle.
+    """
+    if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
     try:
         hooks = active_saved_tensor_hooks()
     except LookupError:
         return True
-    return hooks is not None and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
+    if hooks is None or getattr(getattr(hooks[0], "func", None), "__module__", "").startswith("deepspeed._sharding"):
+        return False
+    return in_backward() or not is_checkpoint_hook(hooks[0])
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Have the compiler pass over a function, at no cost for each call. It imports the compiler."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has traced anything in this process."""
+    tracer = sys.modules.get("torch._dynamo.convert_frame")
+    return tracer is not None and tracer.FRAME_COUNTER > 0
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Have the compiler call this whenever it starts to trace. A second registration changes nothing."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
 
 
 def default_store() -> dist.Store:
@@ -219,6 +283,6 @@ def note_step_taken(optimizer: torch.optim.Optimizer) -> None:
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     """All that torch calls before and after this optimizer's `step`."""
     shared = vars(sys.modules[torch.optim.Optimizer.__module__])
-    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    tables: list[Any] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     tables += [shared["_global_optimizer_pre_hooks"], shared["_global_optimizer_post_hooks"]]
     return [hook for table in tables for hook in table.values()]

@@ -2,54 +2,50 @@
 
 from collections import OrderedDict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from deepspeed._comm.experts import divided_experts
 from deepspeed._comm.splits import splits
-from deepspeed._sharding.layout import runs
-from deepspeed._sharding.loans import check_loaded
-from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._sharding import check_loaded, full_values, runs
 from deepspeed._utils.logging import logger
 from deepspeed.checkpoint.commit import make_folder
 from deepspeed.checkpoint.errors import agree
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.team import Team
+from deepspeed.checkpoint.training_state import TrainingState
 from deepspeed.checkpoint.weights import write_state_dict
-
-if TYPE_CHECKING:
-    from deepspeed._engine.engine import DeepSpeedEngine
 
 _GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, unless one parameter is larger.
 
 
-def consolidated_state_dict(engine: "DeepSpeedEngine", exclude_frozen_parameters: bool = False) -> dict | None:
+def consolidated_state_dict(training: TrainingState, exclude_frozen_parameters: bool = False) -> dict | None:
     """Collective. The module's state dict on the first rank's CPU, in the training dtype; None on the other ranks."""
-    return _whole_model(engine, Team(engine), exclude_frozen_parameters)
+    return _whole_model(training, Team(training), exclude_frozen_parameters)
 
 
 def save_16bit_model(
-    engine: "DeepSpeedEngine",
+    training: TrainingState,
     save_dir: PathLike,
     save_filename: str = "pytorch_model.bin",
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    zero, team = engine._config.zero_config, Team(engine)
+    zero, team = training.config.zero_config, Team(training)
     if zero.stage == 3 and not zero.gather_16bit_weights_on_model_save:
         if team.rank == 0:
             logger.warning("save_16bit_model wrote nothing: stage3_gather_16bit_weights_on_model_save is false")
         return False
-    if team.width > 1 and engine.autotp_size() < 2 and team.rank == 0:
+    if team.width > 1 and not training.is_tensor_parallel and team.rank == 0:
         logger.warning("save_16bit_model writes only the tensors of the first model-parallel rank")
-    content, path = _whole_model(engine, team, exclude_frozen_parameters), Path(save_dir, save_filename)
+    content, path = _whole_model(training, team, exclude_frozen_parameters), Path(save_dir, save_filename)
 
     def write() -> None:
         if content is not None:
             make_folder(path.parent)
             safetensors = path.suffix == ".safetensors"
-            write_state_dict(_without_retied(content, engine.module) if safetensors else content, path, safetensors)
+            write_state_dict(_without_retied(content, training.module) if safetensors else content, path, safetensors)
 
     agree(team.peers, write)
     return True
@@ -63,11 +59,11 @@ def _without_retied(content: dict, module: torch.nn.Module) -> dict:
     return {key: value for key, value in content.items() if key not in retied}
 
 
-def _whole_model(engine: "DeepSpeedEngine", team: Team, exclude_frozen: bool) -> dict | None:
+def _whole_model(training: TrainingState, team: Team, exclude_frozen: bool) -> dict | None:
     """The first rank adds other stages' layers and other ranks' experts to its own, an entry at a time."""
     brings = team.rank == 0 or (team.brings_names and team.part % team.width == 0)
-    content = _consolidate(engine, brings, exclude_frozen)
-    if team.stages == 1 and not any(divided_experts(engine.module)):
+    content = _consolidate(training, brings, exclude_frozen)
+    if team.stages == 1 and not any(divided_experts(training.module)):
         return content if team.rank == 0 else None
     peers = team.peers
     taken: set[str] = set()
@@ -81,19 +77,19 @@ def _whole_model(engine: "DeepSpeedEngine", team: Team, exclude_frozen: bool) ->
     return content if team.rank == 0 else None
 
 
-def _consolidate(engine: "DeepSpeedEngine", receives: bool, exclude_frozen: bool) -> dict:
-    engine.sharding.settle("save_16bit_model() or a consolidated state dict")
-    inventory = Inventory(engine.module)
+def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool) -> dict:
+    training.sharding.flush("save_16bit_model() or a consolidated state dict")
+    inventory = Inventory(training.module)
     excluded = inventory.frozen_keys() if exclude_frozen else set()
     wanted = [each for each in inventory.parameters if each.name not in excluded]
-    check_loaded([each.slot for each in wanted if each.slot])
+    check_loaded([each.record for each in wanted if each.record])
     entries = {key: value for key, value in inventory.extra.items() if key not in excluded}
     for batch in runs(((each, each.numel) for each in wanted), _GATHER_ELEMENTS):
-        with GatheredParameters([each.param for each in batch if not each.is_whole]):
-            for each in batch:
-                split = splits.get(each.param)
-                whole = split.join(each.param.detach()) if split else each.param
-                entries |= dict.fromkeys(each.keys, _host_copy(whole)) if receives else {}
+        for each, values in zip(batch, full_values([each.param for each in batch]), strict=True):
+            if split := splits.get(each.param):
+                values = split.join(values)
+            if receives:
+                entries |= dict.fromkeys(each.keys, _host_copy(values))
     if not receives:
         return {}
     entries |= {key: _host_copy(buffer) for key, buffer in inventory.buffers.items()}

@@ -12,8 +12,7 @@ import torch
 
 from deepspeed._comm.experts import ExpertList, divided_experts
 from deepspeed._comm.splits import slice_of
-from deepspeed._sharding.parameter import Placeholder
-from deepspeed._sharding.slot import Slot, slot_of
+from deepspeed._sharding import ShardedParameter, record_of, standing_for
 from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
@@ -23,13 +22,13 @@ from deepspeed.checkpoint.values import is_dense
 @dataclass(eq=False)
 class LiveParameter:
     param: torch.Tensor
-    slot: Slot | None  # None for a plain tensor, which every rank has whole.
+    record: ShardedParameter | None  # None for a plain tensor, which every rank has whole.
     keys: list[str]  # Several if it is tied; none if the state dict does not list it.
     name: str
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple((self.slot or self.param).shape)
+        return tuple((self.record or self.param).shape)
 
     @property
     def numel(self) -> int:
@@ -37,12 +36,12 @@ class LiveParameter:
 
     @property
     def dtype(self) -> torch.dtype:
-        return (self.slot or self.param).dtype
+        return (self.record or self.param).dtype
 
     @property
     def span(self) -> tuple[int, int]:
         """The elements that this rank owns."""
-        return (self.slot.start, self.slot.stop) if self.slot else (0, self.param.numel())
+        return (self.record.start, self.record.stop) if self.record else (0, self.param.numel())
 
     @property
     def slice(self) -> Slice | None:
@@ -50,11 +49,11 @@ class LiveParameter:
 
     @property
     def owned(self) -> torch.Tensor:
-        return self.slot.shard if self.slot else self.param.detach()
+        return self.record.shard if self.record else self.param.detach()
 
     @property
     def is_whole(self) -> bool:
-        return self.slot is None or self.slot.whole is not None
+        return self.record is None or self.record.full is not None
 
 
 class Inventory:
@@ -78,7 +77,7 @@ class Inventory:
         for key, value in self.entries.items():
             param = _parameter_behind(value, by_memory)
             if param is not None:
-                found.setdefault(id(param), LiveParameter(param, slot_of(param), [], key)).keys.append(key)
+                found.setdefault(id(param), LiveParameter(param, record_of(param), [], key)).keys.append(key)
             elif isinstance(value, torch.Tensor) and is_dense(value):
                 self.buffers[key] = value.detach()
             else:
@@ -120,14 +119,16 @@ class Inventory:
         mine = (key for key in values if not self.is_elsewhere(key))
         return OrderedDict((self._renumbered(key, -1), values[key]) for key in mine)
 
-    def unlisted(self, trained: Iterable[Slot], names: Mapping[Slot, str]) -> list[LiveParameter]:
+    def unlisted(
+        self, trained: Iterable[ShardedParameter], names: Mapping[ShardedParameter, str]
+    ) -> list[LiveParameter]:
         """Those of the optimizer's parameters that the state dict lacks, or holds only in some derived form.
 
         One with no name has been replaced in the module, and is no part of the run any more.
         """
-        known = {parameter.slot for parameter in self.parameters}
-        others = (slot for slot in trained if slot in names and slot not in known)
-        return [LiveParameter(slot.param, slot, [], self._renumbered(names[slot], 1)) for slot in others]
+        known = {parameter.record for parameter in self.parameters}
+        others = (record for record in trained if record in names and record not in known)
+        return [LiveParameter(record.param, record, [], self._renumbered(names[record], 1)) for record in others]
 
     def slices(self) -> dict[str, Slice]:
         return {key: part for each in self.parameters if (part := each.slice) for key in each.keys}
@@ -137,14 +138,14 @@ class Inventory:
         quantized = {key: value for key, value in self.extra.items() if isinstance(value, torch.nn.Parameter)}
         return frozen | {key for key, param in quantized.items() if not param.requires_grad}
 
-    def lent(self) -> list[str]:
+    def gathered(self) -> list[str]:
         """The parameters that are inside `GatheredParameters`."""
-        return [each.name for each in self.parameters if each.slot and each.slot.loan and each.slot.loan.pins]
+        return [each.name for each in self.parameters if each.record and each.record.pins]
 
     def check_writable(self) -> None:
         """The end of a gather would store the gathered values over what was loaded."""
-        if lent := self.lent():
-            raise CheckpointError(f"Load outside GatheredParameters, which now holds {listed(lent, 4)}")
+        if gathered := self.gathered():
+            raise CheckpointError(f"Load outside GatheredParameters, which now holds {listed(gathered, 4)}")
 
     def misshapen(self, sources: Mapping[str, StoredTensor]) -> list[str]:
         shapes = {key: parameter.shape for parameter in self.parameters for key in parameter.keys}
@@ -182,10 +183,8 @@ def _memory(tensor: torch.Tensor) -> tuple | None:
 
 
 def _parameter_behind(value: Any, by_memory: Mapping[Any, torch.Tensor]) -> torch.Tensor | None:
-    if isinstance(value, Placeholder):
-        return value.slot.param
-    if slot_of(value):
-        return value
+    if record := standing_for(value) or record_of(value):
+        return record.param
     if not isinstance(value, torch.Tensor) or not is_dense(value):
         return None
     return value if isinstance(value, torch.nn.Parameter) else by_memory.get(_memory(value))

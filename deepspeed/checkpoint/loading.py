@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._sharding import GatheredParameters
 from deepspeed._utils.logging import logger
 from deepspeed.checkpoint import background, weights
 from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
@@ -20,13 +20,11 @@ from deepspeed.checkpoint.snapshot import group_names
 from deepspeed.checkpoint.state import COUNTERS, Reader, SavedState
 from deepspeed.checkpoint.stored import StoredTensor, checksum
 from deepspeed.checkpoint.team import Team
-
-if TYPE_CHECKING:
-    from deepspeed._engine.engine import DeepSpeedEngine
+from deepspeed.checkpoint.training_state import TrainingState
 
 
 def load_checkpoint(
-    engine: "DeepSpeedEngine",
+    training: TrainingState,
     load_dir: PathLike,
     tag: object = None,
     load_module_strict: bool = True,
@@ -36,32 +34,30 @@ def load_checkpoint(
     custom_load_fn: Callable[..., Any] | None = None,
     load_client_state: bool = True,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    background.wait(engine)
+    background.wait(training.owner)
     background.join_all()
-    if engine.updater:
-        engine.updater.check_alive()
-    engine.sharding.settle("load_checkpoint()")
-    if engine.updater:
-        engine.updater.refresh()  # Parameters may have thawed since the last step.
-    team, root = Team(engine), Path(load_dir)
-    universal = engine._config.checkpoint.load_universal
+    if training.updater:
+        training.sharding.checked_updater()
+    training.sharding.flush("load_checkpoint()")
+    team, root = Team(training), Path(load_dir)
+    universal = training.config.checkpoint.load_universal
     found = share(team.peers, lambda: find_tag(root, tag, universal) if team.rank == 0 else None)[0]
     if found is None:
         if team.rank == 0:
             logger.warning(f"{nothing_to_load(root, tag)}. Nothing was loaded")
         return None, None
     manifest_data = _agree_on_manifest(team, root / found)
-    with_optimizer = load_optimizer_states and not load_module_only and engine.updater is not None
+    with_optimizer = load_optimizer_states and not load_module_only and training.updater is not None
 
-    load = agree(team.peers, lambda: _Load(engine))
+    load = agree(team.peers, lambda: _Load(training))
     if team.stages > 1:
         keys = list(load.inventory.entries)
         load.other_stages = {key for theirs in team.peers.exchange(keys) for key in theirs}.difference(keys)
 
     def check() -> None:
-        groups = group_names(engine.updater, load.parameters) if with_optimizer else None
+        groups = group_names(training.updater, load.parameters) if with_optimizer else None
         replica = team.replicas.index(team.rank)
-        slices = load.inventory.slices() if engine.autotp_size() > 1 else None
+        slices = load.inventory.slices() if training.is_tensor_parallel else None
         place = (replica, len(team.replicas), team.part % team.width, team.width)
         reader = Reader(*place, load_client_state, groups, slices, team.stage, team.stages)
         load.open(open_checkpoint(root / found, reader, manifest_data), reader)
@@ -73,15 +69,15 @@ def load_checkpoint(
 
     agree(team.peers, check)
     agree(team.peers, load.write_parameters)
-    engine.sharding.publish()
+    training.sharding.publish()
     if load.custom is None:
         agree(team.peers, load.write_rest)
     else:
         load.call(load.custom)
-    engine.sharding.settle()
+    training.sharding.flush("load_checkpoint()")
     if load.unlisted:  # After the module's loader, which may have set them from a rounded form.
         agree(team.peers, load.write_unlisted)
-        engine.sharding.publish()
+        training.sharding.publish()
     if not load_module_only:
         agree(team.peers, load.write_progress)
     return str(load.state.path), load.client_state
@@ -98,11 +94,14 @@ def _agree_on_manifest(team: Team, folder: Path) -> bytes | None:
 
 
 class _Load:
-    def __init__(self, engine: "DeepSpeedEngine") -> None:
-        self.engine, self.inventory = engine, Inventory(engine.module)
+    def __init__(self, training: TrainingState) -> None:
+        self.training = training
+        self.inventory = Inventory(training.module)
         self.inventory.check_writable()
-        self.masters = engine.updater.masters if engine.updater else {}
-        self.parameters = self.inventory.parameters + self.inventory.unlisted(self.masters, engine.sharding.names)
+        self.masters = training.masters
+        self.parameters = self.inventory.parameters + self.inventory.unlisted(
+            self.masters, training.sharding.model.names
+        )
         self.sources: dict[LiveParameter, StoredTensor] = {}
         self.unlisted: dict[LiveParameter, StoredTensor] = {}
         self.saved_names: dict[LiveParameter, str] = {}
@@ -144,7 +143,7 @@ class _Load:
             self._check_names(tensors, strict)
         for parameter in self.parameters:
             self._match(parameter, tensors)
-        absent = [each.name for each in self.parameters if each.slot in self.masters and each not in self.saved_names]
+        absent = [each.name for each in self.parameters if each.record in self.masters and each not in self.saved_names]
         if absent and self.speaks and not self.custom:
             logger.warning(f"Trained, but not in {state.path.parent}, so left as they are: {listed(absent)}")
         for parameter, source in (self.sources | self.unlisted).items():
@@ -191,20 +190,20 @@ class _Load:
     def check_optimizer(self) -> None:
         saved = self.state.optimizer()
         if saved is not None:
-            self.optimizer = OptimizerLoad(self.engine.updater, saved, self.saved_names)
+            self.optimizer = OptimizerLoad(self.training.updater, saved, self.saved_names)
         elif self.speaks:
             logger.warning(f"{self.state.path.parent} holds no optimizer state, so the optimizer keeps its own")
 
     def check_scheduler(self) -> None:
-        if self.engine.lr_scheduler is not None:
+        if self.training.scheduler is not None:
             self.scheduler = self.state.scheduler()
             if self.scheduler is None and self.speaks:
                 logger.warning(f"{self.state.path.parent} holds no scheduler state, so the scheduler keeps its own")
         if self.scheduler and isinstance(self.scheduler, dict):
-            own = getattr(self.engine.lr_scheduler, "state_dict", dict)()
+            own = getattr(self.training.scheduler, "state_dict", dict)()
             if isinstance(own, dict) and not own.keys() & self.scheduler.keys():
                 raise CheckpointError(
-                    f"{type(self.engine.lr_scheduler).__name__} cannot go on from the state of another kind of "
+                    f"{type(self.training.scheduler).__name__} cannot go on from the state of another kind of "
                     f"scheduler, which has {listed(self.scheduler, 4)}: pass load_lr_scheduler_states=False"
                 )
         if self.optimizer and self.optimizer.regrouped and isinstance(self.scheduler, dict):
@@ -225,28 +224,27 @@ class _Load:
 
     def _write(self, parameter: LiveParameter, source: StoredTensor) -> None:
         owned = parameter.owned
-        master = self.masters.get(parameter.slot, owned).detach() if parameter.slot else owned
+        master = self.masters.get(parameter.record, owned).detach() if parameter.record else owned
         source.read_into(master, parameter.span[0])
-        if parameter.slot:
+        if parameter.record:
             if master.data_ptr() != owned.data_ptr():
                 owned.copy_(master.view(-1))
-            parameter.slot.mark_written()
+            parameter.record.mark_written()
 
     def write_rest(self) -> None:
         self.inventory.load_rest(self.rest)
 
     def call(self, custom_load_fn: Callable[..., Any]) -> None:
         """The client's loader gets whole tensors on both sides, on every rank."""
-        module = self.engine.module
+        module = self.training.module
         sharded = [each.param for each in self.inventory.parameters if not each.is_whole]
         with GatheredParameters(sharded) if sharded else contextlib.nullcontext():
             custom_load_fn(src=self.rest, dst=module)
-        self.engine.sharding.settle()
-        if self.engine.updater:
-            self.engine.updater.adopt_edits()
+        self.training.sharding.flush("load_checkpoint()")
+        self.training.sharding.adopt_edits()
         for parameter, source in self.sources.items():
-            if parameter.slot in self.masters:  # Where it took the saved weights, their low bits come back too.
-                master = self.masters[parameter.slot].detach().view(-1)
+            if parameter.record in self.masters:  # Where it took the saved weights, their low bits come back too.
+                master = self.masters[parameter.record].detach().view(-1)
                 saved = torch.empty_like(master)
                 source.read_into(saved, parameter.span[0])
                 taken = saved.to(parameter.dtype) == parameter.owned.to(master.device)
@@ -254,15 +252,16 @@ class _Load:
 
     def write_progress(self) -> None:
         if self.scheduler is not None:
-            self.engine.lr_scheduler.load_state_dict(self.scheduler)
+            self.training.scheduler.load_state_dict(self.scheduler)
         if self.optimizer is not None:
             self.optimizer.write()
-        counters, window = self.state.counters, self.engine.sharding.window
-        for name in COUNTERS:
-            setattr(self.engine, name, counters.get(name, 0))
+        saved = self.state.counters
+        counters = self.training.counters
+        counters.update({name: saved.get(name, 0) for name in COUNTERS})
+        window = self.training.sharding.window
         # The next micro-batch opens a window, whatever was being accumulated here.
-        if counters.get("gradient_accumulation_steps") != window.size:
-            window.micro_steps -= window.micro_steps % window.size
+        if saved.get("gradient_accumulation_steps") != window.size:
+            counters["micro_steps"] -= counters["micro_steps"] % window.size
         window.is_open = window.fresh_gradients = False
-        if self.engine.updater:
-            self.engine.updater.zero_grad()
+        if self.training.updater:
+            self.training.sharding.zero_grad()

@@ -54,7 +54,7 @@ class OptimizerLoad:
         self.loaded = set(owners)  # The masters that take the checkpoint's weights.
         self.sources = self._match_groups(group_of)
         if frozen := [
-            name for each, name in saved_names.items() if name in saved.state and each.slot not in updater.masters
+            name for each, name in saved_names.items() if name in saved.state and each.record not in updater.masters
         ]:
             warn_once(f"Not being trained now, so their optimizer state is not loaded: {listed(frozen)}")
         self.entries = {
@@ -112,7 +112,7 @@ class OptimizerLoad:
         return SavedParameterState(tensors, values)
 
     def _has_muon(self, parameter: LiveParameter) -> bool:
-        master, groups = self.updater.masters[parameter.slot], self.optimizer.param_groups
+        master, groups = self.updater.masters[parameter.record], self.optimizer.param_groups
         return any(group["use_muon"] and any(each is master for each in group["params"]) for group in groups)
 
     def write(self) -> None:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deepspeed._sharding.partition_parameters import settle
-from deepspeed._sharding.slot import slots_of
+from deepspeed._sharding import flush_parameters
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, agree, damaged, listed
 from deepspeed.checkpoint.folder import PathLike
@@ -43,11 +42,10 @@ def load_pretrained(
     """
     module = model.get_submodule("module") if "sharding" in vars(model) else model  # An engine stands for its module.
     params = list(module.parameters())
-    settle(params)
-    hosts = {slot.schedule.transport.host for slot in slots_of(params)}
+    hosts = [coordinator.transport.host for coordinator in flush_parameters(params)]
 
     def together(action: Callable[[], Any]) -> Any:
-        for host in sorted(hosts, key=lambda host: host.ranks):
+        for host in hosts:
             action = functools.partial(agree, host, action)
         return action()
 
@@ -91,17 +89,17 @@ class _Load:
 
 
 def _fill(parameter: LiveParameter, source: StoredTensor) -> None:
-    slot = parameter.slot
-    if slot is None:
+    record = parameter.record
+    if record is None:
         if parameter.param.is_meta:
             give_memory(parameter.param)
         source.read_into(parameter.param)
         return
-    if slot.whole is None:
-        source.read_into(slot.shard, slot.start)
+    if record.full is None:
+        source.read_into(record.shard, record.start)
     else:
-        source.read_into(slot.whole)
-    slot.mark_written()
+        source.read_into(record.full)
+    record.mark_written()
 
 
 def give_memory(tensor: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ import secrets
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,38 +17,34 @@ from deepspeed.checkpoint.commit import Staging, last_generation
 from deepspeed.checkpoint.errors import CheckpointError, Peers, agree, share
 from deepspeed.checkpoint.folder import PathLike, checked_new_tag, names_in
 from deepspeed.checkpoint.optimizer_state import needed_state
-from deepspeed.checkpoint.state import COUNTERS
 from deepspeed.checkpoint.stored import checksum
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.tensorfile import write_bytes
+from deepspeed.checkpoint.training_state import TrainingState
 from deepspeed.checkpoint.values import encode, pickled
-
-if TYPE_CHECKING:
-    from deepspeed._engine.engine import DeepSpeedEngine
 
 
 def save_checkpoint(
-    engine: "DeepSpeedEngine",
+    training: TrainingState,
     save_dir: PathLike,
     tag: object = None,
     client_state: Mapping[str, Any] | None = None,
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    background.wait(engine)
-    if engine.updater:
-        engine.updater.check_alive()
-    engine.sharding.settle("save_checkpoint()")
-    if engine.updater:
-        engine.updater.adopt_edits()
-    team, settings = Team(engine), engine._config.checkpoint
-    tag = f"global_step{engine.global_steps}" if tag is None else tag
+    background.wait(training.owner)
+    if training.updater:
+        training.sharding.checked_updater()
+    training.sharding.flush("save_checkpoint()")
+    training.sharding.adopt_edits()
+    team, settings = Team(training), training.config.checkpoint
+    tag = f"global_step{training.counters['global_steps']}" if tag is None else tag
     save = _Save(team, _agree_on_place(team, save_dir, tag, settings.tag_validation), save_latest)
     try:
         save.begin(settings.use_node_local_storage)
-        save.collect(engine, client_state, exclude_frozen_parameters)
+        save.collect(training, client_state, exclude_frozen_parameters)
         if settings.async_save:
-            background.writer_of(engine).start(save.snapshot.tensors, save.complete, team.peers)
+            background.writer_of(training.owner).start(save.snapshot.tensors, save.complete, team.peers)
             return True
     except BaseException:
         save.abandon()
@@ -57,20 +53,20 @@ def save_checkpoint(
     return True
 
 
-def prepare_to_save(engine: "DeepSpeedEngine") -> None:
+def prepare_to_save(training: TrainingState) -> None:
     """Collective. Do ahead what would hold up the first asynchronous save. Frozen weights may never be saved."""
-    if not (engine._config.checkpoint.async_save and engine.updater):
+    if not (training.config.checkpoint.async_save and training.updater):
         return
-    team, masters = Team(engine), engine.updater.masters.values()
-    sharers = 1 if engine._config.zero_config.stage else len(team.replicas)
-    copies = 1 + len(needed_state(type(engine.updater.optimizer).__name__))
+    team, masters = Team(training), training.updater.masters.values()
+    sharers = 1 if training.config.zero_config.stage else len(team.replicas)
+    copies = 1 + len(needed_state(type(training.updater.optimizer).__name__))
     device = next((master.device for master in masters if not master.is_cpu), torch.device("cpu"))
-    background.writer_of(engine).reserve([master.nbytes // sharers for master in masters] * copies, device)
+    background.writer_of(training.owner).reserve([master.nbytes // sharers for master in masters] * copies, device)
 
 
-def wait_for_save(engine: "DeepSpeedEngine") -> None:
+def wait_for_save(owner: object) -> None:
     """At the engine's end: wait for its asynchronous save, raise its failure, and free the host copy."""
-    background.close(engine)
+    background.close(owner)
 
 
 def _agree_on_place(team: Team, save_dir: PathLike, tag: object, validation: str) -> Staging:
@@ -90,8 +86,9 @@ def _agree_on_place(team: Team, save_dir: PathLike, tag: object, validation: str
     return Staging(Path(save_dir).absolute(), *proposals[0])
 
 
-def _counters(engine: "DeepSpeedEngine") -> dict[str, int]:
-    counters, window = {name: int(getattr(engine, name)) for name in COUNTERS}, engine.sharding.window
+def _counters(training: TrainingState) -> dict[str, int]:
+    counters = dict(training.counters)
+    window = training.sharding.window
     if window.is_open or window.fresh_gradients:
         warn_once("Saving in the middle of gradient accumulation: a resumed run starts that window again")
         counters["micro_steps"] -= counters["micro_steps"] % window.size
@@ -141,9 +138,9 @@ class _Save:
             raise CheckpointError(f"{self.staging.target} is a file, so it cannot become a checkpoint's folder")
         return last_generation(self.staging.target) if self.leads else 0
 
-    def collect(self, engine: "DeepSpeedEngine", client_state: Mapping[str, Any] | None, exclude_frozen: bool) -> None:
+    def collect(self, training: TrainingState, client_state: Mapping[str, Any] | None, exclude_frozen: bool) -> None:
         """Decide what this rank writes. What several ranks hold alike is written once on each file system."""
-        team, stage = self.team, int(engine._config.zero_config.stage)
+        team, stage = self.team, int(training.config.zero_config.stage)
         near = [rank for rank in team.replicas if rank in self.neighbours]
         client = b""
 
@@ -151,14 +148,14 @@ class _Save:
             nonlocal client
             if not isinstance(client_state, Mapping | None):
                 raise TypeError(f"client_state must be a dict, not {type(client_state).__name__}")
-            self.snapshot = snapshot.Snapshot(engine, near, exclude_frozen)
+            self.snapshot = snapshot.Snapshot(training, near, exclude_frozen)
             self.header = {
                 "writer": __version__,
                 "stage": stage,
-                "joinable": engine.autotp_size() > 1 and team.stages == 1,
+                "joinable": training.is_tensor_parallel and team.stages == 1,
                 "stages": team.stages,
-                "counters": _counters(engine),
-                "config": encode(engine.config),
+                "counters": _counters(training),
+                "config": encode(training.client_config),
             }
             # Only stage 3 gives each rank its own client state back. Below it, programs count on the first rank's.
             client = _pickled_state(client_state) if stage == 3 or team.rank == near[0] else b""

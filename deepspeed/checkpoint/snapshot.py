@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import xxhash
 from torch.utils._pytree import tree_leaves
 
-from deepspeed._sharding.flat import Placement
 from deepspeed._utils.dtypes import dtype_name
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
@@ -16,10 +16,8 @@ from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.stored import blocks_of, checksum
 from deepspeed.checkpoint.tensorfile import write_tensors
+from deepspeed.checkpoint.training_state import TrainingState
 from deepspeed.checkpoint.values import encode, is_dense, is_scalar
-
-if TYPE_CHECKING:
-    from deepspeed._engine.engine import DeepSpeedEngine
 
 
 class Share(NamedTuple):
@@ -42,31 +40,32 @@ class Share(NamedTuple):
 class Snapshot:
     """It holds views of the live tensors: write it, or replace `tensors` by copies, before training goes on."""
 
-    def __init__(self, engine: "DeepSpeedEngine", near: list[int], exclude_frozen: bool) -> None:
+    def __init__(self, training: TrainingState, near: list[int], exclude_frozen: bool) -> None:
         """near: the data-parallel ranks that write to this one's file system."""
         self.tensors: dict[str, torch.Tensor] = {}
         self._records: dict[str, tuple[schema.Tensor, int]] = {}
         self._stored: dict[str, schema.Tensor] = {}
-        self._first, self._inventory = near[0] == engine.global_rank, Inventory(engine.module)
-        self._masters = engine.updater.masters if engine.updater else {}
+        self._first = near[0] == dist.get_rank()
+        self._inventory = Inventory(training.module)
+        self._masters = training.masters
         everything = self._inventory.parameters
-        unlisted = self._inventory.unlisted(self._masters, engine.sharding.names)
+        unlisted = self._inventory.unlisted(self._masters, training.sharding.model.names)
         excluded = self._inventory.frozen_keys() if exclude_frozen else set()
         kept = [each for each in everything if each.name not in excluded]
-        if unloaded := [each.name for each in kept if each.slot and each.slot.unloaded]:
+        if unloaded := [each.name for each in kept if each.record and each.record.unloaded]:
             raise CheckpointError(f"Made under zero.Init(skip_init=True) and never loaded: {listed(unloaded)}")
-        if self._first and self._inventory.lent():
+        if self._first and self._inventory.gathered():
             warn_once("Saving inside GatheredParameters: edits made in the block count only once it has ended")
         alike: dict[tuple[Share, bool], list[LiveParameter]] = {}
         for each in filter(_is_replicated, everything + unlisted):
-            experts = engine.sharding.experts.get(each.param)
+            experts = training.sharding.model.experts.get(each.param)
             holders = [rank for rank in near if rank in experts.host.ranks] if experts else near
-            share = Share(holders.index(engine.global_rank), len(holders))
-            alike.setdefault((share, each.slot in self._masters), []).append(each)
+            share = Share(holders.index(dist.get_rank()), len(holders))
+            alike.setdefault((share, each.record in self._masters), []).append(each)
         self._spans = {each: span for (share, _), run in alike.items() for each, span in share.divide(run).items()}
         self._led = {each for (share, _), run in alike.items() for each in run if share.position == 0}
         self._extra = {key: value for key, value in self._inventory.extra.items() if key not in excluded}
-        scheduler = engine.lr_scheduler
+        scheduler = training.scheduler
         self.part = schema.Part(
             keys=[key for key in self._inventory.entries if key not in excluded],
             parameters={each.name: self._parameter(each, "weight") for each in kept},
@@ -75,7 +74,7 @@ class Snapshot:
             excluded=sorted(excluded),
             replicas=[],
             ranks=[],
-            optimizer=self._optimizer(engine.updater, everything + unlisted) if engine.updater else None,
+            optimizer=self._optimizer(training.updater, everything + unlisted) if training.updater else None,
             scheduler=self._common(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None,
             stored={},
         )
@@ -122,7 +121,7 @@ class Snapshot:
         return encode(value, self._store) if self._first else None
 
     def _parameter(self, parameter: LiveParameter, role: str) -> schema.Parameter:
-        values = self._masters.get(parameter.slot, parameter.owned) if parameter.slot else parameter.owned
+        values = self._masters.get(parameter.record, parameter.owned) if parameter.record else parameter.owned
         return schema.Parameter(
             kind="trained" if parameter.param.requires_grad else "frozen",
             dtype=dtype_name(parameter.dtype),
@@ -171,7 +170,7 @@ class Snapshot:
 
 
 def owners_of_masters(updater: Any, parameters: list[LiveParameter]) -> dict[torch.Tensor, LiveParameter]:
-    return {updater.masters[each.slot]: each for each in parameters if each.slot in updater.masters}
+    return {updater.masters[each.record]: each for each in parameters if each.record in updater.masters}
 
 
 def group_names(updater: Any, parameters: list[LiveParameter]) -> list[list[str]]:
@@ -195,7 +194,7 @@ def _extra_state(optimizer: Any) -> dict[str, Any]:
 
 
 def _is_replicated(parameter: LiveParameter) -> bool:
-    return parameter.slot is None or parameter.slot.flat.placement is Placement.REPLICATED
+    return parameter.record is None or parameter.record.buffer.replicated
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -106,6 +106,10 @@ class OnePassOptimizer(torch.optim.Optimizer):
                 self._complete_state(group, param, state)
             weight = weights.get(param) if weights else None
             by_step[state["step"]] += (param, grad, weight, state[first], state[last], state)
+        return self._plans_for(group, by_step)
+
+    def _plans_for(self, group: Group, by_step: Mapping[int, list[Any]]) -> Iterator[_Plan]:
+        """by_step: for each count of steps taken, the rows of a table, each followed by its parameter's state."""
         for taken, rows in by_step.items():
             states = rows[_WIDTH :: _WIDTH + 1]
             del rows[_WIDTH :: _WIDTH + 1]

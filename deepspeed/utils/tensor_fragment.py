@@ -1,6 +1,6 @@
-"""Upstream's path for names of `deepspeed._engine.tensor_fragment`."""
+"""Upstream's path for names of `deepspeed._sharding.fragments`."""
 
-from deepspeed._engine.tensor_fragment import (
+from deepspeed._sharding.fragments import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,

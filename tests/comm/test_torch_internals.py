@@ -1,12 +1,12 @@
 """What the package assumes of torch's private interface. After an upgrade of torch, look here first."""
 
 import datetime
+import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed._utils import torch_internals as internals
@@ -70,15 +70,32 @@ def test_tensors_on_counts_views_and_what_autograd_holds():
     assert internals.tensors_on(storage) == 0
 
 
-def test_holders_of_counts_the_accumulator_and_each_save():
+@apart
+def test_a_differentiable_alias_keeps_its_memory_and_version_and_passes_its_gradient_on():
     param = leaf()
-    assert internals.holders_of(param) == 0
-    total = param.sum()
-    assert internals.holders_of(param) == 1
-    sine = param.sin()
-    assert internals.holders_of(param) == 2
-    del total, sine
-    assert internals.holders_of(param) == 0
+    with torch.inference_mode(), internals.making_aliases():
+        alias = internals.differentiable_alias(param)
+    assert alias.data_ptr() == param.data_ptr() and alias._base is None
+    assert internals.cast_from_alias_of(alias.double()) is param
+    assert internals.cast_from_alias_of(param.double()) is None
+    total = alias.square().sum()
+    with torch.no_grad():
+        internals.set_data(param, torch.zeros(3))
+        param.add_(5)
+    total.backward()
+    assert param.grad.tolist() == [2] * 3
+
+
+def test_a_storage_of_its_own_shares_the_memory_and_dies_with_its_last_view():
+    memory = torch.arange(8, dtype=torch.int8)
+    own = internals.own_storage(memory[2:6].view(2, 2).t())
+    storage, view = weakref.ref(own.untyped_storage()), own[1]
+    assert own.untyped_storage().nbytes() == 4 and own.tolist() == [[2, 4], [3, 5]]
+    del own
+    view.zero_()
+    assert storage() is not None and memory.tolist() == [0, 1, 2, 0, 4, 0, 6, 7]
+    del view
+    assert storage() is None
 
 
 def test_become_changes_an_object_for_all_who_hold_it():
@@ -94,17 +111,31 @@ def test_become_changes_an_object_for_all_who_hold_it():
 @pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot")
 def test_move_to_own_memory_parts_all_views_from_borrowed_memory():
     memory = torch.ones(4)
-    borrower = torch.from_dlpack(memory)
+    borrower = internals.own_storage(memory)
     view = borrower[1:]
     internals.move_to_own_memory(borrower.untyped_storage())
     memory.zero_()
     assert borrower.tolist() == [1] * 4 and view.tolist() == [1] * 3
 
 
-def test_in_module_call():
-    module = nn.Module()
-    module.forward = internals.in_module_call
-    assert module() and not module.forward()
+@apart
+def test_the_compiler_announces_itself_and_passes_over_what_it_is_told_to():
+    calls = []
+
+    def is_traced():
+        return torch.compiler.is_dynamo_compiling()
+
+    @torch.compiler.disable(recursive=False)
+    def outside_the_graph():
+        return is_traced()
+
+    internals.never_compile(is_traced)
+    announce = lambda *_: calls.append("start")
+    for _ in range(2):
+        internals.before_compiling(announce)
+    assert torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(())) == 1
+    assert internals.has_compiled() and calls == ["start"]
+    assert torch.compile(lambda x: x + outside_the_graph(), backend="eager")(torch.zeros(())) == 0
 
 
 @apart

@@ -103,7 +103,7 @@ def test_one_gather_serves_all_tokens(monkeypatch):
     monkeypatch.setenv("DS_TRANSPORT", "collectives")
 
     def cost(engine, length):
-        transport = engine.sharding.schedule.transport
+        transport = engine.sharding.coordinator.transport
         with Counter() as counter, mock.patch.object(transport, "unanimous", wraps=transport.unanimous) as votes:
             generate(engine.module, length=length)
         gc.collect()

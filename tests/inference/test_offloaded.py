@@ -31,7 +31,7 @@ def test_offloaded_weights_generate_the_plain_tokens(tmp_path, where, world):
         assert keep_alive.is_zero3() and all(hasattr(param, "ds_id") for param in models[1].parameters())
         for model in models:
             engine = deepspeed.initialize(model=model, config=config)[0]
-            assert all(bool(flat.offload.swap) == (where == "nvme") for flat in engine.sharding.flats)
+            assert all(bool(flat.offload.swap) == (where == "nvme") for flat in engine.sharding.model.members)
             for synced in (None, False):
                 assert_generates_alike(engine.module, plain, seed=me, length=2 + 2 * me, synced_gpus=synced)
             engine.empty_partition_cache()  # A rank that has stopped serves the other's gathers here.

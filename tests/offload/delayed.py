@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from deepspeed._comm import streams, transport
-from deepspeed._sharding import swap
+from deepspeed._sharding.offload import swap
 from deepspeed._utils.torch_internals import tensors_on
 
 NAN = 0xFF  # In every floating-point type.

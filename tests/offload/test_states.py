@@ -39,11 +39,11 @@ def test_parking_changes_no_result(place, world, tmp_path):
 
 def on_device(engine):
     """Bytes of each kind. The stand-in for a GPU knows which memory is the host's."""
-    streams, updater = engine.sharding.schedule.transport.streams, engine.updater
+    streams, updater = engine.sharding.coordinator.transport.streams, engine.updater
     held = {
         Kind.optim_states: [state["exp_avg"] for state in updater.optimizer.state.values()],
         Kind.hp_params: list(updater.masters.values()),
-        Kind.lp_params: [slot.shard for slot in engine.sharding.names],
+        Kind.lp_params: [record.shard for record in engine.sharding.model.names],
         Kind.lp_grads: [bucket.total for bucket in engine.sharding.reducer.buckets if bucket.total is not None],
     }
     there = (lambda t: t.is_cuda) if ON_GPU else (lambda t: t.untyped_storage() not in streams._cuda.host_memory)

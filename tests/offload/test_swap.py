@@ -17,7 +17,7 @@ from offload.kit import Job, Plain, build, groups
 from ranks import run_ranks
 
 import deepspeed
-from deepspeed._sharding.swap import Staged, Swap, SwapError, is_swapped
+from deepspeed._sharding.offload.swap import Staged, Swap, SwapError, is_swapped
 from deepspeed.ops.aio import files
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.zero.utils import ZeRORuntimeException

@@ -10,7 +10,6 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed import utils
-from deepspeed._sharding.flat import _LANES
 
 BF16, FP16 = torch.bfloat16, torch.float16
 pytestmark = pytest.mark.parametrize("place, world", PLACES)
@@ -99,7 +98,7 @@ def swap_two_rows():
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2, **offload}}
         engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
         for _ in range(2):
-            model.weight.data[[0, _LANES]] = model.weight.data[[_LANES, 0]]
+            model.weight.data[[0, 509]] = model.weight.data[[509, 0]]
             engine.backward(engine(torch.tensor([1], device=engine.device)).sum())
             engine.step()
         weights.append(model.weight.detach())

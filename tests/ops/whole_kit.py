@@ -8,7 +8,7 @@ from offload import delayed
 from oracle import MODES, WIDTH, Net, Recipe, case_name, device, linear, on_ranks, one_pass, pass_with_turn
 from torch import nn
 
-from deepspeed._sharding.swap import is_swapped
+from deepspeed._sharding.offload.swap import is_swapped
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
 
 

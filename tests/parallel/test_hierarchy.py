@@ -14,8 +14,8 @@ def test_backward_gathers_only_within_the_node(transport):
     def main():
         recipe = Recipe(zero=NODES)
         engine, sizes = recipe.engine("3 tight"), []
-        for each in (engine.sharding.schedule.transport, engine.sharding.node):
-            each.all_gather = lambda buffer, each=each, real=each.all_gather: sizes.append(each.size) or real(buffer)
+        for each in (engine.sharding.coordinator.transport, engine.sharding.mesh.node):
+            each.all_gather = lambda *given, each=each, real=each.all_gather: sizes.append(each.size) or real(*given)
         for step in range(recipe.steps):
             sizes.clear()
             loss = loss_of(engine(recipe.turn(engine, step).x))

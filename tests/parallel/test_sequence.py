@@ -212,7 +212,7 @@ def test_gradients_travel_in_the_dtype_asked_for(keys, expected):
     def one():
         recipe = Recipe(dtype=torch.bfloat16, config={"sequence_parallel_size": 2, **keys}, steps=1)
         engine, seen = recipe.engine("2"), set()
-        transport = engine.sharding.schedule.transport
+        transport = engine.sharding.coordinator.transport
         transport.reduce_scatter = lambda buffer, *more, **named: (
             seen.add(buffer.dtype) or type(transport).reduce_scatter(transport, buffer, *more, **named)
         )

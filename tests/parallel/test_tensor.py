@@ -28,7 +28,7 @@ from torch import nn
 
 import deepspeed
 from deepspeed._comm.host import RanksOutOfStep
-from deepspeed._sharding.slot import shape_of
+from deepspeed._sharding import shape_of
 from deepspeed._utils.slices import divide_heads
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
 from deepspeed.utils import groups

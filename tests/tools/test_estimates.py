@@ -12,8 +12,8 @@ from storages import live_bytes
 from torch import nn
 
 import deepspeed
-from deepspeed._sharding.estimates import Choice, Counts, model_states
-from deepspeed._sharding.swap import is_swapped
+from deepspeed._planning.estimates import Choice, Counts, model_states
+from deepspeed._sharding.offload.swap import is_swapped
 from deepspeed._utils.torch_internals import plain_tensor_ops
 from deepspeed.runtime.zero import stage3, stage_1_and_2
 

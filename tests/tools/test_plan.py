@@ -13,9 +13,9 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed._planning import cli
+from deepspeed._planning.estimates import Choice
 from deepspeed._planning.models import build_model, load_config
 from deepspeed._planning.trace import trace
-from deepspeed._sharding.estimates import Choice
 from deepspeed.runtime.config import parse_config
 
 TINY = {"hidden_size": 128, "intermediate_size": 800, "num_attention_heads": 4, "num_key_value_heads": 2}

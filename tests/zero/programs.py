@@ -64,6 +64,8 @@ def generate(rng):
         zero["stage3_max_reuse_distance"] = rng.choice([0, 200, 10**9])
         if rng.random() > 0.85:
             zero["offload_param"] = {"device": "cpu"}
+        if rng.random() < 0.5:
+            zero["stage3_max_block_parameters"] = 0
     return Program(
         seed=rng.randrange(10**6),
         world=rng.choice([1, 2, 2, 2, 3, 4]),
@@ -312,7 +314,7 @@ def check(program):
 
 
 def check_all(programs):
-    """On every rank. Engines that follow one another share a schedule, as they do in a sweep."""
+    """On every rank. Engines that follow one another share a coordinator, as they do in a sweep."""
     os.environ["DS_TRANSPORT"] = programs[0].transport
     deepspeed.utils.logger.setLevel(logging.ERROR)
     for program in programs:

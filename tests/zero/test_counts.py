@@ -65,7 +65,7 @@ def steady_step(stage, accumulation=1, bf16=False, generate=False, count_from_st
             step()
         if not count_from_start:
             stack.enter_context(counter)
-        transport = engine.sharding.schedule.transport
+        transport = engine.sharding.coordinator.transport
         votes = stack.enter_context(mock.patch.object(transport, "unanimous", wraps=transport.unanimous))
         exchanges = stack.enter_context(mock.patch.object(transport.host, "exchange", wraps=transport.host.exchange))
         step()

@@ -44,7 +44,7 @@ def record(transport, *operations):
 
 
 def transport_of(module):
-    return next(module.parameters())._ds_slot.schedule.transport
+    return next(module.parameters())._ds_record.ledger.transport
 
 
 def seeded(seed):

@@ -191,7 +191,8 @@ def test_empty_partition_cache_lets_go_of_what_generation_keeps(mode):
         with torch.no_grad():
             for _ in range(3):
                 engine(noise(2, SIDE))
-        assert live_bytes() - before >= 4 * MODEL
+        # gloo frees the few bytes of an earlier message whenever its thread gets to it.
+        assert live_bytes() - before == pytest.approx(4 * MODEL, abs=1000)
         engine.empty_partition_cache()
         assert live_bytes() - before < LAYER
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from deepspeed._comm.experts import ExpertList, group_name
 from deepspeed._paths import pickled_as
-from deepspeed._sharding.partition_parameters import GatheredParameters, Init
+from deepspeed._sharding import GatheredParameters, Init
 
 # Megatron's marks on the parameters that it has split. A copy of a parameter has none of the original's attributes.
 _MARKS = ("model_parallel", "tensor_model_parallel", "partition_dim", "partition_stride", "sequence_parallel")

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deepspeed._sharding.layout import runs
-from deepspeed._sharding.slot import shape_of
+from deepspeed._sharding import runs, shape_of
 
 from .layer import MoE
 

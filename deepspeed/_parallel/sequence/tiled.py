@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from deepspeed._activations.checkpointing import non_reentrant_checkpoint
+from deepspeed._sharding import original_of
 from deepspeed._utils.torch_internals import graph_clock, has_gradient_hooks, leaves_behind, reaches_before
 
 
@@ -109,7 +110,7 @@ class TiledFusedLogitsLoss:
         # Gradients in fp16 would underflow here, before the loss scale is known.
         narrow = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         if torch.is_grad_enabled() and narrow != torch.float16 and not any(t.requires_grad for t in given[1:]):
-            listed = {param for param in compute_params or () if not has_gradient_hooks(param)}
+            listed = {param for param in map(original_of, compute_params or ()) if not has_gradient_hooks(param)}
             if (found := _differentiated(lambda *tile: fn(self, *tile), tiles, x, listed)) is not None:
                 total = _WithGradients.apply(*found)
                 return total / len(tiles) if output_reduction == "mean" else total

@@ -15,12 +15,7 @@ from deepspeed._comm.splits import Split, splits
 from deepspeed._comm.transport import as_bytes
 from deepspeed._config.tensor_parallel import TensorParallelConfig
 from deepspeed._config.training import DeepSpeedConfigError, parse_config
-from deepspeed._sharding.loans import shard_alone
-from deepspeed._sharding.model import whole_values
-from deepspeed._sharding.parameter import released_class
-from deepspeed._sharding.partition_parameters import settle
-from deepspeed._sharding.schedule import Schedule, schedule_for
-from deepspeed._sharding.slot import Slot, shape_of, slot_of
+from deepspeed._sharding import flush_parameters, made_plain, record_of, shape_of
 from deepspeed._utils.module_utils import Overlay
 from deepspeed._utils.slices import width
 from deepspeed._utils.torch_internals import hook_entry, set_data
@@ -93,13 +88,13 @@ def split_model(
     if any(other != described for other in host_group(group).exchange(described)):
         raise RanksOutOfStep("the ranks of a tensor-parallel group must build the same model, but they differ")
     layout = Layout(model, rules_for(model, config), group.size())
-    settle(params)
-    schedule, states = schedule_for(grid.replicas, device), getattr(optimizer, "state", {})
+    flush_parameters(params)
+    states = getattr(optimizer, "state", {})
     with torch.no_grad():
         for order, param in enumerate(params):
             split = Split(group, *layout.cuts[param], order) if param in layout.cuts else None
             blank = allocate and param.is_meta
-            _cut(param, split, group, schedule, states.get(param, {}))
+            _cut(param, split, grid, device, states.get(param, {}))
             if blank:
                 splits.pop(param, None)  # torch cannot move a tensor off the meta device while it is weakly referenced.
                 give_memory(param)
@@ -117,32 +112,24 @@ def _from_first_rank(values: Tensor, group: dist.ProcessGroup, device: torch.dev
     return moved.to(values.device)
 
 
-def _cut(param: Tensor, split: Split | None, group: dist.ProcessGroup, schedule: Schedule, state: dict) -> None:
+def _cut(param: Tensor, split: Split | None, grid: Grid, device: torch.device, state: dict) -> None:
     """What `zero.Init` had sharded among all ranks is sharded anew among the replicas, one parameter at a time."""
-    old = slot_of(param)
-    if old and old.bucket:
-        old.bucket.model.retire()
-    if old and old.unloaded:
-        values = torch.empty(old.shape, dtype=old.dtype, device=schedule.device)
-    elif not (values := whole_values([param])[0]).is_meta:
-        values = _from_first_rank(values, group, schedule.device)
-    if old:
-        old.bind(values)
-        old.forget()
-    if split:
-        grad, param.grad, splits[param] = param.grad, None, split
+    record = record_of(param)
+    has_values = not (record.unloaded if record else param.is_meta)
+    with made_plain(param, grid.replicas, device):
+        values = param.data
+        if has_values:
+            values = _from_first_rank(values, grid.get_tensor_model_parallel_group(), device)
+        if split is None:
+            set_data(param, values)
+            return
+        splits[param] = split
+        vars(param)["tensor_model_parallel"] = True  # This is Megatron's mark, by which the gradient norm counts it.
         state |= {key: split.take(v) for key, v in state.items() if torch.is_tensor(v) and v.shape == values.shape}
-        vars(param)["tensor_model_parallel"] = True  # Megatron's mark, by which the gradient norm counts it.
-        set_data(param, values := split.take(values))
+        grad = param.grad
+        param.grad = None
+        set_data(param, split.take(values))
         param.grad = None if grad is None else split.take(grad)
-    else:
-        set_data(param, values)
-    if old and old.partitioned:
-        slot = Slot(param, schedule, old.name)
-        shard_alone(slot, old.flat.offload)
-        slot.keep(values)
-        slot.release(released_class(slot.own_class))
-        slot.unloaded = old.unloaded
 
 
 def _attach(model: nn.Module, layout: Layout, hooks: Hooks) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from deepspeed._comm.host import RanksOutOfStep, by_rank, host_group
 from deepspeed._comm.splits import splits
-from deepspeed._sharding.flat import fingerprint
 from deepspeed._utils.torch_internals import in_backward, unrecorded
 
 from .gathering import check_none_gathered
@@ -24,7 +23,7 @@ def _describe(name: str, value: Any) -> Iterator[str]:
     if name.startswith("past_"):  # Cached keys and values are each rank's own heads.
         return
     if type(value) is Tensor and value.numel() and not value.is_sparse:
-        yield f"{name} has the shape {tuple(value.shape)} and the checksum {digest(fingerprint(value.detach()))}"
+        yield f"{name} has the shape {tuple(value.shape)} and the checksum {digest(value)}"
     elif isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):
         entries = value if isinstance(value, Mapping) else vars(value)
         for key in sorted(entries, key=str):

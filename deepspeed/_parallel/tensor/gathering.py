@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from deepspeed._comm import collectives as comm
 from deepspeed._comm.host import host_group
 from deepspeed._comm.splits import splits
-from deepspeed._sharding.flat import fingerprint
-from deepspeed._sharding.partition_parameters import GatheredParameters
+from deepspeed._comm.transport import as_bytes, same_bytes
+from deepspeed._sharding import GatheredParameters
 from deepspeed._utils.torch_internals import get_data, set_data
 
 _gathered = WeakIdKeyDictionary()
@@ -23,25 +25,37 @@ def check_none_gathered() -> None:
 
 @contextlib.contextmanager
 def _whole(param: Tensor) -> Iterator[None]:
-    split, local = splits[param], get_data(param)
+    split = splits[param]
+    local = get_data(param)
     set_data(param, split.join(local))
-    before, _gathered[param] = fingerprint(get_data(param)).cpu(), True
+    _gathered[param] = True
     try:
         yield
     finally:
         values = get_data(param)
         set_data(param, local)
         del _gathered[param]
-    after = fingerprint(values).cpu()
-    found = host_group(split.group).exchange((tuple(values.shape), after.numpy().tobytes()))
-    if set(found) != {(split.whole_shape(local.shape), after.numpy().tobytes())}:
+    shape = split.whole_shape(local.shape)
+    if not _is_the_same_everywhere(values, shape, split.group):
         raise RuntimeError(
-            f"a parameter of shape {split.whole_shape(local.shape)} was reshaped inside GatherReplacedLayerParams, or "
+            f"a parameter of shape {shape} was reshaped inside GatherReplacedLayerParams, or "
             "edited differently on different ranks, so the edit cannot be kept. Make the same edit on every rank"
         )
-    if not torch.equal(before, after):
+    own = split.take(values)
+    if any(host_group(split.group).exchange(not same_bytes(own, local))):
         with torch.no_grad():
-            param.copy_(split.take(values))
+            param.copy_(own)
+
+
+def _is_the_same_everywhere(values: Tensor, shape: tuple[int, ...], group: dist.ProcessGroup) -> bool:
+    """Collective. Whether all ranks have that shape, and the first rank's bytes."""
+    host = host_group(group)
+    if set(host.exchange((tuple(values.shape), values.dtype))) != {(shape, values.dtype)}:
+        return False
+    first = values.clone(memory_format=torch.contiguous_format)
+    if first.numel():
+        comm.broadcast(as_bytes(first), host.ranks[0], group)
+    return all(host.exchange(same_bytes(first, values)))
 
 
 class GatherReplacedLayerParams:

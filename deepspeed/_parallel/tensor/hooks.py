@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from deepspeed._comm.splits import Split, fan_out, splits, summed
+from deepspeed._comm.transport import as_bytes
 from deepspeed._utils.slices import take
 from deepspeed._utils.torch_internals import leaves_behind, plain_tensor_ops, unrecorded, without_dynamo
 
@@ -57,7 +58,9 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def digest(data: Tensor) -> str:
-    return hashlib.blake2b(data.cpu().numpy().tobytes(), digest_size=7).hexdigest()
+    """A hash of all the bytes, short enough to seed a generator."""
+    raw = as_bytes(data.detach().resolve_conj().contiguous()).cpu().numpy()
+    return xxhash.xxh3_64_hexdigest(raw.data)[:14]
 
 
 class Hooks:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepspeed._sharding.slot import shape_of
+from deepspeed._sharding import shape_of
 from deepspeed._utils.slices import Span, divide, divide_heads
 
 from .rules import SCATTERED, CannotSplit, Rule, base_of, is_conv1d, is_layer

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from deepspeed._comm.splits import splits
+from deepspeed._sharding import original_of
 from deepspeed._utils.torch_internals import unrecorded
 
 from .layout import Region
@@ -62,11 +63,11 @@ def prove(region: Region, hooks: Any, args: tuple, kwargs: dict) -> None:
     record: Callable[..., None] = lambda _, __, output: outputs.append(output.clone())
     with torch.no_grad(), _showing(calm), region.row.module.register_forward_hook(record):
         weights = [
-            (module, name, splits[param].join(param.detach()))
+            (module, name, splits[original_of(param)].join(param.detach()))
             for layer in region.layers
             for module in layer.module.modules()
             for name, param in module.named_parameters(recurse=False)
-            if param in splits
+            if original_of(param) in splits
         ]
         try:
             with _showing([*weights, *region.originals, (hooks, "whole", True)]):

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from deepspeed._config.tensor_parallel import LayerSpec, TensorParallelConfig
-from deepspeed._sharding.slot import shape_of
+from deepspeed._sharding import shape_of
 
 
 class Rule(NamedTuple):

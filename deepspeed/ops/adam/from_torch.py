@@ -1,7 +1,7 @@
 """Steps torch's own Adam and AdamW with the one-pass kernel. The optimizer stays what torch would have made of it."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from deepspeed._utils.torch_internals import note_step_taken, step_is_torchs_own
 from deepspeed.ops.adam.base import OnePassAdam
 from deepspeed.ops.native import has_kernels
+from deepspeed.ops.optimizer import Group
 
+_Row = tuple[Tensor, Tensor, Tensor | None, dict[str, Any]]  # A parameter, its gradient, 16-bit copy and state.
 _KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _NOT_IN_THE_KERNEL = ("amsgrad", "capturable", "differentiable")
 
@@ -29,13 +31,24 @@ def takes_the_kernel(optimizer: Any, grads: Mapping[Tensor, Tensor]) -> bool:
 
 
 class _View(OnePassAdam):
-    """torch's groups and moments as the kernel's driver wants them, for one step. It counts steps in integers."""
+    """The kernel's driver, working for one step on the groups and moments of one of torch's optimizers."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, states: dict[Tensor, dict[str, Any]]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.adam_w_mode = type(optimizer) is torch.optim.AdamW
         self.defaults = {}
-        self.param_groups = [{**group, "bias_correction": True} for group in optimizer.param_groups]
-        self.state = collections.defaultdict(dict, states)
+
+    @torch.no_grad()
+    def take_step(self, work: list[tuple[Group, list[_Row]]], taken: Iterator[float], grad_factor: float) -> None:
+        """`taken` has the count of steps of each row in turn."""
+        plans: list[Any] = []
+        for group, rows in work:
+            by_step: dict[int, list[Any]] = collections.defaultdict(list)
+            for param, grad, weight, state in rows:
+                # The driver counts steps in integers, so it gets a copy of the state and leaves torch's counter alone.
+                by_step[int(next(taken))] += (param, grad, weight, state["exp_avg"], state["exp_avg_sq"], dict(state))
+            plans += self._plans_for({**group, "bias_correction": True}, by_step)
+        for plan in plans:
+            self._run(plan, -grad_factor if plan.group.get("maximize") else grad_factor)
 
 
 def kernel_step(
@@ -45,22 +58,21 @@ def kernel_step(
     grad_factor: float = 1.0,
 ) -> None:
     """What `optimizer.step()` does between its hooks. The other arguments are those of `OnePassOptimizer.step`."""
-    params: list[Tensor] = []
-    states: list[dict[str, Any]] = []
+    work: list[tuple[Group, list[_Row]]] = []
+    counters = []
     for group in optimizer.param_groups:
+        rows = []
         for param in group["params"]:
-            has_gradient = param.grad is not None if grads is None else param in grads
-            if has_gradient:
+            grad = param.grad if grads is None else grads.get(param)
+            if grad is not None:
                 state = optimizer.state[param]
                 if not state:
                     _start_state(state, param, group)
-                params.append(param)
-                states.append(state)
-    if params:
-        counters = [state["step"] for state in states]
-        taken = _read(counters)
-        in_integers = [{**state, "step": int(count)} for state, count in zip(states, taken, strict=True)]
-        _View(optimizer, dict(zip(params, in_integers, strict=True))).update(grads, weights, grad_factor)
+                rows.append((param, grad, weights.get(param) if weights else None, state))
+                counters.append(state["step"])
+        work.append((group, rows))
+    if counters:
+        _View(optimizer).take_step(work, iter(_read(counters)), grad_factor)
         torch._foreach_add_(counters, 1)
     note_step_taken(optimizer)
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from deepspeed._comm.startup import init_distributed
-from deepspeed._sharding.partition_parameters import (
+from deepspeed._sharding import (
     GatheredParameters,
     Init,
+    ZeroParamStatus,
     gather_rows,
     register_external_parameter,
     unwrap_model_for_generation,
 )
-from deepspeed._sharding.slot import ZeroParamStatus
 from deepspeed.accelerator import get_accelerator
 
 __all__ = [

@@ -5,12 +5,12 @@ The optimizer class is in `deepspeed/_engine/optimizer_wrappers.py`. The code th
 """
 
 from deepspeed._engine.optimizer_wrappers import DeepSpeedZeRoOffload, DeepSpeedZeroOptimizer_Stage3
-from deepspeed._sharding.estimates import (
+from deepspeed._planning.estimates import (
     estimate_zero3_model_states_mem_needs,
     estimate_zero3_model_states_mem_needs_all_cold,
     estimate_zero3_model_states_mem_needs_all_live,
 )
-from deepspeed._sharding.partition_parameters import unwrap_model_for_generation
+from deepspeed._sharding import unwrap_model_for_generation
 
 __all__ = [
     "DeepSpeedZeRoOffload",

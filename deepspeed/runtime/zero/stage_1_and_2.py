@@ -6,7 +6,7 @@ backward. The optimizer class is in `deepspeed/_engine/optimizer_wrappers.py`. T
 """
 
 from deepspeed._engine.optimizer_wrappers import DeepSpeedZeroOptimizer
-from deepspeed._sharding.estimates import (
+from deepspeed._planning.estimates import (
     estimate_zero2_model_states_mem_needs,
     estimate_zero2_model_states_mem_needs_all_cold,
     estimate_zero2_model_states_mem_needs_all_live,

@@ -1,5 +1,5 @@
-"""Upstream's path for names of `deepspeed._sharding.utils`."""
+"""Upstream's path for names of `deepspeed._sharding`."""
 
-from deepspeed._sharding.utils import ZeRORuntimeException, is_zero_param
+from deepspeed._sharding import ZeRORuntimeException, is_zero_param
 
 __all__ = ["ZeRORuntimeException", "is_zero_param"]

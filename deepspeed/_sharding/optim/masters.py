@@ -7,42 +7,47 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm.streams import Lane, Pending
+from deepspeed._utils.torch_internals import step_hooks
 from deepspeed.ops.adam.from_torch import kernel_step, takes_the_kernel
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
-from deepspeed._utils.torch_internals import step_hooks
 
-from .flat import Flat, fingerprint
+from ..buffer import FlatBuffer
+from ..offload.placement import Offload
+from ..offload.swap import is_swapped
+from ..parameter import ShardedParameter
 from .intercepts import StepWarning
-from .offload import Offload, position
-from .slot import Slot
-from .swap import is_swapped
 
-_SLICE = 1 << 22  # Elements compared at a time on the host.
+_SLICE = 1 << 22  # The number of elements that the host compares at a time.
 
 
 class Chunk:
-    """The part of a flat's shard that is updated in one place: on the host if `offload` is given, else on the device.
+    """The part of a buffer's shard that is updated in one place: on the host if `offload` is given, else on the device.
 
-    `weights` is the shard itself, or its *twin* where the shard lies in the other memory. `master` is the same in
-    fp32: for fp32 weights, the same tensor.
+    `weights` is the shard itself, or a *local copy* of it where the shard lies in the other memory. `master` is the
+    same in fp32, and for fp32 weights it is the same tensor.
     """
 
-    def __init__(self, flat: Flat, start: int, stop: int, offload: Offload | None) -> None:
-        self.flat, self.start, self.offload, self._streams = flat, start, offload, flat.transport.streams
-        self.slots: list[Slot] = []  # Those that the optimizer has.
-        self.weights = self.shard = flat.shard[start:stop]
-        self.has_twin = self._streams.apart and bool(offload) != bool(flat.offload)
-        self.states: dict[tuple[str, torch.dtype], Tensor] = {}  # Laid out like the master, for updates in slabs.
+    def __init__(self, buffer: FlatBuffer, start: int, stop: int, offload: Offload | None) -> None:
+        self.buffer = buffer
+        self.start = start
+        self.offload = offload
+        self._streams = buffer.transport.streams
+        self.records: list[ShardedParameter] = []  # Those of the buffer's members that the optimizer has.
+        self.shard = buffer.shard[start:stop]
+        self.weights = self.shard
+        self.has_copy = self._streams.apart and bool(offload) != bool(buffer.offload)
+        # The optimizer's state, laid out like the master, for updates in sub-groups.
+        self.states: dict[tuple[str, torch.dtype], Tensor] = {}
         self._pushes: list[Pending] = []
-        self._agreed: tuple[int, Tensor] | None = None  # The epoch and fingerprint at which shard and twin were equal.
-        if self.has_twin:
-            self.weights = offload.empty(stop - start, flat.dtype) if offload else self._empty(flat.dtype)
+        self._writes_seen = -1
+        if self.has_copy:
+            self.weights = offload.empty(stop - start, buffer.dtype) if offload else self._empty(buffer.dtype)
             self.pull()
-        if offload:
+        if offload or self.has_copy:
             self._streams.finish()
-        dtype = torch.promote_types(flat.dtype, torch.float32)
-        self.master = self.weights if dtype == flat.dtype else self._empty(dtype).copy_(self.weights)
+        dtype = torch.promote_types(buffer.dtype, torch.float32)
+        self.master = self.weights if dtype == buffer.dtype else self._empty(dtype).copy_(self.weights)
         self.swapped = bool(offload and (offload.swap or is_swapped(self.weights)))
 
     def _empty(self, dtype: torch.dtype) -> Tensor:
@@ -50,9 +55,9 @@ class Chunk:
             return self.offload.swap.empty(len(self.shard), dtype)
         return torch.empty(len(self.shard), dtype=dtype, device="cpu" if self.offload else self._streams.device)
 
-    def owned(self, slot: Slot, array: Tensor) -> Tensor:
-        """A slot's range in anything that is laid out like the master."""
-        return array.narrow(0, max(position(slot) - self.start, 0), slot.stop - slot.start)
+    def owned(self, record: ShardedParameter, array: Tensor) -> Tensor:
+        """A parameter's range in anything that is laid out like the master."""
+        return array.narrow(0, max(record.position - self.start, 0), record.stop - record.start)
 
     def state(self, key: str, dtype: torch.dtype) -> Tensor:
         if (key, dtype) not in self.states:
@@ -60,49 +65,44 @@ class Chunk:
                 self.states[key, dtype] = self._empty(dtype)
         return self.states[key, dtype]
 
-    def stow(self, slot: Slot, state: dict[str, Any]) -> None:
+    def stow(self, record: ShardedParameter, state: dict[str, Any]) -> None:
         """Bring state that came from a constructor, a checkpoint or the program into the chunk's own arrays."""
         for key, value in state.items():
-            if torch.is_tensor(value) and value.shape == (slot.stop - slot.start,) and len(value):
-                home = self.owned(slot, self.state(key, value.dtype))
+            if torch.is_tensor(value) and value.shape == (record.stop - record.start,) and len(value):
+                home = self.owned(record, self.state(key, value.dtype))
                 if home.data_ptr() != value.data_ptr():
                     state[key] = home.copy_(value)
 
-    def edited(self) -> Tensor | None:
-        """On the device: whether the shard differs from its twin on the host. None if only a copy can tell."""
-        if self._agreed is None or self._agreed[0] != self._streams.epoch:
-            return None
-        return (fingerprint(self.shard) != self._agreed[1]).any()
-
     def pull(self) -> None:
-        """Bring the twin up to date."""
-        self._agreed = None
-        if self.has_twin:
-            self._streams.copy(Lane.TO_HOST if self.offload else Lane.TO_DEVICE, self.weights, self.shard).wait()
+        """Start bringing the local copy up to date, if the shard may have been written. `Streams.finish` ends it."""
+        buffer = self.buffer
+        if self.has_copy and (buffer.shared or buffer.writes != self._writes_seen):
+            self._writes_seen = buffer.writes
+            self._streams.copy(Lane.TO_HOST if self.offload else Lane.TO_DEVICE, self.weights, self.shard)
 
     def push(self, span: slice = slice(None)) -> None:
-        """Start copying updated weights to the shard. Follow the last with `join`."""
-        if self.has_twin:
+        """Start copying updated weights to the shard. Follow the last call with `join`."""
+        if self.has_copy:
             lane = Lane.TO_DEVICE if self.offload else Lane.TO_HOST
             self._pushes.append(self._streams.copy(lane, self.shard[span], self.weights[span]))
 
     def join(self) -> None:
         while self._pushes:
             self._pushes.pop().wait()
-        if self.has_twin and self.offload:
-            self._agreed = (self._streams.epoch, fingerprint(self.shard))
 
     def adopt(self) -> None:
+        """Make the master agree with the weights."""
         if not self.offload:
             adopt(self.master, self.weights)
-        elif self.master is not self.weights:  # With small temporaries, and without writing to a file for nothing.
+        elif self.master is not self.weights:
+            # Slices keep the temporaries small, and a slice that agrees is not written to its file for nothing.
             for master, weights in zip(self.master.split(_SLICE), self.weights.split(_SLICE), strict=True):
                 if not torch.equal(weights, master.to(weights.dtype)):
                     adopt(master, weights)
 
 
 def adopt(master: Tensor, weights: Tensor) -> None:
-    """A weight that is no longer its rounded master has been edited."""
+    """A weight that is no longer its rounded master has been edited, so the master takes its value."""
     if master.dtype != weights.dtype:
         torch.where(weights == master.to(weights.dtype), master, weights, out=master)
 

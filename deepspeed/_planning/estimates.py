@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from deepspeed._config.zero import DeepSpeedZeroConfig
+from deepspeed._sharding import STAGES, Placement, shape_of
 
-from .slot import shape_of
-
-_FP32, _HALF, _MOMENTS = 4, 2, 8  # Bytes for each element.
+# The bytes for each element.
+_FP32 = 4
+_HALF = 2
+_MOMENTS = 8
 _DEFAULTS = DeepSpeedZeroConfig()
 
 
@@ -61,16 +63,17 @@ class Memory(NamedTuple):
 def model_states(counts: Counts, choice: Choice, ranks: int, itemsize: int = _HALF) -> Memory:
     """What a rank holds after a backward, apart from padding. `itemsize` is that of the weights."""
     held = dict.fromkeys(("none", "cpu", "nvme"), 0.0)
-    owned = counts.trained / (ranks if choice.stage else 1)
-    whole = counts.small_trained + counts.small_frozen if choice.stage == 3 else counts.total
+    stage = STAGES[choice.stage]
+    owned = counts.trained / (ranks if stage.optimizer is Placement.SHARDED else 1)
+    whole = counts.small_trained + counts.small_frozen if stage.weights is Placement.SHARDED else counts.total
     held["none"] += itemsize * whole
     held[choice.params] += itemsize * (counts.total - whole) / ranks
     held[choice.optimizer] += owned * (_MOMENTS + (_FP32 if itemsize < _FP32 else 0))  # fp32 is its own master.
     if choice.optimizer == "none":
         held["none"] += itemsize * owned
-    else:  # The host has the gradients, and a twin of each owned weight that lies on the device.
-        twins = owned if choice.params == "none" else counts.small_trained / ranks
-        held["cpu"] += itemsize * (owned + twins)
+    else:  # The host has the gradients, and a copy of each owned weight that lies on the device.
+        copies = owned if choice.params == "none" else counts.small_trained / ranks
+        held["cpu"] += itemsize * (owned + copies)
     return Memory(*map(math.ceil, held.values()))
 
 

@@ -1,11 +1,11 @@
-"""Updates offloaded chunks a slab at a time, so that copies and disk I/O overlap the arithmetic.
+"""Updates offloaded chunks a sub-group at a time, so that copies and disk I/O overlap the arithmetic.
 
-    slab n + 1    read from the swap file
-    slab n        updated
-    slab n - 1    written back, and its weights copied to the device
+    sub-group n + 1    read from the swap file
+    sub-group n        updated
+    sub-group n - 1    written back, and its weights copied to the device
 
-A slab is a page-aligned range of a chunk's master, weights and states, and may cut through a parameter. The optimizer
-is shown each piece as a parameter of its own, with the step count that the whole parameter had before the step.
+A sub-group is a page-aligned range of a chunk's master, weights and states, and may cut through a parameter. The
+optimizer is shown each piece as a parameter of its own, with the step count that the whole parameter had before.
 """
 
 import collections
@@ -20,26 +20,29 @@ from torch import Tensor
 from deepspeed.ops.aio.files import aligned
 from deepspeed.ops.whole import WholeTensorOptimizer
 
-from .chunk import Chunk, call_optimizer
-from .offload import position
-from .slot import Slot
-from .swap import Staged
-from .utils import ZeRORuntimeException
+from ..offload.swap import Staged
+from ..parameter import ShardedParameter
+from .masters import Chunk, call_optimizer
+from .shardable import ZeRORuntimeException
 
-# In elements. Swapped slabs are smaller because each needs staging buffers.
-_SWAPPED_SLAB, _HOST_SLAB = 1 << 21, 1 << 24
-_FEWEST_STAGED, _MOST_STAGED = 3, 6
+# The elements of a sub-group. A swapped one is smaller, because it needs staging buffers.
+_SWAPPED_SIZE = 1 << 21
+_HOST_SIZE = 1 << 24
+_FEWEST_STAGED = 3
+_MOST_STAGED = 6
 
 
 class _Piece(NamedTuple):
-    slot: Slot
-    in_slot: slice
-    in_slab: slice
+    record: ShardedParameter
+    in_range: slice
+    in_sub_group: slice
 
 
-class _Slab:
+class _SubGroup:
     def __init__(self, chunk: Chunk, span: slice, pieces: list[_Piece]) -> None:
-        self.chunk, self.span, self.pieces = chunk, span, pieces
+        self.chunk = chunk
+        self.span = span
+        self.pieces = pieces
         self.staged: dict[Tensor, Staged] = {}
 
     def read(self) -> None:
@@ -64,45 +67,51 @@ class _Slab:
             self.staged.popitem()[1].wait()
 
 
-def _cut(chunk: Chunk, grads: Mapping[Slot, Tensor], limit: int) -> list[_Slab]:
-    """The slabs that have a gradient."""
-    size = min(aligned(limit) or _HOST_SLAB, _SWAPPED_SLAB if chunk.swapped else _HOST_SLAB)
+def _cut(chunk: Chunk, grads: Mapping[ShardedParameter, Tensor], limit: int) -> list[_SubGroup]:
+    """The sub-groups that have a gradient."""
+    size = min(aligned(limit) or _HOST_SIZE, _SWAPPED_SIZE if chunk.swapped else _HOST_SIZE)
     pieces: dict[int, list[_Piece]] = collections.defaultdict(list)
-    for slot in chunk.slots:
-        first = position(slot) - chunk.start
-        last = first + slot.stop - slot.start
-        for start in range(first - first % size, last, size) if slot in grads and first < last else ():
-            low, high = max(first, start), min(last, start + size)
-            pieces[start].append(_Piece(slot, slice(low - first, high - first), slice(low - start, high - start)))
-    return [_Slab(chunk, slice(start, start + size), pieces[start]) for start in sorted(pieces)]
+    for record in chunk.records:
+        first = record.position - chunk.start
+        last = first + record.stop - record.start
+        if record not in grads or first == last:
+            continue
+        for start in range(first - first % size, last, size):
+            low = max(first, start)
+            high = min(last, start + size)
+            pieces[start].append(_Piece(record, slice(low - first, high - first), slice(low - start, high - start)))
+    return [_SubGroup(chunk, slice(start, start + size), pieces[start]) for start in sorted(pieces)]
 
 
-class SlabStep:
+class SubGroupStep:
     """One step over some chunks. Inside `with`, call `update` on each, in the order given."""
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        masters: Mapping[Slot, Tensor],
+        masters: Mapping[ShardedParameter, Tensor],
         chunks: Sequence[Chunk],
-        grads: Mapping[Slot, Tensor],
+        grads: Mapping[ShardedParameter, Tensor],
         factor: float,
         limit: int,
     ) -> None:
-        assert not isinstance(optimizer, WholeTensorOptimizer), "LAMB and Muon cannot be stepped in slabs"
-        self._optimizer, self._masters, self._grads, self._factor = optimizer, masters, grads, factor
+        assert not isinstance(optimizer, WholeTensorOptimizer), "LAMB and Muon cannot be stepped in sub-groups"
+        self._optimizer = optimizer
+        self._masters = masters
+        self._grads = grads
+        self._factor = factor
         self._group_of = {p: index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._options: dict[int, dict[str, Any]] = {}  # What the optimizer made of each group; some count steps there.
         for chunk in chunks:
-            for slot in chunk.slots:
-                chunk.stow(slot, optimizer.state.get(masters[slot], {}))
-        self._unread = collections.deque(slab for chunk in chunks for slab in _cut(chunk, grads, limit))
-        self._reading: collections.deque[_Slab] = collections.deque()
-        self._writing: collections.deque[_Slab] = collections.deque()
+            for record in chunk.records:
+                chunk.stow(record, optimizer.state.get(masters[record], {}))
+        self._unread = collections.deque(sub_group for chunk in chunks for sub_group in _cut(chunk, grads, limit))
+        self._reading: collections.deque[_SubGroup] = collections.deque()
+        self._writing: collections.deque[_SubGroup] = collections.deque()
         buffers = max(chunk.offload.buffers for chunk in chunks if chunk.offload)
         self._most_staged = min(max(buffers, _FEWEST_STAGED), _MOST_STAGED)
 
-    def __enter__(self) -> "SlabStep":
+    def __enter__(self) -> "SubGroupStep":
         self._read_ahead()
         return self
 
@@ -110,8 +119,8 @@ class SlabStep:
         for index, options in self._options.items():
             self._optimizer.param_groups[index].update({k: v for k, v in options.items() if k != "params"})
         with contextlib.ExitStack() as stack:
-            for slab in (*self._reading, *self._writing):
-                stack.callback(slab.close)
+            for sub_group in (*self._reading, *self._writing):
+                stack.callback(sub_group.close)
 
     def _read_ahead(self) -> None:
         while self._unread and len(self._reading) < self._most_staged - 1:
@@ -122,41 +131,49 @@ class SlabStep:
 
     def update(self, chunk: Chunk) -> None:
         while self._reading and self._reading[0].chunk is chunk:
-            slab = self._reading[0]
-            self._step(slab)
-            slab.write()
-            chunk.push(slab.span)
+            sub_group = self._reading[0]
+            self._step(sub_group)
+            sub_group.write()
+            chunk.push(sub_group.span)
             self._writing.append(self._reading.popleft())
             self._read_ahead()
 
-    def _step(self, slab: _Slab) -> None:
-        master, weights = slab.values(slab.chunk.master), slab.values(slab.chunk.weights)
-        pieces = {master[piece.in_slab]: piece for piece in slab.pieces if self._masters[piece.slot] in self._group_of}
-        grads = {param: self._grads[piece.slot][piece.in_slot] for param, piece in pieces.items()}
-        copies = {} if weights.dtype == master.dtype else {p: weights[piece.in_slab] for p, piece in pieces.items()}
-        states = collections.defaultdict(dict, {param: self._state(slab, piece) for param, piece in pieces.items()})
+    def _step(self, sub_group: _SubGroup) -> None:
+        master, weights = sub_group.values(sub_group.chunk.master), sub_group.values(sub_group.chunk.weights)
+        pieces = {
+            master[piece.in_sub_group]: piece
+            for piece in sub_group.pieces
+            if self._masters[piece.record] in self._group_of
+        }
+        grads = {param: self._grads[piece.record][piece.in_range] for param, piece in pieces.items()}
+        copies = (
+            {} if weights.dtype == master.dtype else {p: weights[piece.in_sub_group] for p, piece in pieces.items()}
+        )
+        states = collections.defaultdict(
+            dict, {param: self._state(sub_group, piece) for param, piece in pieces.items()}
+        )
         with self._showing(pieces, states):
             call_optimizer(self._optimizer, grads, copies, [(master, weights)], self._factor)
         for param, piece in pieces.items():
-            self._keep(slab, piece, states[param], param.shape)
+            self._keep(sub_group, piece, states[param], param.shape)
 
-    def _state(self, slab: _Slab, piece: _Piece) -> dict[str, Any]:
-        master = self._masters[piece.slot]
+    def _state(self, sub_group: _SubGroup, piece: _Piece) -> dict[str, Any]:
+        master = self._masters[piece.record]
         return {
-            key: slab.values(slab.chunk.state(key, value.dtype))[piece.in_slab]
+            key: sub_group.values(sub_group.chunk.state(key, value.dtype))[piece.in_sub_group]
             if self._is_elementwise(key, value, master.shape)
             else copy.deepcopy(value)
             for key, value in self._optimizer.state.get(master, {}).items()
         }
 
-    def _keep(self, slab: _Slab, piece: _Piece, state: dict[str, Any], shape: torch.Size) -> None:
+    def _keep(self, sub_group: _SubGroup, piece: _Piece, state: dict[str, Any], shape: torch.Size) -> None:
         for key, value in state.items():
             if self._is_elementwise(key, value, shape):
-                array = slab.chunk.state(key, value.dtype)
-                if (place := slab.values(array)[piece.in_slab]).data_ptr() != value.data_ptr():
+                array = sub_group.chunk.state(key, value.dtype)
+                if (place := sub_group.values(array)[piece.in_sub_group]).data_ptr() != value.data_ptr():
                     place.copy_(value)
-                state[key] = slab.chunk.owned(piece.slot, array)
-        if state and piece.in_slot.stop == len(master := self._masters[piece.slot]):
+                state[key] = sub_group.chunk.owned(piece.record, array)
+        if state and piece.in_range.stop == len(master := self._masters[piece.record]):
             self._optimizer.state[master].update(state)
 
     def _is_elementwise(self, key: str, value: Any, shape: torch.Size) -> bool:
@@ -173,7 +190,7 @@ class SlabStep:
         real = optimizer.param_groups, optimizer.state
         groups: dict[int, dict[str, Any]] = {}
         for param, piece in pieces.items():
-            index = self._group_of[self._masters[piece.slot]]
+            index = self._group_of[self._masters[piece.record]]
             groups.setdefault(index, {**real[0][index], "params": []})["params"].append(param)
         optimizer.param_groups, optimizer.state = list(groups.values()), states
         try:

@@ -21,7 +21,7 @@ def is_zero_param(parameter: object) -> bool:
 
 def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> None:
     """A rank's optimizer sees flat ranges, which gives the right result only if it treats each element alone."""
-    if isinstance(optimizer, WholeTensorOptimizer):  # Or if it asks the other ranks for the rest; see pieces.py.
+    if isinstance(optimizer, WholeTensorOptimizer):  # Or if it asks the other ranks for the rest; see whole_tensors.py.
         if auxiliary := getattr(optimizer, "aux_optimizer", None):
             check_shardable(auxiliary, allow_untested)
         return

@@ -1,0 +1,397 @@
+"""Keeps the ranks of a process group on one sequence of collectives, whatever each rank's model does.
+
+A *pass* is a forward or a backward. In it, every rank issues the whole of the pass's plan, in order, whether or not
+it needs each step. All else is decided by *agreements* on the host, in which each rank sends a `Report`. A rank reports
+only once it has issued the whole plan, so at an agreement all ranks have issued the same collectives, and they can
+choose the next:
+
+    someone needs a task       all run it, and those who were waiting report again
+    a pass is open             it closes, and its plan learns from the ranks' traces
+    someone begins a pass      it opens, and the others follow its plan as spectators, adding zeros
+    all are at one barrier     they go on; if the barriers differ, all raise
+
+Ranks that behave alike pay two agreements for a pass, each an exchange of one number. The order of collectives belongs
+to the process group, so all engines on a group share one coordinator.
+
+A rank that waits in a collective of the model's own cannot report. A model that knows where those are may have an
+empty plan instead, and put a *fence* before each: it serves the other ranks until all have reached a fence or the end.
+"""
+
+import collections
+import hashlib
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from deepspeed._comm.collectives import get_world_group
+from deepspeed._comm.host import RanksOutOfStep, by_rank
+from deepspeed._comm.selection import open_transport
+from deepspeed._comm.transport import Transport
+from deepspeed._utils.torch_internals import after_backward, in_backward, unrecorded
+
+from .bucket import Bucket
+from .explicit import Edit, ExplicitGathers
+from .group import ParameterGroup
+from .ledger import Ledger
+from .parameter import ShardedParameter
+from .plan import Plan, Task
+from .prefetch import Prefetcher
+from .usage import Usage
+
+# The number of full buckets that may wait for their turn in the plan, before their memory forces them out.
+_MOST_WAITING = 2
+
+
+class Pass(NamedTuple):
+    """A kind of pass. Each has a plan of its own."""
+
+    name: str
+    backward: bool
+    # For a forward, whether autograd records it. For a backward, whether it reduces gradients.
+    trains: bool
+
+
+class Planner(Protocol):
+    """What keeps the plans of one model."""
+
+    key: int
+
+    def plan(self, kind: Pass) -> Plan: ...
+
+
+class Report(NamedTuple):
+    """What one rank says at an agreement."""
+
+    place: str
+    detail: Hashable = None  # Two ranks are at the same barrier only if this matches too.
+    begins: tuple[int, Pass] | None = None  # The planner and the kind of the pass that the rank wants to begin.
+    fence: bool = False
+    needs: tuple[int, ...] = ()  # The keys of the parameters, groups and buckets that it waits for.
+    inside: bool = False  # It is in the middle of the open pass.
+    trace: tuple[int, ...] | None = None  # The tasks that it reached in the pass, once it has left that.
+    gradients: tuple[tuple[int, str], ...] = ()  # For each bucket, a bit for each parameter that had a gradient.
+    reductions: tuple[tuple[int, int], ...] = ()
+    edits: tuple[Edit, ...] = ()
+    loaded: tuple[int, ...] = ()
+    stale: bool = False
+
+
+def digest(value: object) -> int:
+    """A number that stands for a message, so that ranks with equal messages need not exchange them."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little") >> 1
+
+
+class Coordinator:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.ledger = Ledger(transport)
+        self.usage = Usage(self.ledger)
+        self.prefetcher = Prefetcher(self.ledger, self.usage)
+        self.explicit = ExplicitGathers(self.ledger)
+        # For each planner's key, the reductions that this rank has added up since it last cleared the gradients.
+        self.reductions: collections.Counter[int] = collections.Counter()
+        # For each module call that is in progress, what cleans up after it. The outermost comes first.
+        self.calls: list[Callable[[], None]] = []
+        self._reports: list[Report] = []
+        self._plan: Plan | None = None
+        self._pass = Pass("", False, False)
+        self._cursor = 0
+        self._missed = False
+        self._trace: list[int] | None = None
+        self._waiting: list[Bucket] = []
+        self._reduced: dict[int, Bucket] = {}
+        self._joined_backward = False
+        self._place = "the start"
+        self._last_place = "the start"
+        transport.host.whereabouts = lambda: (f"waiting at {self._place}", self._last_place)
+
+    # Passes.
+
+    def enter(self, planner: Planner, kind: Pass) -> None:
+        """Begin a pass, unless one is open on this rank already."""
+        if self.ledger.depth == 0:
+            self.explicit.finish()
+            self._agree(Report(f"the start of {kind.name}", begins=(planner.key, kind)))
+            self._trace = []
+        self.ledger.depth += 1
+
+    def leave(self, failed: bool = False) -> None:
+        """A rank that failed does not wait here, so that its error comes out. Its next agreement finishes the pass."""
+        self.ledger.depth -= 1
+        if self.ledger.depth == 0:
+            self.usage.reshard_all()
+            if failed:
+                self._trace = None
+            else:
+                self.finish_pass()
+
+    def finish_pass(self) -> None:
+        """Wait for the end of the open pass, if this rank has left it."""
+        if self._plan is not None and not self.ledger.depth:
+            self._agree(Report(f"the end of {self._pass.name}"), ends=True)
+
+    def join_backward(self, planner: Planner, kind: Pass) -> None:
+        """From inside autograd, be in a pass until the running backward ends."""
+        if self.ledger.depth == 0:
+            self.enter(planner, kind)
+            self._joined_backward = True
+            after_backward(self._leave_backward)
+
+    def _leave_backward(self) -> None:
+        self._joined_backward = False
+        self.leave()
+
+    def recover(self) -> None:
+        """Clean up after a backward that raised, since autograd then runs no callbacks."""
+        if self._joined_backward and not in_backward():
+            self._joined_backward = False
+            self.abandon()
+
+    def abandon(self, failed: bool = True) -> None:
+        """Leave the open pass, and all module calls in it. torch calls no hook after a KeyboardInterrupt."""
+        while self.calls:
+            self.calls.pop()()
+        self.usage.running.clear()
+        if self.ledger.depth:
+            self.ledger.depth = 1
+            self.leave(failed)
+
+    # Gathers.
+
+    def fetch(self, group: ParameterGroup) -> None:
+        """Make the group's gathered buffers ready to read."""
+        if group is self.ledger.current:
+            return
+        assert self._plan is not None and self._trace is not None
+        held = self.prefetcher.held
+        self._trace.append(group.key)
+        turn = self._plan.find(group, self._cursor)
+        if turn is not None and (turn == self._cursor or group not in held):
+            self._run_through(turn)
+            self._run_waiting()
+        # An agreement may drop the group again, if another rank reports an edit in it.
+        while group not in held:
+            self.request([group], f"a gather of {group.name} in {self._pass.name}")
+        group.wait()
+        self.ledger.current = group
+
+    @unrecorded
+    def push(self, groups: Sequence[ParameterGroup]) -> None:
+        """Unshard the groups until the matching `usage.pop()` at least. That must follow even if this raises."""
+        self.usage.running.append(groups)
+        for group in groups:
+            self.fetch(group)
+            self.usage.unshard(group)
+
+    def request(self, things: Sequence[ShardedParameter | Task], place: str) -> None:
+        """Have all ranks gather parameters or groups, or reduce buckets, outside the plan."""
+        self.recover()
+        self._agree(Report(place, needs=tuple(thing.key for thing in things)))
+
+    # Reductions.
+
+    def reduce_in_turn(self, bucket: Bucket, can_wait: bool) -> None:
+        """A bucket's gradients are ready. It goes out at its turn in the plan."""
+        assert self._plan is not None and self._trace is not None
+        self._trace.append(bucket.key)
+        self._add_waiting(bucket)
+        self._run_waiting()
+        while not can_wait and len(self._waiting) > _MOST_WAITING:
+            turns = [turn for each in self._waiting if (turn := self._plan.find(each, self._cursor)) is not None]
+            if turns:
+                self._run_through(min(turns))
+            else:
+                self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
+
+    def reduce_at_fence(self, bucket: Bucket) -> None:
+        """A bucket's gradients are ready, in a pass with no plan. It goes out at the next agreement."""
+        self._add_waiting(bucket)
+        if len(self._waiting) > _MOST_WAITING:
+            self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
+
+    def fence(self, place: str) -> None:
+        self._agree(Report(place, fence=True))
+
+    def is_waiting(self, bucket: Bucket) -> bool:
+        return bucket in self._waiting
+
+    def _add_waiting(self, bucket: Bucket) -> None:
+        if bucket not in self._waiting:
+            self._waiting.append(bucket)
+
+    def uneven_reductions(self, planner: Planner) -> str:
+        """Each rank's count of a model's reductions at the last agreement, or an empty text if all were equal."""
+        counts = [str(dict(report.reductions).get(planner.key, 0)) for report in self._reports]
+        if len(set(counts)) == 1:
+            return ""
+        return by_rank(zip(self.transport.host.ranks, counts, strict=True))
+
+    # Barriers.
+
+    def barrier(self, place: str, detail: Hashable = None) -> None:
+        """Wait until every rank is here, and serve those that are not."""
+        self.recover()
+        self.ledger.wait_for_weights()
+        self._agree(Report(place, detail))
+
+    def flush(self, place: str, detail: Hashable = None, wait_for_copies: bool = True) -> None:
+        """A barrier after which the shards hold every edit, and no gathered copy is left to go out of date.
+
+        wait_for_copies: also wait for copies to and from the host, so that the host may touch offloaded memory.
+        """
+        self.explicit.finish()
+        self.ledger.stale = True
+        self.barrier(place, detail)
+        if wait_for_copies:
+            self.transport.streams.finish()
+
+    def compare(self, what: str, lines: list[str]) -> None:
+        """Straight after a barrier, raise with the first difference unless all ranks give the same lines."""
+        if self.transport.unanimous(digest(lines)):
+            return
+        rows = itertools.zip_longest(*self.transport.host.exchange(lines), fillvalue="nothing more")
+        first = next(row for row in rows if len(set(row)) > 1)
+        where = by_rank(zip(self.transport.host.ranks, first, strict=True))
+        raise RanksOutOfStep(f"all ranks must have the same {what}, in the same order, but they differ:{where}")
+
+    # What all ranks do alike.
+
+    def _run_through(self, last: int) -> None:
+        """Issue the plan's tasks up to and including the one at `last`."""
+        assert self._plan is not None
+        while self._cursor <= last:
+            task: Any = self._plan.tasks[self._cursor]
+            self._cursor += 1
+            if task.gathers:
+                self.prefetcher.step(self._plan, self._cursor - 1)
+            else:
+                self._reduce(task)
+
+    def _run_waiting(self) -> None:
+        assert self._plan is not None
+        tasks = self._plan.tasks
+        while self._waiting and self._cursor < len(tasks) and tasks[self._cursor] in self._waiting:
+            self._run_through(self._cursor)
+
+    def _reduce(self, bucket: Bucket) -> None:
+        if bucket in self._waiting:
+            self._waiting.remove(bucket)
+        self._reduced[bucket.key] = bucket
+        self.reductions[bucket.planner_key] += 1
+        bucket.reduce()
+
+    @unrecorded
+    def _agree(self, wish: Report, ends: bool = False) -> None:
+        """Take part in agreements until one grants this rank's wish."""
+        self._place = wish.place
+        granted = False
+        while not granted:
+            if self._plan is not None:
+                self._run_through(len(self._plan.tasks) - 1)
+            granted = self._act(self._exchange(wish), wish, ends)
+        self._last_place = wish.place
+        self._place = f"a collective after {wish.place}"
+
+    def _exchange(self, wish: Report) -> list[Report]:
+        """All ranks' reports, or one that stands for all."""
+        waiting = [] if self._plan is None else [bucket.key for bucket in self._waiting]
+        inside = self.ledger.depth > 0
+        mine = wish._replace(
+            needs=(*wish.needs, *waiting),
+            inside=inside,
+            trace=None if inside or self._trace is None else tuple(self._trace),
+            gradients=tuple([(key, hex(bucket.sent)) for key, bucket in self._reduced.items()]),
+            reductions=tuple(sorted(self.reductions.items())),
+            edits=self.explicit.report(),
+            loaded=tuple(self.ledger.loaded),
+            stale=self.ledger.stale,
+        )
+        reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
+        self._reports = reports
+        outdated = any(report.stale or report.edits for report in reports)
+        if outdated:  # A gather in flight still reads the shards to which the edits are about to go.
+            self.prefetcher.drop_all()
+        self.explicit.apply([report.edits for report in reports], [report.loaded for report in reports])
+        if outdated:
+            self.ledger.stale = False
+        return reports
+
+    def _act(self, reports: list[Report], wish: Report, ends: bool) -> bool:
+        """Do what the table at the top of this file says, and return whether that grants this rank's wish."""
+        if needs := sorted({key for report in reports for key in report.needs}):
+            self._serve([self.ledger.lookup(key) for key in needs], wish.needs)
+            all_at_fences = all(report.fence or not report.inside for report in reports)
+            return bool(wish.needs) or (wish.fence and all_at_fences)
+        if any(report.fence for report in reports):
+            return wish.fence
+        if self._plan is not None and not any(report.inside for report in reports):
+            self._close(reports)
+            return ends
+        if self._plan is None and (begins := [report.begins for report in reports if report.begins]):
+            # Forwards go first, so a rank that is ahead waits for the extra ones of the others.
+            first = min(begins, key=lambda begin: begin[1].backward)
+            self._open(*first)
+            return wish.begins == first
+        self._check_same_place(reports)
+        return True
+
+    def _serve(self, things: list[Any], mine: tuple[int, ...]) -> None:
+        self.explicit.serve([thing for thing in things if isinstance(thing, ShardedParameter)], mine)
+        buckets = [thing for thing in things if isinstance(thing, Bucket)]
+        groups = [thing for thing in things if isinstance(thing, ParameterGroup)]
+        for bucket in buckets:
+            self._reduce(bucket)
+        self.prefetcher.serve(groups)
+        self._missed |= bool(buckets or groups)
+
+    def _open(self, planner: int, kind: Pass) -> None:
+        plan = self._plan = self.ledger.lookup(planner).plan(kind)
+        self._pass = kind
+        self._cursor = 0
+        self._missed = False
+        self.prefetcher.begin(plan)
+
+    def _close(self, reports: list[Report]) -> None:
+        plan = self._plan
+        reduced = self._reduced
+        assert plan is not None
+        self._plan = None
+        self._trace = None
+        self._reduced = {}
+        traces = dict.fromkeys(report.trace for report in reports if report.trace is not None)
+        if traces:
+            plan.learn([list(map(self.ledger.lookup, trace)) for trace in traces], self._missed)
+        self.prefetcher.end(plan)
+        for report in reports:
+            for key, bits in report.gradients:
+                reduced[key].used |= int(bits, 16)
+        for bucket in reduced.values():
+            bucket.end_pass()
+
+    def _check_same_place(self, reports: list[Report]) -> None:
+        if len({(report.place, report.detail) for report in reports}) == 1:
+            return
+        places = [f"at {report.place}" for report in reports]
+        if len(set(places)) == 1:
+            places = [f"at {report.place}, with {report.detail}" for report in reports]
+        where = by_rank(zip(self.transport.host.ranks, places, strict=True))
+        raise RanksOutOfStep(f"every rank must make this call, with the same arguments, but they differ:{where}")
+
+
+_coordinators: "weakref.WeakKeyDictionary[dist.ProcessGroup, Coordinator]" = weakref.WeakKeyDictionary()
+
+
+def coordinator_for(group: dist.ProcessGroup | None, device: torch.device) -> Coordinator:
+    """The first call for a group is collective."""
+    group = group or get_world_group()
+    if group not in _coordinators:
+        _coordinators[group] = Coordinator(open_transport(group, device))
+    return _coordinators[group]
+
+
+def coordinator_of(ledger: Ledger) -> Coordinator:
+    return _coordinators[ledger.transport.group]

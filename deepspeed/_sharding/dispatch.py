@@ -1,0 +1,473 @@
+"""What a stage-3 parameter does when it is used: metadata passes, a real use gathers, and a copy is refused.
+
+Between passes a placeholder reports the shape (0,), which is how clients recognise it. Inside a pass or `zero.Init`,
+where the model's own code runs, it reports its true shape.
+
+    operation                placeholder between passes     placeholder in a pass        in an explicit gather
+    on the object            acts on the Parameter          the same                     the same
+    shape                    (0,)                           the true shape               the true shape
+    .data, detach()          a `Detached`                   the values, marked touched   the values, marked touched
+    copy, pickle, storage    raises                         the values                   the values
+    anything else            `use`: gathers for the call    `use`: through the plan      `use`: on an alias
+
+A parameter is *touched* if the program may have written to its values in a way that moves no version.
+
+This is the slow path. A forward that reads `self.weight` gets an alias, which torch treats as any other tensor.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from deepspeed._utils.torch_internals import (
+    become,
+    get_data,
+    has_storage,
+    hooks_may_keep_tensors,
+    in_backward,
+    make_subclass,
+    making_aliases,
+    no_torch_function,
+    plain_tensor_ops,
+    set_data,
+    share_storage,
+    unrecorded,
+    without_dynamo,
+)
+
+from .access import using
+from .parameter import ShardedParameter, State, Variant, ZeroParamStatus, behaviour_in, original_of, sharded_error
+
+# These concern the `Parameter` as an object, so no alias can stand in for it.
+_PERSONAL = frozenset(
+    """__delete__ __dir__ __get__ __hash__ __set__ _is_view register_hook register_post_accumulate_grad_hook
+    requires_grad_ retain_grad""".split()  # noqa: SIM905
+)
+# These need no values.
+_METADATA = frozenset(
+    """_has_compatible_shallow_copy_type element_size get_device is_complex is_conj is_floating_point is_inference
+    is_neg is_pinned is_shared is_signed new new_empty new_full new_ones new_tensor new_zeros
+    result_type""".split()  # noqa: SIM905
+)
+_SIZES = frozenset({"__len__", "dim", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"})
+_STRIDES = frozenset({"is_contiguous", "storage_offset", "stride"})
+_VALUE_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
+_CONVERSIONS = frozenset({"bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
+_COPIES = frozenset({"__deepcopy__", "__reduce_ex__", "_typed_storage", "storage", "untyped_storage"})
+# These change which memory a gathered `Parameter` lies on.
+_REBINDS = frozenset({"detach_", "resize_", "resize_as_", "set_", "share_memory_"})
+# These hand out memory that can be written without a change of any version that we watch.
+_EXPOSING = (
+    _COPIES | _REBINDS | {"__array__", "__cuda_array_interface__", "__dlpack__", "data", "data_ptr", "detach", "numpy"}
+)
+# These name parameters as the leaves of a graph, and then run the model's own code.
+_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward)
+# The functions with which layers commonly read a weight. None returns a view of it, or writes to it unseen.
+_COMPUTATIONS = frozenset(
+    {functional.linear, functional.embedding, functional.layer_norm, functional.rms_norm, functional.conv1d}
+    | {functional.conv2d, torch.addmm, torch.bmm, torch.matmul, Tensor.add, Tensor.mul, Tensor.matmul}
+)
+NEEDS_NO_VALUES = _PERSONAL | _METADATA | _SIZES | _STRIDES
+
+
+class Detached(Tensor):
+    """What a placeholder gives outside a pass for `.data`, which gathers on use, or for `detach()`, which refuses.
+
+    `state_dict()` detaches, and is often called on one rank alone, where a gather would hang. Underneath it is a meta
+    tensor, so the few functions of torch that never ask a subclass, such as `other.data = this`, fail.
+    """
+
+    record: ShardedParameter
+    gathers: bool
+
+    @staticmethod
+    def of(record: ShardedParameter, gathers: bool) -> "Detached":
+        detached = make_subclass(Detached, torch.empty(0, dtype=record.dtype, device="meta"))
+        detached.record = record
+        detached.gathers = gathers
+        if gathers:
+            _data_in_use[id(detached)] = detached
+        return detached
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return _describe(self.record)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise sharded_error(
+            next(each.record for each in tree_leaves((args, kwargs)) if isinstance(each, cls)), "copied"
+        )
+
+
+_data_in_use: "weakref.WeakValueDictionary[int, Detached]" = weakref.WeakValueDictionary()
+
+
+class _Stage3(Variant):
+    __slots__ = ()
+
+    @property
+    def ds_tensor(self) -> Tensor:
+        """This rank's range. The caller may write to it, now or later."""
+        record = self._ds_record
+        record.ledger.stale = True
+        record.buffer.shared = True
+        record.shard_lent = True
+        record.buffer.wait_for_copies()
+        return record.shard.detach()
+
+
+@behaviour_in(State.SHARDED)
+class Placeholder(_Stage3):
+    """A `Parameter` whose values are elsewhere, or an alias whose time is over."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return _describe(self._ds_record)
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        record = self._ds_record
+        builders = record.ledger.builders
+        if record.state is State.SHARDED and not builders:
+            raise sharded_error(record, "copied")
+        # All ranks run the same constructor, so here it is safe to gather.
+        if record.unloaded:
+            values = torch.empty(record.shape, dtype=record.dtype, device=record.ledger.device)
+        else:
+            values = _full_copy(record.param)
+        copy = memo[id(self)] = torch.nn.Parameter(values, record.requires_grad)
+        if builders:
+            builders[-1].adopt_copy(copy, record.name)
+        return copy
+
+    @property
+    def ds_status(self) -> ZeroParamStatus:
+        if self._ds_record.state in (State.SHARDED, State.PENDING):
+            return ZeroParamStatus.NOT_AVAILABLE
+        return ZeroParamStatus.AVAILABLE
+
+    @ds_status.setter
+    def ds_status(self, status: ZeroParamStatus) -> None:
+        """Clients assign the status that they expect after their own gather or release. The record knows it anyway."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+
+@behaviour_in(State.GATHERED)
+class Gathered(_Stage3):
+    """A `Parameter` inside an explicit gather. Autograd gets an alias of it, which keeps its values afterwards."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Generation comes this way for every weight and token. It builds no graph, so it needs no alias.
+        is_ordinary = len(types) == 1 and cls.own_class.__torch_function__ is no_torch_function  # type: ignore[attr-defined]
+        if is_ordinary and not torch.is_grad_enabled() and func in _COMPUTATIONS and not hooks_may_keep_tensors():
+            with plain_tensor_ops():
+                return func(*args, **(kwargs or {}))
+        return _dispatch(func, args, kwargs or {})
+
+
+def _of_the_parameter(name: str) -> property:
+    def get(alias: Any) -> Any:
+        return getattr(alias._ds_record.param, name)
+
+    def assign(alias: Any, value: Any) -> None:
+        setattr(alias._ds_record.param, name, value)
+
+    return property(get, assign)
+
+
+@behaviour_in(State.UNSHARDED)
+class Alias(_Stage3):
+    """The tensor with which a forward computes. What concerns the leaf goes to the `Parameter`."""
+
+    __slots__ = ()
+    is_leaf = True
+    grad_fn = None
+    grad = _of_the_parameter("grad")
+    grad_dtype = _of_the_parameter("grad_dtype")
+    register_hook = _of_the_parameter("register_hook")
+    register_post_accumulate_grad_hook = _of_the_parameter("register_post_accumulate_grad_hook")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":  # A property would also take over the reading, which the compiler cannot trace.
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self._ds_record.param.requires_grad_(requires_grad)
+        return self
+
+    def retain_grad(self) -> None:
+        """A leaf retains its gradient anyway."""
+
+    @property
+    def data(self) -> Tensor:
+        if torch.compiler.is_compiling():  # A compiled edit of this moves the alias's version.
+            return self.detach()  # type: ignore[attr-defined]
+        record = self._ds_record
+        record.touched = True
+        return record.lend(get_data(self))  # type: ignore[arg-type]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        _assign(self, values)  # type: ignore[arg-type]
+
+
+def _describe(record: ShardedParameter) -> str:
+    return f"<{record.name}: shape {tuple(record.shape)}, {record.dtype}, partitioned by ZeRO-3>"
+
+
+@unrecorded
+def meta_like(record: ShardedParameter) -> Tensor:
+    shape = record.shape if record.state is State.SHARDED else record.values().shape
+    return torch.empty(shape, dtype=record.dtype, device="meta")
+
+
+@unrecorded
+def _empty_like(record: ShardedParameter) -> Tensor:
+    dtype = record.dtype if record.state is State.SHARDED else record.values().dtype
+    return torch.empty(0, dtype=dtype, device=record.ledger.device)
+
+
+def standing_for(value: object) -> ShardedParameter | None:
+    """The record behind a stage-3 parameter, an alias or a `Detached`."""
+    if isinstance(value, Detached):
+        return value.record
+    return value._ds_record if isinstance(value, _Stage3) else None
+
+
+def _as_probe(value: Any) -> Any:
+    """An argument of which only the dtype and the device count."""
+    record = standing_for(value)
+    return value if record is None else _empty_like(record)
+
+
+def _in_pass(record: ShardedParameter) -> bool:
+    return record.ledger.depth > 0 or in_backward()
+
+
+def name_of(func: Any) -> str:
+    """The name of a function, or that of the property that is read if it concerns the values or the shape."""
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        attribute = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
+        if attribute in _VALUE_PROPERTIES or attribute in _SIZES or attribute in _EXPOSING:
+            return attribute
+    elif name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+        return "data="
+    return name
+
+
+def _dispatch(func: Any, args: tuple, kwargs: dict) -> Any:
+    # Shutting the compiler out imports it, which takes seconds. Until someone else has, it cannot be tracing.
+    route = _route_eagerly if "torch._dynamo" in sys.modules else _route
+    return route(func, args, kwargs)
+
+
+def _route(func: Any, args: tuple, kwargs: dict) -> Any:
+    name = name_of(func)
+    record = standing_for(args[0]) if args else None
+    if name == "data=":
+        return _assign(*args)
+    if func in _AUTOGRAD:
+        return func(*tree_map(_as_leaf, args), **tree_map(_as_leaf, kwargs))
+    if name in _PERSONAL and record:
+        return _call_on_object(record, name, func, args, kwargs)
+    if name in _METADATA:
+        args = tuple(_as_probe(each) if isinstance(each, Detached) else each for each in args)
+        with plain_tensor_ops():
+            return func(*args, **kwargs)
+    if record is None:
+        if name in ("to", "type_as"):
+            return func(args[0], *map(_as_probe, args[1:]), **kwargs)
+        return use(func, args, kwargs)
+    if name == "__eq__" and isinstance(args[1], Variant) and args[0] is not args[1] and standing_for(args[1]) is record:
+        return True  # A dict or a list is looking for the parameter with its alias.
+    if record.is_hidden:
+        return _call_on_placeholder(record, name, func, args, kwargs)
+    return _call_on_full(record, name, func, args, kwargs)
+
+
+_route_eagerly = without_dynamo(_route)
+
+
+def _as_leaf(value: Any) -> Any:
+    """An alias gets past the dispatch, and torch_patches.py turns it into the leaf again for autograd's engine."""
+    return value._ds_record.new_alias() if isinstance(value, Placeholder | Gathered) else value
+
+
+def _call_on_object(record: ShardedParameter, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
+    first = original_of(args[0])
+    if isinstance(first, Detached) and name not in ("__delete__", "__hash__", "__set__", "requires_grad_"):
+        first = _empty_like(record)  # It has the right device, which the meta tensor underneath has not.
+    with plain_tensor_ops():
+        result = func(first, *args[1:], **kwargs)
+        outdated = record.alias is not None and record.alias.requires_grad != record.param.requires_grad
+    if outdated:  # The parameter was frozen or unfrozen in the middle of a forward.
+        with making_aliases():
+            values = record.values()
+            edited = record.unlink() is not None
+            record.link(values)
+            record.touched = edited
+    return args[0] if result is first else result
+
+
+def _call_on_full(record: ShardedParameter, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
+    if isinstance(args[0], Detached) or not (name in _EXPOSING or name in NEEDS_NO_VALUES or name == "__repr__"):
+        return use(func, args, kwargs)
+    record.touched |= name in _EXPOSING
+    if name == "data" and record.state is State.GATHERED:
+        return record.lend(record.values())
+    with plain_tensor_ops():
+        return func(record.param, *args[1:], **kwargs)
+
+
+def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
+    first = args[0]
+    in_pass = _in_pass(record)
+    at_work = in_pass or bool(record.ledger.builders)
+    gathers = getattr(first, "gathers", True)
+    if name in _SIZES or (name in _STRIDES and not at_work):
+        like = meta_like(record) if at_work and gathers else _empty_like(record)
+        return func(like, *args[1:], **kwargs)
+    if name in ("data", "detach") and not in_pass:
+        return Detached.of(record, gathers and (name == "data" or at_work))
+    if name == "data_ptr" and not record.ledger.depth:
+        with plain_tensor_ops():
+            return func(_as_probe(first) if isinstance(first, Detached) else record.param)
+    if name == "copy_" and standing_for(args[1]) is record:
+        return first
+    if name in _CONVERSIONS:
+        probe = _empty_like(record)
+        result = func(probe, *map(_as_probe, args[1:]), **kwargs)
+        if result is probe:
+            return first
+        if not torch.is_tensor(result):
+            return result
+    if name in _COPIES and not record.ledger.depth:
+        raise sharded_error(record, "copied or saved")
+    if name == "data":
+        return use(data_of, args, {})
+    return use(func, args, kwargs)
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    """Read `.data` through the tensor's class, since an alias notes that an edit may follow."""
+    return tensor.data
+
+
+def _full_copy(source: Tensor) -> Tensor:
+    with torch.no_grad():
+        return use(Tensor.clone, (source,), {})
+
+
+def _assign(target: Tensor, values: Tensor) -> None:
+    record = standing_for(target)
+    source = standing_for(values)
+    if source is not None and source is record:
+        return
+    if source is not None:
+        values = _full_copy(values) if source.is_hidden else use(data_of, (values,), {})
+    if record is None:
+        set_data(target, values)
+    elif isinstance(target, Detached):
+        _data_in_use.pop(id(target), None)
+        become(target, values.detach())
+    elif not (record.unloaded and record.ledger.builders):
+        with using([record]):
+            _replace_data(record, values)
+
+
+def _replace_data(record: ShardedParameter, values: Tensor) -> None:
+    # Whoever took `.data` before, to put it back later, keeps the old values.
+    for key, detached in list(_data_in_use.items()):
+        if detached.record is record:
+            del _data_in_use[key]
+            become(detached, record.values().clone())
+    record.touched = True
+    with plain_tensor_ops():
+        set_data(record.param, values)
+        if record.alias is not None:
+            record.swapped = True
+            set_data(record.alias, values)
+
+
+def use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """Run an operation with an alias of the full values in place of each stage-3 parameter among its arguments."""
+    args = tuple(map(_as_plain_sequence, args))
+    leaves, structure = tree_flatten((args, kwargs))
+    found = {index: record for index, value in enumerate(leaves) if (record := standing_for(value))}
+    if not found:
+        raise RuntimeError(f"{func} got a parameter that ZeRO-3 has partitioned; use it inside GatheredParameters")
+    for index, record in found.items():
+        if not getattr(leaves[index], "gathers", True):
+            raise sharded_error(record, "read through detach() or state_dict()")
+        if record.unloaded and record.is_hidden and record.ledger.builders:
+            return _skip(record, func, args or (leaves[index],), kwargs)
+    with using(dict.fromkeys(found.values())):
+        stand_ins = {index: _stand_in(leaves[index], record) for index, record in found.items()}
+        args, kwargs = tree_unflatten([stand_ins.get(index, value) for index, value in enumerate(leaves)], structure)
+        result = func(*args, **kwargs)
+        name = name_of(func)
+        for index, stand_in in stand_ins.items():
+            if result is stand_in:
+                result = leaves[index]
+        for index, stand_in in stand_ins.items():
+            _note_use(found[index], stand_in, name, result)
+    return result
+
+
+def _as_plain_sequence(value: Any) -> Any:
+    """torch looks for tensors in subclasses of lists and tuples too, but `tree_flatten` does not."""
+    is_subclass = isinstance(value, list | tuple) and type(value) not in (list, tuple)
+    return list(value) if is_subclass and any(map(standing_for, value)) else value
+
+
+def _stand_in(value: Tensor, record: ShardedParameter) -> Tensor:
+    if isinstance(value, Detached):
+        return record.lend(record.values())
+    if record.state is State.UNSHARDED:
+        if value is record.param and hooks_may_keep_tensors():
+            record.retained = True
+        return record.alias
+    if record.state is State.GATHERED:
+        if hooks_may_keep_tensors():
+            record.retained = True
+        return record.new_alias(record.lend(record.values()))
+    return record.param
+
+
+def _note_use(record: ShardedParameter, stand_in: Tensor, name: str, result: Any) -> None:
+    """Note whether the operation edited the values, or returned a view through which the program could."""
+    if stand_in is record.alias or stand_in is record.param:
+        return  # Their versions are read when the gather ends.
+    with plain_tensor_ops():
+        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor) and has_storage(each)]
+        escaped = any(map(functools.partial(share_storage, stand_in), tensors))
+        # Collectives and fused optimizers write without moving the version. They return no tensor.
+        record.touched |= escaped or not tensors or stand_in._version > 0 or name in _EXPOSING
+
+
+def _skip(record: ShardedParameter, func: Any, args: tuple, kwargs: dict) -> Any:
+    """Under `skip_init` there are no values, so writes do nothing, and anything derived is a meta tensor."""
+    name = name_of(func)
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        return args[0]
+    return func(meta_like(record), *args[1:], **kwargs)

@@ -1,0 +1,363 @@
+"""The facade of the core: all that an engine asks of ZeRO."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from deepspeed._comm.experts import divided_experts, fences
+from deepspeed._comm.grid import neighbours
+from deepspeed._config.offload import OffloadStateTypeEnum
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._utils.leaf_modules import mark_from_config
+
+from . import access
+from .arrival import Arrivals
+from .coordinator import coordinator_for
+from .group import Policy
+from .mesh import Mesh, Placement
+from .model import Model
+from .module_hooks import ModelHooks
+from .offload.placement import Offload
+from .offload.states import OffloadedStates
+from .optim.intercepts import Intercepts, intercepts_of
+from .optim.update import Updater
+from .optim.whole_tensors import lend_pieces
+from .parameter import ShardedParameter, check_loaded, record_of, records_of
+from .passes import Passes
+from .reducer import Reducer
+from .window import Window
+
+
+class Sharding:
+    """Shards one model and its optimizer. With no optimizer the model only evaluates.
+
+    All ranks of `group` must make one, and must call alike the methods that say that they are collective.
+
+    mpu: the client's model-parallel grid, if the gradient norm has to span it.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        config: DeepSpeedConfig,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        mpu: Any = None,
+    ) -> None:
+        zero = config.zero_config
+        trains = optimizer is not None
+        self.stage = zero.stage
+        self.window = Window(config)
+        self.optimizer_offload = Offload.of(config, "offload_optimizer") if self.stage and trains else None
+        self.retired = False
+        coordinator = self.coordinator = coordinator_for(group, device)
+        self.mesh = Mesh(coordinator.transport)
+        if self.stage == 3 and trains and 1 < zero.zero_hpz_partition_size < coordinator.transport.size:
+            node = neighbours(zero.zero_hpz_partition_size, "zero_hpz_partition_size", coordinator.transport.group)
+            self.mesh = Mesh(coordinator.transport, coordinator_for(node, device).transport)
+        self._passes = Passes(coordinator, self.window, trains)
+        policy = Policy(
+            live_limit=zero.max_live_parameters,
+            reuse_limit=zero.max_reuse_distance,
+            prefetch_limit=zero.prefetch_bucket_size,
+            offload=Offload.of(config, "offload_param") if self.stage == 3 else None,
+            join_backward=self._passes.join_backward,
+            reattach=self._reattach_hooks,
+        )
+        if self.stage == 3:
+            mark_from_config(module, zero.leaf_module)
+        self.model = Model(module, config, coordinator, self.mesh, policy)
+        self.model.trains = trains
+        self.hooks = ModelHooks(module, coordinator, policy, self._passes.begin_forward, self.model.is_whole)
+        dtypes = {param.dtype for param in module.parameters() if not config.dtype}
+        self.reducer = Reducer(self._passes, config, self.optimizer_offload, dtypes)
+        self._arrivals = Arrivals(coordinator.ledger, overlap=self.stage in (1, 2) and zero.overlap_comm is not False)
+        self.updater: Updater | None = None
+        if optimizer is not None:
+            self.updater = Updater(
+                optimizer, self.model, self.reducer, self._passes, self._arrivals, self.optimizer_offload, mpu
+            )
+        self._states = OffloadedStates(self.model, self.reducer, self.updater, coordinator.transport.streams)
+        self._intercepts: Intercepts | None = None
+        self._refresh()
+        if self.updater:
+            self.updater.facade = self
+            lend_pieces(self.updater)
+
+    # Training.
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
+        """The context of a forward that the engine runs."""
+        if not self.coordinator.ledger.depth:
+            self._recover()
+            self._refresh()
+            self._states.before_forward()
+            self._notice_conversion()
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.coordinator.abandon()
+            raise
+
+    def backward(self) -> contextlib.AbstractContextManager:
+        """The context of a backward that the engine runs, on a loss that it has scaled."""
+        self._recover()
+        self._passes.end_forward()
+        return self.reducer.driving()
+
+    def step(self) -> bool:
+        """Collective. Update and clear the gradients. Return False if they were not finite, and nothing was updated."""
+        self._states.reload()
+        self._passes.end_forward()
+        self.reduce("step()", wait_for_copies=False)
+        return self.checked_updater().step()
+
+    def zero_grad(self) -> None:
+        """Drop the gradients so far, unless `engine.step()` has already accepted them all into an open window.
+
+        Loops written for upstream clear gradients before every micro-batch, and expect accumulation to go on.
+        """
+        self._recover()
+        if self.window.fresh_gradients or not self.window.is_open:
+            self.reducer.clear()
+
+    def send_gradients(self) -> None:
+        """Start reducing what this rank has held back. The other ranks join at their next call."""
+        self._recover()
+        self.model.note_edits()
+        self.reducer.send_held_back()
+
+    def reduce(self, place: str, wait_for_copies: bool = True) -> None:
+        """Collective. This is `flush`, after which every gradient so far has been reduced as well."""
+        self.checked_updater()
+        self._recover()
+        self._refresh()
+        self.send_gradients()
+        self.flush(place, wait_for_copies)
+
+    def has_overflow(self) -> bool:
+        """Collective. Whether the gradients so far would make the update be skipped."""
+        self._states.reload(only=OffloadStateTypeEnum.lp_grads)
+        self.reduce("check_overflow()")
+        return self.checked_updater().check_overflow()
+
+    # Weights.
+
+    def flush(self, place: str, wait_for_copies: bool = True) -> None:
+        """Collective. Afterwards the shards hold every edit, and may be read or written. `place` names the call."""
+        self._recover()
+        self._refresh()
+        self.coordinator.flush(place, wait_for_copies=wait_for_copies)
+        self.model.reclaim()
+
+    def adopt_edits(self) -> None:
+        """Make the optimizer's masters agree with the weights, which the program may have edited."""
+        self._refresh()
+        if self.updater:
+            self.updater.adopt_edits()
+
+    def publish(self) -> None:
+        """Collective. After each rank has written its ranges of persistent parameters, give all ranks all of them."""
+        for gather in [buffer.publish() for buffer in self.model.members]:
+            gather.wait()
+
+    @contextlib.contextmanager
+    def generating(self, gather: bool) -> Iterator[bool]:
+        """The context of a `generate`. With `gather`, the whole model is gathered, and runs as a plain one.
+
+        It yields whether that was done. Unlike `GatheredParameters` it ends with no barrier, so a rank that is done
+        need not wait for the others.
+        """
+        self._recover()
+        ledger = self.coordinator.ledger
+        if self.retired or ledger.depth:  # A forward that generates stays within its pass.
+            yield False
+            return
+        self._states.before_forward()
+        if not gather or self.stage < 3:
+            yield False
+            return
+        records = records_of(self.model.module.parameters())
+        records = [record for record in records if record.is_hidden and record.ledger is ledger]
+        check_loaded(records)
+        ledger.stale |= bool(records)  # What earlier passes left gathered would be a second copy.
+        access.gather(self.coordinator, records)
+        hooked = bool(self.hooks.handles)
+        self.hooks.detach()
+        try:
+            yield True
+        finally:
+            self.coordinator.explicit.unpin(records, final=True)
+            self.coordinator.explicit.close_unedited(records)  # The next agreement stores any edits.
+            if hooked:
+                self.hooks.attach()
+
+    # Memory.
+
+    def nbytes(self) -> tuple[int, int, int]:
+        """The bytes of this rank's weights, gradients and masters, as they were really laid out."""
+        weights = sum((buffer.shard if buffer.full is None else buffer.full).nbytes for buffer in self.model.members)
+        weights += sum(param.nbytes for param in self.model.module.parameters() if not record_of(param))
+        sharded = self.model.stage.gradients is Placement.SHARDED
+        gradients = sum((each.width if sharded else each.numel) * each.dtype.itemsize for each in self.reducer.buckets)
+        masters = sum(master.nbytes for master in self.updater.masters.values()) if self.updater else 0
+        return weights, gradients, masters
+
+    def offload_states(self, include: Iterable[str] | None, device: str, pin_memory: bool, non_blocking: bool) -> None:
+        """Collective. Move the kinds of state in `include`, or all, from the device to the host."""
+        kinds = self._states.choose(include, device)
+        if kinds is None:
+            return
+        if self.updater:
+            self.reduce("offload_states()")
+        else:
+            self.flush("offload_states()")
+        if kinds & {OffloadStateTypeEnum.lp_grads, OffloadStateTypeEnum.contiguous_grad_buffer}:
+            self.free_idle_buffers()
+            for bucket in self.reducer.buckets:
+                if not bucket.used and not bucket.in_place:
+                    bucket.clear(free=True)
+        self._states.offload(kinds, pin_memory, non_blocking)
+
+    def reload_states(self, non_blocking: bool) -> None:
+        self._states.reload(non_blocking)
+
+    def free_idle_buffers(self) -> None:
+        for transport in {self.coordinator.transport, *self.model.experts.values()}:
+            transport.pool.clear()
+
+    def empty_caches(self) -> None:
+        """Collective. Let go of gathered parameters and idle buffers."""
+        self.flush("empty_partition_cache()")
+        if not self.model.trains:  # Its updates would do this.
+            self.model.release_retained()
+        self.free_idle_buffers()
+
+    def destroy(self) -> None:
+        """Stop training, and free all that is not the weights."""
+        self.retire()
+        self.coordinator.prefetcher.let_go()
+        self.free_idle_buffers()
+
+    # The engine's hold on the parameters and the optimizer.
+
+    def intercept(self) -> None:
+        """Take over `zero_grad` of the module and the optimizer, neither of which can see reduced gradients."""
+        self._intercepts = Intercepts(self, self.model.module, self.checked_updater().optimizer, self.reducer)
+
+    def lease(self) -> object:
+        """Training stops when the result is dropped. Whatever can take a step should hold it."""
+        return _Lease(self)
+
+    def checked_updater(self) -> Updater:
+        if self.retired:
+            raise RuntimeError("this engine was destroyed, or a later initialize() has taken over its parameters")
+        assert self.updater is not None
+        return self.updater
+
+    def rehook(self, record: ShardedParameter) -> None:
+        self.reducer.rehook(record)
+
+    def retire(self) -> None:
+        """Stop training. The weights stay usable, and another engine may take them."""
+        self.coordinator.ledger.wait_for_weights()
+        self._states.before_forward()
+        self.retired = True
+        self._stop_training()
+        for record in self.reducer.bucket_of:
+            record.trainer = None
+        self.reducer.close()
+        if self._intercepts:
+            self._intercepts.remove()
+        if self.updater:
+            self.updater.close()
+        self.model.release_retained()
+        self._passes.reset((), ())
+        self.hooks.detach()
+
+    def _stop_training(self) -> None:
+        self.reducer.unhook_all()
+        self.model.stop_training()
+        self._passes.trains = False  # Or a later backward at stage 3 would follow the plan that reduces.
+
+    def _recover(self) -> None:
+        self.reducer.recover()
+        self.coordinator.recover()
+
+    def _refresh(self) -> None:
+        """Follow the model and the optimizer as parameters are added or unfrozen. It is collective if any were."""
+        model = self.model
+        updater = None if self.retired else self.updater
+        regrouped = updater is not None and updater.was_regrouped()
+        if updater and regrouped:
+            model.include(updater.unenrolled())
+        if model.may_have_changed():
+            self._repack()
+        elif not regrouped:
+            return
+        if updater:
+            updater.enrol()
+
+    def _repack(self) -> None:
+        model = self.model
+        if params := model.unpacked():
+            self._states.reload()
+            trained = model.pack(params)
+            for records in trained.values():
+                for record in records:
+                    record.trainer = self
+            self.reducer.add(trained, filter(None, map(record_of, model.module.parameters())))
+            if model.trains and self.stage < 3:  # Stage 3 has no fences, since it needs its plan to prefetch.
+                for _, experts, _ in divided_experts(model.module):
+                    self.reducer.fenced = True
+                    fences[experts] = weakref.WeakMethod(self.reducer.fence)
+        model.take_stock()
+        self._arrivals.watch(model.module)
+        if params:
+            # With nothing to gather, a guess at the order of the reductions costs nothing.
+            guess = self.reducer.buckets[::-1] if self.stage < 3 and not self.reducer.fenced else []
+            self._passes.reset(list(model.names), guess)
+        if params and self.stage == 3:
+            self.hooks.attach()
+        else:
+            self._reattach_hooks()
+
+    def _reattach_hooks(self) -> None:
+        if self.hooks.handles and not self.coordinator.ledger.depth:
+            self.hooks.attach()
+
+    def _notice_conversion(self) -> None:
+        """`module.to(...)` and back replaces the data of every parameter, so one of them tells."""
+        if self.reducer.buckets and torch.is_grad_enabled():
+            record = self.reducer.buckets[0].records[0]
+            if record.full is not None and not record.pins and record.was_replaced():
+                self.model.reclaim()
+
+
+class _Lease:
+    """The gradient hooks close a cycle inside autograd, which the garbage collector cannot see. This breaks it."""
+
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
+
+    def __del__(self) -> None:
+        self._sharding._stop_training()
+
+
+def trainer_of(param: Tensor) -> Sharding | None:
+    """The facade that trains a parameter."""
+    record = record_of(param)
+    return cast(Sharding | None, record and record.trainer)
+
+
+def sharding_of(optimizer: object) -> Sharding | None:
+    """The facade that has taken over an optimizer."""
+    intercepts = intercepts_of(optimizer)
+    return cast(Sharding | None, intercepts and intercepts.owner)

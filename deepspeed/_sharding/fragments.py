@@ -1,0 +1,198 @@
+"""Read and write a parameter's fp32 master, gradient and optimizer state, wherever they are sharded.
+
+The `full` functions are collective. The `local` ones cover the range that this rank owns, flattened. Gradients exist
+between `backward` and `step`; they are the mean over ranks, without the loss scale and before clipping.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .coordinator import coordinator_of
+from .facade import trainer_of
+from .optim.update import Updater
+from .parameter import ShardedParameter, State, record_of
+
+
+def _updater(record: ShardedParameter | None) -> Updater | None:
+    trainer = trainer_of(record.param) if record else None
+    return trainer.updater if trainer else None
+
+
+def _flushed(param: Tensor, place: str) -> ShardedParameter | None:
+    """Collective. The parameter's record, once its shards hold every edit and its gradients have been reduced."""
+    record = record_of(param)
+    if trainer := trainer_of(param):
+        trainer.reduce(place)
+    elif record:
+        coordinator_of(record.ledger).flush(place)
+    return record
+
+
+def holds_gradient(param: Tensor) -> bool:
+    """Whether the parameter's reduced gradient goes to a bucket, and not back to its `.grad`."""
+    record = record_of(param)
+    updater = _updater(record)
+    return bool(record and updater and not updater.reducer.bucket_of[record].in_place)
+
+
+def _join(record: ShardedParameter, part: Tensor | None) -> Tensor:
+    """The whole fp32 tensor from each rank's range."""
+    whole = torch.zeros(
+        record.numel, dtype=torch.promote_types(record.dtype, torch.float32), device=record.ledger.device
+    )
+    if part is not None:
+        whole[record.start : record.stop] = part.detach().reshape(-1)
+    if record.buffer.layout.ranks > 1:
+        record.buffer.transport.merge(whole).wait()
+    return whole.view(record.shape)
+
+
+def _range(record: ShardedParameter, value: Tensor) -> Tensor:
+    if value.numel() != record.numel:
+        raise ValueError(f"{record.name} has shape {tuple(record.shape)}, but the value has {tuple(value.shape)}")
+    return value.detach().reshape(-1)[record.start : record.stop]
+
+
+def _write(target: Tensor, value: Tensor, record: ShardedParameter) -> None:
+    if value.numel() != target.numel():
+        raise ValueError(f"this rank owns {target.numel()} elements of {record.name}; the value has {value.numel()}")
+    target.detach().copy_(value.detach().reshape(target.shape))
+
+
+def _managed(param: Tensor) -> ShardedParameter:
+    record = record_of(param)
+    if record is None:
+        raise ValueError("this parameter is not sharded or trained by any engine")
+    record.buffer.arrival.wait()
+    record.ledger.transport.streams.finish()
+    return record
+
+
+def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
+    record = record_of(param)
+    if record is None:
+        return None
+    updater = _updater(_managed(param))
+    if updater is None or record not in updater.masters:
+        return record.shard.to(torch.promote_types(record.dtype, torch.float32), copy=True)
+    master = updater.masters[record].detach().reshape(-1).to(record.shard.device)
+    return torch.where(record.shard == master.to(record.dtype), master, record.shard)  # An edited weight is the newer.
+
+
+def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
+    """Below stage 3 and for small parameters, the other ranks see the change after the next update."""
+    record = _managed(param)
+    if (updater := _updater(record)) and record in updater.masters:
+        _write(updater.masters[record], value, record)
+    _write(record.shard, value, record)
+    record.mark_written()
+
+
+def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
+    record = _flushed(param, "safe_get_full_fp32_param()")
+    return _join(record, safe_get_local_fp32_param(param)) if record else None
+
+
+def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
+    record = _flushed(param, "safe_set_full_fp32_param()")
+    if record is None:
+        param.detach().copy_(value)
+        return
+    safe_set_local_fp32_param(param, _range(record, value))
+    record.keep(value.detach())
+    if record.full is None and record.state is not State.SHARDED:
+        record.values().copy_(value.detach().view(record.shape))
+
+
+def _gradient(record: ShardedParameter) -> tuple[Tensor | None, float]:
+    """The live range, and the factor by which it still exceeds the mean gradient."""
+    updater = _updater(record)
+    if updater is None:
+        return None, 1.0
+    return updater.reducer.bucket_of[record].gradient(record), updater.reducer.scale
+
+
+def safe_get_local_grad(param: Tensor) -> Tensor | None:
+    """Only what has been reduced so far: below stage 2, that is nothing until the window's last backward."""
+    grad, scale = _gradient(_managed(param))
+    return None if grad is None else grad.reshape(-1).float() / scale
+
+
+def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    record = _managed(param)
+    grad, scale = _gradient(record)
+    if grad is None:
+        raise ValueError(f"{record.name} has no gradient to replace; set it between backward() and step()")
+    _write(grad, value * scale, record)
+
+
+def safe_get_full_grad(param: Tensor) -> Tensor | None:
+    record = _flushed(param, "safe_get_full_grad()")
+    if record is None:
+        return param.grad
+    grad, scale = _gradient(record)
+    return None if grad is None else _join(record, grad) / scale
+
+
+def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
+    _flushed(param, "safe_set_full_grad()")
+    safe_set_local_grad(param, _range(_managed(param), value))
+
+
+def safe_update_full_grad_vectorized(
+    param_list: Sequence[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Replace each gradient by `update_func(gradient, param)`."""
+    for param in param_list:
+        if (grad := safe_get_full_grad(param)) is not None:
+            safe_set_local_grad(param, _range(_managed(param), update_func(grad, param)))
+
+
+def _state(record: ShardedParameter | None, key: str) -> Tensor | None:
+    updater = _updater(record)
+    if record is None or updater is None or record not in updater.masters:
+        return None
+    master = updater.masters[record]
+    state = updater.optimizer.state.get(master, {})
+    if not master.numel():
+        return master.detach()
+    return state[key] if torch.is_tensor(state.get(key)) and state[key].shape == master.shape else None
+
+
+def _no_state(record: ShardedParameter, key: str) -> ValueError:
+    return ValueError(
+        f"the optimizer has no element-wise state {key!r} for {record.name}; it appears at the first step"
+    )
+
+
+def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    state = _state(_managed(param) if record_of(param) else None, optim_state_key)
+    return None if state is None else state.reshape(-1).clone()
+
+
+def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    record = _managed(param)
+    if (state := _state(record, optim_state_key)) is None:
+        raise _no_state(record, optim_state_key)
+    _write(state, value, record)
+
+
+def _all_have_state(record: ShardedParameter, key: str) -> bool:
+    return all(record.ledger.transport.host.exchange(_state(record, key) is not None))
+
+
+def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    record = _flushed(param, "safe_get_full_optimizer_state()")
+    return (
+        _join(record, _state(record, optim_state_key)) if record and _all_have_state(record, optim_state_key) else None
+    )
+
+
+def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    _flushed(param, "safe_set_full_optimizer_state()")
+    record = _managed(param)
+    if not _all_have_state(record, optim_state_key):
+        raise _no_state(record, optim_state_key)
+    safe_set_local_optimizer_state(param, _range(record, value), optim_state_key)

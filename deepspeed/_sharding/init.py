@@ -1,0 +1,179 @@
+"""`zero.Init`, which shards a model while it is built."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from deepspeed._comm.experts import ExpertList
+from deepspeed._comm.grid import Grid
+from deepspeed._comm.startup import init_distributed, select_device
+from deepspeed._config.training import parse_config
+
+from . import torch_patches
+from .coordinator import coordinator_for
+from .mesh import Mesh
+from .module_hooks import accept_full_weights
+from .offload.placement import Offload
+from .parameter import ShardedParameter, State, record_of
+
+
+class Init(contextlib.ContextDecorator):
+    """Shard each parameter soon after it is made, so that no rank ever holds the whole model.
+
+    Parameters end with the values that the group's first rank gave them, in `dtype` or else the config's. With
+    `skip_init` they get none: fill them with `load_pretrained`. `mem_efficient_linear`, `zero_param_parallel_group`
+    and `tensor_overrides` are hints without effect.
+    """
+
+    _active: "list[Init]" = []
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: dist.ProcessGroup | None = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_param_parallel_group: dist.ProcessGroup | None = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        sequence_data_parallel_group: dist.ProcessGroup | None = None,
+        param_swapper: Any = None,
+        tensor_overrides: Any = None,
+        skip_init: bool = False,
+    ) -> None:
+        self._enabled = enabled
+        self._skip = skip_init
+        if not enabled:
+            return
+        _refuse(
+            zero_quantized_weights=zero_quantized_weights,
+            zero_quantized_nontrainable_weights=zero_quantized_nontrainable_weights,
+            param_swapper=param_swapper,
+        )
+        source = config if config_dict_or_path is None else config_dict_or_path
+        parsed = None if source is None else parse_config(source)
+        section = parsed.zero_config.offload_param if parsed else None
+        self._dtype = dtype or (parsed.dtype if parsed else None)
+        if remote_device == "nvme" and not (section and section.device == "nvme"):
+            raise ValueError('remote_device="nvme" needs a config whose offload_param has device "nvme" and nvme_path')
+        self._offload = Offload(pin_memory) if str(remote_device) == "cpu" else None
+        if section:
+            self._offload = Offload.of(parsed, "offload_param")
+        init_distributed()
+        group = data_parallel_group or sequence_data_parallel_group or Grid.of(mpu).replicas
+        self._coordinator = coordinator_for(group, select_device())
+        self._ledger = self._coordinator.ledger
+        self._mesh = Mesh(self._coordinator.transport)
+        self._born: list[ShardedParameter] = []
+        self._builder_id: int | None = None  # Of the module that registered a parameter last.
+        self._exits: list[contextlib.ExitStack] = []
+        if module is not None:
+            self._shard_existing(module)
+
+    def _shard_existing(self, root: nn.Module) -> None:
+        # The ranks have different experts, so those cannot be sharded among all of them.
+        divided = (each for each in root.modules() if isinstance(each, ExpertList) and each.ep_size > 1)
+        experts = {module for each in divided for module in each.modules()}
+        with self:
+            for module in (module for module in root.modules() if module not in experts):
+                for name, param in module.named_parameters(recurse=False):
+                    self._register(module, name, param)
+
+    def __enter__(self) -> "Init":
+        if self._enabled:
+            torch_patches.install()
+            stack = contextlib.ExitStack()
+            self._exits.append(stack)
+            if not Init._active:
+                stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(_on_registration))
+            if self._ledger.device.type != "cpu":  # Random initialisation is far quicker on the device.
+                stack.enter_context(self._ledger.device)
+            Init._active.append(self)
+            self._ledger.builders.append(self)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if not self._enabled:
+            return
+        born = self._born
+        self._born = []
+        self._builder_id = None
+        try:
+            if kind is None:
+                self._finish(born)
+            else:
+                self._coordinator.explicit.disown(born)
+        finally:
+            self._ledger.builders.pop()
+            Init._active.pop()
+            self._exits.pop().close()
+
+    def _register(self, module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+        accept_full_weights(module)
+        if record_of(param) or nn.parameter.is_lazy(param) or (param.is_meta and not self._skip):
+            return None
+        if id(module) != self._builder_id and not self._skip:
+            # Earlier modules are finished, and this barrier shards their parameters.
+            self._builder_id = id(module)
+            self._coordinator.barrier("zero.Init")
+        if param.is_meta:
+            blank = torch.empty((), dtype=param.dtype, device=self._ledger.device)
+            param = nn.Parameter(blank.expand(param.shape), param.requires_grad)
+        self._adopt(param, f"{type(module).__name__}.{name}")
+        return param
+
+    def adopt_copy(self, param: nn.Parameter, name: str) -> None:
+        """`copy.deepcopy` registers nothing, so the copy of a sharded parameter is announced here."""
+        self._adopt(param, name)
+        self._builder_id = None
+        if not self._skip:
+            self._coordinator.barrier("zero.Init")
+
+    def _adopt(self, param: nn.Parameter, name: str) -> None:
+        record = ShardedParameter(param, self._ledger, name)
+        self._born.append(record)
+        if self._skip:
+            record.describe(record.shape, self.dtype_for(record.dtype))
+        record.place_alone(self._mesh, self._offload)
+        if self._skip:
+            record.reshard()
+            record.unloaded = record.numel > 0
+        else:
+            self._coordinator.explicit.adopt(record)
+
+    @staticmethod
+    def dtype_for(dtype: torch.dtype) -> torch.dtype:
+        """What the innermost open block makes of a parameter's dtype."""
+        wanted = Init._active[-1]._dtype if Init._active else None
+        return wanted if wanted and dtype.is_floating_point and dtype.itemsize > 1 else dtype
+
+    def _finish(self, born: list[ShardedParameter]) -> None:
+        self._coordinator.flush("the end of zero.Init", f"{len(born)} parameters")
+        # Casting last lets every initialiser draw the numbers that it would draw outside the block.
+        for record in born:
+            dtype = self.dtype_for(record.dtype)
+            if not record.buffer.packed and record.state is State.SHARDED and record.dtype != dtype:
+                shard = record.shard
+                record.describe(record.shape, dtype)
+                record.place_alone(self._mesh, self._offload)
+                record.shard.copy_(shard)
+                record.reshard()
+
+
+def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> Any:
+    return Init._active[-1]._register(module, name, param)
+
+
+def _refuse(**arguments: Any) -> None:
+    for name, switched_on in arguments.items():
+        if switched_on:
+            raise NotImplementedError(f"zero.Init does not support this value of `{name}`")

@@ -1,0 +1,1 @@
+"""The update: masters, the optimizer step, and the loss scale."""

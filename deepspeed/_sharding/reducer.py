@@ -1,0 +1,290 @@
+"""Sums gradients across ranks, a bucket at a time.
+
+One rule keeps every loop right: a gradient is either still in `param.grad`, or has been *taken* by a bucket, and a
+reduction *adds* its result to what came before. So a gradient may come many times, late, or never, and holding it
+back (accumulation below stage 2, `no_sync`, `ds_grad_is_ready`) only means leaving it where autograd put it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from deepspeed._comm.host import RanksOutOfStep
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._utils.logging import warn_once
+from deepspeed._utils.torch_internals import after_backward, in_backward, making_aliases, plain_tensor_ops
+
+from .bucket import Bucket, InFlight, Settings
+from .buffer import FlatBuffer
+from .layout import runs
+from .mesh import STAGES, Placement
+from .offload.placement import Offload
+from .parameter import ShardedParameter
+from .passes import Passes, backward_pass
+
+
+@dataclass
+class _Filling:
+    """A bucket that has some of this backward's gradients."""
+
+    missing: set[ShardedParameter]
+    last_arrival: int = 0  # A reading of the reducer's clock.
+
+
+class Reducer:
+    # The reducer whose engine.backward() is running. A graph may run through other engines' parameters too.
+    driver: ClassVar["Reducer | None"] = None
+
+    def __init__(
+        self, passes: Passes, config: DeepSpeedConfig, offload: Offload | None, dtypes: Iterable[torch.dtype]
+    ) -> None:
+        """dtypes: those of the model's parameters."""
+        self._passes = passes
+        self._coordinator = passes.coordinator
+        self._window = passes.window
+        self._bucket_size = config.zero_config.reduce_bucket_size
+        stage = STAGES[config.zero_config.stage]
+        accumulation = config.data_types.grad_accum_dtype
+        self._gathers = stage.weights is Placement.SHARDED
+        self._can_wait = stage.gradients is Placement.REPLICATED
+        # Gradients that wait in `param.grad` add up in the parameter's dtype, which may not be the one asked for.
+        self._every_backward = not self._can_wait or accumulation not in (None, config.dtype or torch.float32)
+        # A sum over the ranks could overflow in fp16, and at stage 0 the program reads the mean from `param.grad`.
+        narrow = torch.float16 in {*dtypes, config.dtype, accumulation, config.communication_data_type}
+        divides_late = stage.optimizer is Placement.SHARDED and not narrow
+        self._settings = Settings(passes.key, accumulation, config.communication_data_type, offload, divides_late)
+        self.buckets: list[Bucket] = []
+        self.bucket_of: dict[ShardedParameter, Bucket] = {}
+        self.fenced = False  # Gradients are reduced at the layers of experts, and not by a plan.
+        self.unread = False  # A backward has run, and no update has taken its gradients.
+        self._held_back = False  # This rank has a gradient that it has not sent.
+        self._active = False  # A backward is running.
+        self._reducing = False  # The running backward reduces its gradients.
+        self._clock = 0  # The elements of gradient that have arrived so far.
+        self._filling: dict[Bucket, _Filling] = {}
+        self._spans: dict[Bucket, int] = {}
+        self._in_flight = InFlight()
+        self._hooks: dict[ShardedParameter, tuple[Any, ...]] = {}
+
+    @property
+    def scale(self) -> float:
+        """The factor by which the reduced gradients exceed the mean gradient of the loss."""
+        ranks = self._coordinator.transport.size if self._settings.divides_late else 1
+        return self._window.scaler.cur_scale * ranks
+
+    # Buckets and hooks.
+
+    def add(self, members: Mapping[FlatBuffer, Sequence[ShardedParameter]], order: Iterable[ShardedParameter]) -> None:
+        """Reduce the gradients of these buffers from now on. `order` has all parameters, as the module lists them."""
+        kinds: dict[tuple[Any, ...], list[FlatBuffer]] = {}
+        for buffer in members:
+            kinds.setdefault((buffer.dtype, buffer.stage, buffer.transport), []).append(buffer)
+        for alike in kinds.values():
+            for run in runs(((buffer, buffer.numel) for buffer in alike), self._bucket_size):
+                own = {buffer: members[buffer] for buffer in run}
+                bucket = Bucket(own, self._settings, self._in_flight, self._coordinator.ledger)
+                self.buckets.append(bucket)
+                for record in bucket.records:
+                    self.bucket_of[record] = bucket
+                    self.hook(record)
+                self._held_back |= bucket.holds_back()
+        self._measure_spans(order)
+
+    def _measure_spans(self, order: Iterable[ShardedParameter]) -> None:
+        """A bucket of norm weights is small, but its gradients come from one end of the backward to the other."""
+        self._spans = {bucket: bucket.numel for bucket in self.buckets}
+        first: dict[Bucket, int] = {}
+        position = 0
+        for record in order:
+            if bucket := self.bucket_of.get(record):
+                start = first.setdefault(bucket, position)
+                position += record.numel
+                self._spans[bucket] = max(position - start, bucket.numel)
+
+    def hook(self, record: ShardedParameter) -> None:
+        self._unhook(record)
+        bucket = self.bucket_of[record]
+        param = record.param
+        with making_aliases():
+            trainable = param.requires_grad
+            param.requires_grad_()
+            node = torch.autograd.graph.get_gradient_edge(param).node
+            param.requires_grad_(trainable)
+        # The parameter holds its node only weakly, so the node is kept here.
+        self._hooks[record] = (
+            node,
+            node.register_prehook(functools.partial(self._rescale, bucket.arrival_factor)),
+            node.register_hook(functools.partial(self._arrived, bucket, record)),
+        )
+
+    def rehook(self, record: ShardedParameter) -> None:
+        """A parameter that changes its dtype or device, even for a moment, gets a new node from autograd."""
+        if record in self._hooks:
+            self.hook(record)
+
+    def _unhook(self, record: ShardedParameter) -> None:
+        for handle in self._hooks.pop(record, ())[1:]:
+            handle.remove()
+
+    def unhook_all(self) -> None:
+        for record in list(self._hooks):
+            self._unhook(record)
+
+    # The two hooks run for every gradient, so they call little else in the common case.
+
+    def _rescale(self, factor: float, grads: tuple[Tensor | None, ...]) -> tuple[Tensor, ...] | None:
+        """Apply what engine.backward() would have applied to the loss."""
+        driver = Reducer.driver
+        if (driver is self and factor == 1) or grads[0] is None:
+            return None
+        window = self._window
+        if driver:
+            factor *= window.loss_factor / driver._window.loss_factor
+        else:
+            if not window.loss_was_scaled and window.scaler.cur_scale != 1:
+                warn_once("small fp16 gradients underflow in a plain loss.backward(); call engine.backward(loss)")
+            factor *= window.plain_backward_factor()
+        return None if factor == 1 else (grads[0] * factor,)
+
+    def _arrived(self, bucket: Bucket, record: ShardedParameter, *_: Any) -> None:
+        if not self._active:
+            self._join_backward()
+        param = record.param
+        with plain_tensor_ops():
+            grad = param.grad
+            if grad is None:
+                return
+            if not self._reducing or not param.__dict__.get("ds_grad_is_ready", True):
+                self._held_back = True
+                return
+            if bucket not in self._filling:
+                self._start_filling(bucket)
+                if param.grad is None:  # The bucket's turn came meanwhile, and took the gradient along.
+                    return
+            bucket.take(record, grad)
+        self._clock += record.numel
+        filling = self._filling[bucket]
+        filling.last_arrival = self._clock
+        filling.missing.discard(record)
+        if not filling.missing:
+            self._send(bucket)
+
+    def _start_filling(self, bucket: Bucket) -> None:
+        # A bucket with an unused parameter never fills. It goes out once backward has clearly moved on.
+        for other, filling in list(self._filling.items()):
+            if self._clock - filling.last_arrival > 2 * max(self._spans[other], bucket.numel):
+                self._send(other)
+        self._filling[bucket] = _Filling({record for record in bucket.records if record.param.requires_grad})
+
+    def _send(self, bucket: Bucket) -> None:
+        self._filling.pop(bucket, None)
+        bucket.move()
+        if self.fenced:
+            self._coordinator.reduce_at_fence(bucket)
+        else:
+            self._coordinator.reduce_in_turn(bucket, self._can_wait)
+
+    def fence(self) -> None:
+        """From inside backward, wait for the other ranks ahead of an exchange between experts."""
+        if self._passes.trains:
+            self._join_backward()
+            if self._reducing:
+                self._coordinator.fence("the backward of a layer of experts")
+
+    # The start and the end of a backward.
+
+    def _join_backward(self) -> None:
+        if not self._active:
+            self._begin()
+            after_backward(self._end)
+
+    def _begin(self, flush: bool = False) -> None:
+        self._coordinator.ledger.wait_for_weights()
+        self._reducing = flush or self._window.reduces_now(self._every_backward)
+        if self._reducing or self._gathers:
+            self._coordinator.enter(self._passes, backward_pass(self._reducing))
+        self._active = True
+        self.unread = True
+        self._window.fresh_gradients = True
+
+    def _end(self, failed: bool = False) -> None:
+        if not self._active:
+            return
+        self._active = False
+        if failed:
+            self._held_back = True
+        elif self._reducing:
+            for bucket in reversed(self.buckets):
+                if self._held_back:
+                    bucket.sweep(everything=True)
+                if bucket.has_gradients and not self._coordinator.is_waiting(bucket):
+                    self._send(bucket)
+            self._held_back = False
+        self._filling.clear()
+        if self._reducing or self._gathers:
+            self._coordinator.leave(failed)
+
+    @contextlib.contextmanager
+    def driving(self, flush: bool = False) -> Iterator[None]:
+        """The context of a backward that the engine runs itself, on a loss that it has scaled."""
+        outer = Reducer.driver
+        Reducer.driver = self
+        try:
+            self._begin(flush)
+            yield
+        except BaseException:
+            self._end(failed=True)
+            raise
+        finally:
+            Reducer.driver = outer
+        self._end()
+
+    def recover(self) -> None:
+        """Clean up after a backward that raised."""
+        if self._active and not in_backward():
+            self._end(failed=True)
+
+    def send_held_back(self) -> None:
+        """Reduce what this rank has held back, or the program has assigned. The others join at their next agreement."""
+        if self._held_back or any([bucket.holds_back() for bucket in self.buckets]):
+            self._held_back = True
+            with self.driving(flush=True):
+                pass
+
+    # The results.
+
+    def gradients(self) -> dict[ShardedParameter, Tensor]:
+        """The gradients for an update, straight after its barrier. They exceed the mean by `scale`."""
+        if counts := self._coordinator.uneven_reductions(self._passes):
+            self.clear()
+            raise RanksOutOfStep(
+                "zero_grad() dropped different gradients on different ranks, so all have been dropped. To skip a "
+                f"batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
+            )
+        self.unread = False
+        found: dict[ShardedParameter, Tensor] = {}
+        for bucket in self.buckets:
+            found.update(bucket.gradients())
+        return found
+
+    def clear(self, free: bool = False) -> None:
+        if not free:
+            self._coordinator.finish_pass()  # Or the rest of a failed backward would arrive afterwards.
+        self._in_flight.wait()
+        self._held_back = False
+        self.unread = False
+        self._filling.clear()
+        self._coordinator.reductions.pop(self._passes.key, None)
+        for bucket in self.buckets:
+            bucket.clear(free)
+
+    def close(self) -> None:
+        self.clear(free=True)
+        self.unhook_all()
+        self.buckets = []
+        self.bucket_of = {}

@@ -1,0 +1,35 @@
+"""What a checkpoint needs to know of a live engine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from deepspeed._comm.grid import Grid
+from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._sharding import ShardedParameter, Sharding, Updater
+
+
+@dataclass
+class TrainingState:
+    """The engine makes one for each save or load. A load writes to the objects in it, and to `counters`."""
+
+    module: nn.Module
+    sharding: Sharding
+    scheduler: Any
+    counters: dict[str, int]
+    config: DeepSpeedConfig
+    client_config: Any  # The config as the program sees it, which is saved for the program to read.
+    grid: Grid
+    # This is None unless the model is divided among the ranks in some other way than by ZeRO.
+    model_parallel_rank: int | None
+    is_tensor_parallel: bool  # AutoTP has split the model.
+    owner: object  # An asynchronous save's thread and host copy last for as long as this object does.
+
+    @property
+    def updater(self) -> Updater | None:
+        return self.sharding.updater
+
+    @property
+    def masters(self) -> dict[ShardedParameter, Tensor]:
+        return self.updater.masters if self.updater else {}
