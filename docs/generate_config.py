@@ -45,7 +45,7 @@ Values that do not fit are an error.
 - `"auto"` means the default, unless a client such as transformers has filled it in.
 - Numbers and booleans may be quoted. A size may be a float such as `5e8`, and is rounded down.
 - A misspelt or misplaced key is an error that suggests the right one. Any other unknown key is an error inside a
-  section and draws one warning at the top level.
+  section and draws one warning at the top level, where more than 1,000 are an error.
 - Keys that start with `_` are remarks. Top-level keys with a dot, which some clients add, are ignored.
 
 Faults raise `deepspeed.DeepSpeedConfigError`, a `ValueError`.

@@ -34,8 +34,11 @@ from .hybrid import HybridEngineConfig
 from .pipeline import PipelineConfig
 from .spelling import meant
 from .tensor_parallel import TensorParallelConfig
-from .validation import unknown_key, validate_into
+from .validation import MOST_EXPLAINED, unknown_key, validate_into
 from .zero import DeepSpeedZeroConfig
+
+# No client has this many settings of its own. Such a file is something else, a vocabulary for instance.
+_MOST_FOREIGN_KEYS = 1000
 
 ADAGRAD_OPTIMIZER = "adagrad"
 ADAM_OPTIMIZER = "adam"
@@ -243,11 +246,17 @@ def _top_level(raw: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     values = {key: value for key, value in raw.items() if key in known}
     problems = []
     foreign = []
-    for key, value in raw.items():
-        if key in known or "." in str(key) or str(key).startswith("_"):
-            continue
-        if meant(ParsedConfig, (key,), value):
-            problems.append(unknown_key(ParsedConfig, (key,), value))
+    unknown = [key for key in raw if key not in known and "." not in str(key) and not str(key).startswith("_")]
+    if len(unknown) > _MOST_FOREIGN_KEYS:
+        first = ", ".join(f"{key!s:.80}" for key in unknown[:3])
+        problems.append(f"{len(unknown):,} top-level keys are unknown ({first}, ...); is this a DeepSpeed config?")
+        unknown = []
+    for key in unknown:
+        if len(problems) == MOST_EXPLAINED:
+            problems.append("and perhaps more: the remaining top-level keys were not checked")
+            break
+        if meant(ParsedConfig, (key,), raw[key]):
+            problems.append(unknown_key(ParsedConfig, (key,), raw[key]))
         else:
             foreign.append(str(key))
     if foreign:

@@ -11,6 +11,9 @@ from deepspeed._utils.spelling import did_you_mean
 from .base import Section, Status
 from .spelling import meant
 
+# Guessing what a key was meant to be takes milliseconds, and nobody reads thousands of guesses.
+MOST_EXPLAINED = 50
+
 
 def validate_into(config: Section, values: Mapping[str, Any], advice: str = "") -> list[str]:
     """Initialise `config` from `values`. Returns a message for each bad key, bad value or refused feature.
@@ -20,7 +23,11 @@ def validate_into(config: Section, values: Mapping[str, Any], advice: str = "") 
     try:
         Section.__init__(config, **values)
     except ValidationError as error:
-        return [_explain(type(config), finding, advice) for finding in error.errors()]
+        findings = error.errors()
+        problems = [_explain(type(config), finding, advice) for finding in findings[:MOST_EXPLAINED]]
+        if len(findings) > MOST_EXPLAINED:
+            problems.append(f"and {len(findings) - MOST_EXPLAINED:,} more bad keys or values")
+        return problems
     return [
         f"{name} is {value!r:.80}, which asks for something unsupported: {text}"
         for name, value, text in config.switched_on(Status.REFUSED)

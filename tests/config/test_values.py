@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ranks import run_ranks
 
+from deepspeed._config import spelling
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError, ParsedConfig, parse_config
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig, ZeroStageEnum
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
@@ -284,3 +285,13 @@ def test_no_value_under_any_key_crashes(value):
         except DeepSpeedConfigError as error:
             assert value != "auto"
             assert any(part in str(error) for part in path.split(".")) or "bfloat16" in path
+
+
+@pytest.mark.parametrize("section", ["", "zero_optimization.", "fp16."])
+@pytest.mark.parametrize("stem, count", [("word", 5000), ("gradient_clipping", 900)])
+def test_thousands_of_unknown_keys_are_refused_after_a_few_guesses(monkeypatch, section, stem, count):
+    guessed, closest = set(), spelling.closest
+    monkeypatch.setattr(spelling, "closest", lambda typed, *rest: (guessed.add(typed), closest(typed, *rest))[1])
+    keys = {f"{stem}{index}": 1 for index in range(count)}
+    message = complaint(nested(section[:-1], keys) if section else keys)
+    assert f"{stem}0" in message and len(message.splitlines()) < 60 and len(guessed) <= 50
