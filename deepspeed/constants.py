@@ -1,7 +1,6 @@
 """The defaults of `init_distributed`, for programs that start their own process group."""
 
-import datetime
-import os
+from deepspeed._utils.timeouts import default_timeout as _default_timeout
 
 TORCH_DISTRIBUTED_DEFAULT_PORT = 29500
-default_pg_timeout = datetime.timedelta(minutes=float(os.environ.get("DEEPSPEED_TIMEOUT", 30)))
+default_pg_timeout = _default_timeout()

@@ -15,6 +15,8 @@ from .host import HostGroup
 # A wait polls for this long before it sleeps. A peer is usually a moment behind, and waking up takes longer than that.
 _SPIN_SECONDS = 0.003
 _LONGEST_MESSAGE = 4096
+# The system takes a wait in 32-bit milliseconds, which is under 25 days. A longer one is made of several.
+_LONGEST_WAIT_SECONDS = 86_400.0
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -52,7 +54,7 @@ class Sockets:
             address = f"\0deepspeed-{secrets.token_hex(16)}"  # An abstract name leaves nothing on disk.
             listener.bind(address)
             listener.listen(host.size)
-            listener.settimeout(host.timeout.total_seconds())
+            listener.settimeout(min(host.timeout.total_seconds(), _LONGEST_WAIT_SECONDS))
             addresses = host.exchange((address, os.getuid()))
             with contextlib.suppress(OSError):
                 for peer in range(host.rank):
@@ -87,12 +89,16 @@ class Sockets:
 
     def _receive(self, peer: int) -> tuple[bytes, list[int]]:
         poll = self._polls[peer].poll
-        spin_until = time.monotonic() + _SPIN_SECONDS
+        start = time.monotonic()
         while not poll(0):
-            if time.monotonic() < spin_until:
+            waited = time.monotonic() - start
+            if waited < _SPIN_SECONDS:
                 os.sched_yield()
-            elif not poll(1000 * self._host.timeout.total_seconds()):
+                continue
+            left = self._host.timeout.total_seconds() - waited
+            if left <= 0:
                 raise TimeoutError(f"nothing came from rank {self._host.ranks[peer]}")
+            poll(1000 * min(left, _LONGEST_WAIT_SECONDS))
         message, files, _, _ = socket.recv_fds(self._links[peer], _LONGEST_MESSAGE, 1)
         if not message:
             raise ConnectionResetError(f"rank {self._host.ranks[peer]} closed its connection")

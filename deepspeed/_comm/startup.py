@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from deepspeed._utils.logging import logger, warn_once
+from deepspeed._utils.timeouts import LONGEST_TIMEOUT, default_timeout
 from deepspeed.accelerator import get_accelerator
 
 from .discovery import discover_rank
@@ -49,7 +50,7 @@ def init_distributed(
         backend,
         init_method=init_method,
         store=dist.HashStore() if alone else None,
-        timeout=timeout or datetime.timedelta(minutes=float(os.environ.get("DEEPSPEED_TIMEOUT", 30))),
+        timeout=min(timeout or default_timeout(), LONGEST_TIMEOUT),
         rank=max(rank, 0),
         world_size=world_size,
     )
