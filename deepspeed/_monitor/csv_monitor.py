@@ -1,5 +1,6 @@
 """One CSV file for each event name."""
 
+import contextlib
 import csv
 import os
 import re
@@ -7,6 +8,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from .base import Event, Monitor, make_folder, plain
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("=", "+", "-", "@")):
+        return value
+    return f"'{value}"
+
+
+def _number_cell(value: Any) -> Any:
+    value = plain(value)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            float(value)
+            return value  # A formatted number, such as "-0.50", is no formula.
+    return _cell(value)
 
 
 class csvMonitor(Monitor):
@@ -19,5 +36,5 @@ class csvMonitor(Monitor):
             return
         for name, value, step in event_list:
             with open(os.path.join(self.log_dir, re.sub("[/ ]", "_", name) + ".csv"), "a", newline="") as file:
-                header = [] if file.tell() else [("step", name.rpartition("/")[2])]
-                csv.writer(file).writerows([*header, (plain(step), plain(value))])
+                header = [] if file.tell() else [("step", _cell(name.rpartition("/")[2]))]
+                csv.writer(file).writerows([*header, (_number_cell(step), _number_cell(value))])

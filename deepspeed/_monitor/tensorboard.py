@@ -1,9 +1,16 @@
 """TensorBoard's event files."""
 
+import os
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from .base import Event, Monitor, library, make_folder, plain
+
+
+def _close(writer: Any, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child lacks the thread that closing waits for.
+        writer.close()
 
 
 class TensorBoardMonitor(Monitor):
@@ -13,6 +20,8 @@ class TensorBoardMonitor(Monitor):
         if self.writes:
             writer = library("torch.utils.tensorboard", "tensorboard", "tensorboard").SummaryWriter
             self.summary_writer = writer(make_folder(tensorboard_config))
+            # The writer's thread and file would outlast the engine. If the program still uses it, it opens a new file.
+            weakref.finalize(self, _close, self.summary_writer, os.getpid())
 
     def get_summary_writer(self) -> Any:
         return self.summary_writer

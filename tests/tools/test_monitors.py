@@ -1,10 +1,12 @@
 """Each monitor's output, read back with its own library. Weights & Biases and Comet stay offline."""
 
 import csv
+import gc
 import json
 import os
 import struct
 import sys
+import threading
 import zipfile
 
 import pytest
@@ -189,3 +191,25 @@ def test_comet(tmp_path):
         assert events == close_to(every_other)
 
     run_ranks(main, world=1)
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+SUM(A1)", "-A1", "@A1", "\t=A1"])
+def test_a_formula_stays_text_in_a_csv_file(tmp_path, text):
+    config = get_monitor_config({"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}})
+    name = f"Mine/{text}"
+    MonitorMaster(config).write_events([(name, -0.5, 1), (name, "-0.50", 2), (name, text, 3)])
+    (path,) = (tmp_path / "job").iterdir()
+    rows = list(csv.reader(path.read_text().splitlines()))
+    assert rows == [["step", f"'{text}"], ["1", "-0.5"], ["2", "-0.50"], ["3", f"'{text}"]]
+
+
+def test_tensorboards_thread_ends_with_the_engine(tmp_path):
+    def body():
+        before = threading.active_count()
+        engine = train(tensorboard={"enabled": True, "output_path": str(tmp_path)})
+        assert threading.active_count() > before
+        del engine
+        gc.collect()
+        assert threading.active_count() == before
+
+    run_ranks(body, world=1)
