@@ -73,10 +73,15 @@ def find_tag(root: Path, tag: object = None, universal: bool = False) -> str | N
     return None
 
 
-def _follow(root: Path, pointer: str) -> str:
-    tag = checked_tag((root / pointer).read_text("utf-8", errors="replace").strip())
+def tag_in(pointer: Path) -> str:
+    tag = checked_tag(pointer.read_text("utf-8", errors="replace").strip())
     if not tag:
-        raise damaged(root / pointer, "it is empty")
+        raise damaged(pointer, "it is empty")
+    return tag
+
+
+def _follow(root: Path, pointer: str) -> str:
+    tag = tag_in(root / pointer)
     if not holds_checkpoint(root / tag):
         raise CheckpointError(f"{root / pointer} names the checkpoint {tag!r}, which is missing from {root}")
     return tag

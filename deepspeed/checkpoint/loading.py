@@ -11,9 +11,10 @@ from deepspeed._sharding import GatheredParameters
 from deepspeed._utils.logging import logger
 from deepspeed.checkpoint import background, weights
 from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
-from deepspeed.checkpoint.folder import PathLike, find_tag, nothing_to_load
+from deepspeed.checkpoint.folder import PathLike, nothing_to_load
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.manifest import MANIFEST
+from deepspeed.checkpoint.newest import find_newest_tag
 from deepspeed.checkpoint.optimizer_state import OptimizerLoad
 from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
 from deepspeed.checkpoint.snapshot import group_names
@@ -41,7 +42,7 @@ def load_checkpoint(
     training.sharding.flush("load_checkpoint()")
     team, root = Team(training), Path(load_dir)
     universal = training.config.checkpoint.load_universal
-    found = share(team.peers, lambda: find_tag(root, tag, universal) if team.rank == 0 else None)[0]
+    found = share(team.peers, lambda: find_newest_tag(root, tag, universal) if team.rank == 0 else None)[0]
     if found is None:
         if team.rank == 0:
             logger.warning(f"{nothing_to_load(root, tag)}. Nothing was loaded")
