@@ -20,47 +20,27 @@ from deepspeed.checkpoint.errors import CheckpointError, Peers, agree
 _ALIGNMENT = 64
 _MADV_WIPEONFORK = 18  # Linux's, which Python does not name.
 _writers: "weakref.WeakKeyDictionary[object, Writer]" = weakref.WeakKeyDictionary()
-_unreported: set["Writer"] = set()  # This outlives the engines, so that a failure can still be reported at exit.
+# The saves that are running or have failed. They outlive their engines, so that a failure is still reported at exit.
+_unreported: set["_Job"] = set()
 os.register_at_fork(after_in_child=_unreported.clear)
 
 
-class Writer:
-    """Runs one engine's asynchronous saves, one at a time."""
+class _Job:
+    """Work on a thread. Once that has ended it holds only a failure, and so keeps no host copy or connection alive."""
 
-    def __init__(self) -> None:
-        self._peers = HostGroup()  # The thread needs its own group, since training goes on using the shared one.
-        self._blocks: list[torch.Tensor] = []  # Memory for the host copy. It is reused, since fresh pages are slow.
-        self._thread: threading.Thread | None = None
+    def __init__(self, work: Callable[[], None]) -> None:
         self._failure: Exception | None = None
-
-    def reserve(self, sizes: Iterable[int], device: torch.device) -> None:
-        """Get memory for tensors of these byte sizes in the background, so that the first save need not."""
-        total = sum(map(_aligned, sizes))
-
-        def allocate() -> None:
-            with contextlib.suppress(CheckpointError):  # The save tries again, and says why it cannot.
-                if device.type != "cpu":
-                    get_accelerator().set_device(device.index)  # A new thread starts on the first device.
-                block = _host_memory(total, device)
-                block[:: mmap.PAGESIZE].zero_()
-                self._blocks.append(block)
-
-        if total:
-            self._thread = threading.Thread(target=allocate, name="deepspeed-checkpoint", daemon=False)
-            self._thread.start()
-
-    def start(self, tensors: dict[str, torch.Tensor], complete: Callable[[Peers], None], peers: Peers) -> None:
-        """Replace `tensors` by copies, and run `complete` in the background."""
-        agree(peers, lambda: self._copy(tensors))
         # The thread is not a daemon, so the interpreter waits for it before it exits.
-        self._thread = threading.Thread(target=self._run, args=(complete,), name="deepspeed-checkpoint", daemon=False)
+        self._thread = threading.Thread(target=self._run, args=(work,), name="deepspeed-checkpoint", daemon=False)
         _unreported.add(self)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            _unreported.discard(self)
+            raise
 
     def join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
+        self._thread.join()
 
     def wait(self) -> None:
         self.join()
@@ -70,18 +50,62 @@ class Writer:
         if failure is not None:
             raise failure
 
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            logger.error(f"An asynchronous checkpoint save failed: {error}")
+            _drop_tracebacks(error)
+            self._failure = error
+        else:
+            _unreported.discard(self)
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """The frames of a traceback would keep all that the save was using."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        _drop_tracebacks(error.__cause__)
+        _drop_tracebacks(error.__context__)
+
+
+class Writer:
+    """Runs one engine's asynchronous saves, one at a time."""
+
+    def __init__(self) -> None:
+        self._peers = HostGroup()  # The thread needs its own group, since training goes on using the shared one.
+        self._blocks: list[torch.Tensor] = []  # Memory for the host copy. It is reused, since fresh pages are slow.
+        self._job: _Job | None = None
+
+    def reserve(self, sizes: Iterable[int], device: torch.device) -> None:
+        """Get memory for tensors of these byte sizes in the background, so that the first save need not."""
+        total = sum(map(_aligned, sizes))
+
+        def allocate() -> None:
+            with contextlib.suppress(RuntimeError):  # The save tries again, and says why it cannot.
+                if device.type != "cpu":
+                    get_accelerator().set_device(device.index)  # A new thread starts on the first device.
+                block = _host_memory(total, device)
+                block[:: mmap.PAGESIZE].zero_()
+                self._blocks.append(block)
+
+        if total:
+            self._job = _Job(allocate)
+
+    def start(self, tensors: dict[str, torch.Tensor], complete: Callable[[Peers], None], peers: Peers) -> None:
+        """Replace `tensors` by copies, and run `complete` in the background."""
+        agree(peers, lambda: self._copy(tensors))
+        self._job = _Job(lambda: complete(self._peers))
+
+    def wait(self) -> None:
+        if self._job is not None:
+            self._job.wait()
+
     def close(self) -> None:
         try:
             self.wait()
         finally:
             self._blocks = []
-
-    def _run(self, complete: Callable[[Peers], None]) -> None:
-        try:
-            complete(self._peers)
-        except Exception as error:
-            logger.error(f"An asynchronous checkpoint save failed: {error}")
-            self._failure = error
 
     def _copy(self, tensors: dict[str, torch.Tensor]) -> None:
         device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
@@ -142,15 +166,15 @@ def close(engine: object) -> None:
 
 def join_all() -> None:
     """Let every engine's save end. A failure stays with its engine, to be raised there."""
-    for writer in list(_unreported):
-        writer.join()
+    for job in list(_unreported):
+        job.join()
 
 
 def wait_for_saves() -> None:
     """Return once this process's asynchronous saves are on the disk, or raise the failure of one."""
     join_all()
-    for writer in list(_unreported):
-        writer.wait()
+    for job in list(_unreported):
+        job.wait()
 
 
 @atexit.register

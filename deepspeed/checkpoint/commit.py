@@ -14,6 +14,7 @@ import errno
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +25,7 @@ from deepspeed.checkpoint.folder import LATEST, SCRIPT, STAGING_PREFIX, UPSTREAM
 from deepspeed.checkpoint.manifest import DATA_FILE, MANIFEST
 from deepspeed.checkpoint.tensorfile import write_bytes
 
+_LOCK_WAIT_SECONDS = 0.5  # A save holds the root's lock only while it makes or lists the staging folders.
 _SCRIPT_TEXT = b'''#!/usr/bin/env python
 """Writes this checkpoint's weights as an ordinary fp32 state dict: python zero_to_fp32.py . OUTPUT_DIR"""
 
@@ -68,7 +70,7 @@ def last_generation(folder: Path) -> int:
     return max((int(match[1]) for match in map(DATA_FILE.fullmatch, names_in(folder)) if match), default=0)
 
 
-def _try_lock(file: BinaryIO, mode: int) -> bool:
+def _try_lock(file: BinaryIO | int, mode: int) -> bool:
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -79,13 +81,17 @@ def _try_lock(file: BinaryIO, mode: int) -> bool:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Lock the root, so that no save takes another's new staging folder for dead before that one is locked."""
+def _alone_in(folder: Path) -> Iterator[bool]:
+    """Lock the root, so that no save takes another's new staging folder for dead before that one is locked.
+
+    It yields whether it got the lock. Someone else may hold that for good, as `flock FOLDER deepspeed ...` does.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while not (is_alone := _try_lock(descriptor, fcntl.LOCK_EX)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        yield is_alone
     finally:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it locked if the process has forked.
@@ -113,9 +119,11 @@ class Staging:
 
     def clear_leftovers(self, sweep_tags: bool) -> None:
         """Remove what dead saves left behind."""
-        with _alone_in(self.root):
+        with _alone_in(self.root) as is_alone:
             write_bytes(self.path / "tag", self.tag.encode())
             others = [self.root / name for name in names_in(self.root) if name.startswith(STAGING_PREFIX)]
+            if not is_alone:  # A folder gets its tag after its lock, so one with a tag can still be judged.
+                others = [other for other in others if os.path.exists(other / "tag")]
             found = {other: _inspect_staging(other) for other in others if other != self.path}
         for other, (tag, running) in found.items():
             if running and tag == self.tag:

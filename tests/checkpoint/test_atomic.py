@@ -1,6 +1,7 @@
 """A crash or a failure at any file operation of a save leaves the old checkpoint or the new one."""
 
 import errno
+import fcntl
 import gc
 import itertools
 import os
@@ -390,5 +391,55 @@ def test_saves_in_the_wrong_place(tmp_path):
         assert dist.get_rank() or "inside GatheredParameters" in warnings[0]
         with pytest.raises(RuntimeError, match=r"rank 0: at save_16bit_model.*\n.*rank 1: at save_checkpoint"):
             (engine.save_checkpoint if dist.get_rank() else engine.save_16bit_model)(tmp_path)
+
+    run_ranks(body)
+
+
+def test_a_save_goes_on_when_someone_else_has_locked_the_folder(tmp_path):
+    def body():
+        engine = kit.train(kit.make_engine(2), 1)
+        engine.save_checkpoint(tmp_path)
+        assert kit.make_engine(2).load_checkpoint(tmp_path)[0]
+
+    (tmp_path / ".partial-dead").mkdir()
+    (tmp_path / ".partial-dead/tag").write_text("killed")
+    (tmp_path / ".partial-starting").mkdir()  # Another save has made it, and is about to lock it.
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        run_ranks(body, timeout=30)
+    finally:
+        os.close(descriptor)
+    assert [path.name for path in tmp_path.glob(".*")] == [".partial-starting"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_dropped_engine_leaves_nothing_of_its_asynchronous_save(tmp_path, fails):
+    def body():
+        counts, real_fsync = [], os.fsync
+
+        def fsync(descriptor):
+            if fails and threading.current_thread() is not threading.main_thread():
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            real_fsync(descriptor)
+
+        os.fsync = fsync
+        for trial in range(4):
+            kit.train(kit.make_engine(2, **ASYNC), 1).save_checkpoint(tmp_path, trial)
+            gc.collect()  # The engine goes while its save may still be running.
+            for thread in threading.enumerate():
+                if thread.name == "deepspeed-checkpoint":
+                    thread.join()
+            gc.collect()
+            dist.barrier()
+            counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+        # A joined thread may stay listed for a moment, but a leak adds several with every engine.
+        assert counts[-1][0] <= counts[0][0] and counts[-1][1] <= counts[0][1] + 1, counts
+        if fails:
+            with pytest.raises(OSError, match="No space left"):
+                deepspeed.checkpoint.wait_for_saves()
+        else:
+            assert kit.make_engine(2).load_checkpoint(tmp_path, 3)[0]
 
     run_ranks(body)
