@@ -1,9 +1,13 @@
 """The data loader that `initialize` makes from `training_data`."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from .data_position import DataPosition, EpochSampler, Pass
 
 
 class RepeatingLoader:
@@ -44,11 +48,11 @@ class DeepSpeedDataLoader:
         data_parallel_rank: int | None = None,
         dataloader_drop_last: bool = False,
     ) -> None:
-        # If the sampler's epoch differs from this at the start of a pass, the client has called set_epoch itself.
-        self._last_epoch = None
-        self._own_sampler = data_sampler is None and not isinstance(dataset, IterableDataset)
-        if self._own_sampler:
-            data_sampler = DistributedSampler(dataset, data_parallel_world_size, data_parallel_rank)
+        if data_sampler is None and not isinstance(dataset, IterableDataset):
+            data_sampler = EpochSampler(dataset, data_parallel_world_size, data_parallel_rank)
+        self._position: DataPosition | None = None
+        if isinstance(data_sampler, EpochSampler):
+            self._position = DataPosition(data_sampler, batch_size or 1, dataloader_drop_last)
         self.dataset = dataset
         self.batch_size = batch_size
         self.data_sampler = data_sampler
@@ -61,21 +65,88 @@ class DeepSpeedDataLoader:
             num_workers=num_local_io_workers or 0,
             drop_last=dataloader_drop_last,
         )
-        self._batches: Iterator[Any] | None = None
+        self._batches: Iterator[Any] | None = None  # What `next(loader)` reads.
+        self._newest: weakref.ref[_Batches] | None = None
+        # This keeps the newest iterator until its first batch, since a bare `iter(loader)` starts `next(loader)` anew.
+        self._unread: list[Iterator[Any]] = []
 
     def __len__(self) -> int:
         return len(self.dataloader)
 
-    def __iter__(self) -> "DeepSpeedDataLoader":
-        if self._own_sampler:
-            if self.data_sampler.epoch == self._last_epoch:
-                self.data_sampler.set_epoch(self.data_sampler.epoch + 1)
-            self._last_epoch = self.data_sampler.epoch
-        self._batches = iter(self.dataloader)
+    def __iter__(self) -> Iterator[Any]:
+        if self._position is None:
+            self._batches = iter(self.dataloader)
+            return self
+        # Each pass has its own iterator, so that a look at the data leaves a running loop where it is.
+        batches = _Batches(self.dataloader, self._position, self._unread)
+        self._newest = weakref.ref(batches)
+        self._unread[:] = [batches]
+        return batches
+
+    def __next__(self) -> Any:
+        if self._newest is not None and (newest := self._newest()) is not None:
+            self._batches = newest
+        elif self._batches is None:
+            self._batches = iter(self)
+        return next(self._batches)
+
+
+class _Batches:
+    """One pass over a loader. It begins at its first batch, since a load or `set_epoch` may come after `iter`."""
+
+    def __init__(self, dataloader: DataLoader, position: DataPosition, unread: list[Iterator[Any]]) -> None:
+        self._dataloader = dataloader
+        self._position = position
+        self._unread = unread
+        self._pass: Pass | None = None
+        self._batches: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self._dataloader)
+
+    def __iter__(self) -> "_Batches":
+        if self._pass is not None and self._pass.has_ended:  # Like the loader, it can be looped over again.
+            self._pass = None
         return self
 
     def __next__(self) -> Any:
-        if self._batches is None:
-            iter(self)
-        assert self._batches is not None
-        return next(self._batches)
+        if self in self._unread:
+            self._unread.clear()
+        if self._pass is None or self._position.is_outdated(self._pass):
+            self._pass = self._position.begin(self)
+            self._batches = None
+        if self._pass.has_ended:
+            raise StopIteration
+        if self._position.rewind_if_skipping(self._pass):
+            self._batches = None
+        try:
+            batch = self._first_batch(self._pass) if self._batches is None else next(self._batches)
+        except StopIteration:
+            self._position.note_end(self._pass)
+            raise
+        except Exception:
+            self._position.note_batch(self._pass)  # A program that goes on gets the batch after the one that failed.
+            raise
+        self._position.note_batch(self._pass)
+        return batch
+
+    def _first_batch(self, current: Pass) -> Any:
+        sampler: Any = self._dataloader.sampler
+        sampler.current_epoch = current.epoch
+        sampler.start = self._position.next_sample(current)
+        # torch would draw the workers' seed from the global generator, so a look at the data would change dropout.
+        seed = hash((torch.initial_seed(), current.epoch, sampler.rank))
+        self._dataloader.generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
+        try:
+            self._batches = iter(self._dataloader)
+            return next(self._batches)  # Without workers, torch reads the sampler only now.
+        finally:
+            sampler.start = 0
+            self._dataloader.generator = None
+
+
+def position_of(loader: object) -> DataPosition | None:
+    """What follows the passes over `loader`. There is nothing for a client's loader, sampler or iterable dataset."""
+    if isinstance(loader, RepeatingLoader):
+        loader = loader.loader
+    return loader._position if isinstance(loader, DeepSpeedDataLoader) else None

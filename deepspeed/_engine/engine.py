@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DistributedSampler
 
 from deepspeed._comm import groups
 from deepspeed._comm.collectives import get_local_rank, init_distributed
@@ -28,7 +27,8 @@ from deepspeed.checkpoint.state import COUNTERS
 from deepspeed.checkpoint.training_state import TrainingState
 
 from . import summary
-from .dataloader import DeepSpeedDataLoader
+from .data_position import EpochSampler
+from .dataloader import DeepSpeedDataLoader, position_of
 from .lr_schedules import build_scheduler
 from .optimizer_wrappers import DeepSpeedOptimizer
 from .optimizers import build_optimizer, client_view
@@ -288,8 +288,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         """A loader of this rank's share of `dataset`. The routes "eval" and "predict" do not shuffle."""
         rank = self.get_data_parallel_rank()
         if data_sampler is None and route != "train" and hasattr(dataset, "__len__"):
-            data_sampler = DistributedSampler(dataset, self.dp_world_size, rank, shuffle=False)
-        return DeepSpeedDataLoader(
+            data_sampler = EpochSampler(dataset, self.dp_world_size, rank, shuffle=False)
+        loader = DeepSpeedDataLoader(
             dataset,
             batch_size or self.train_micro_batch_size_per_gpu(),
             pin_memory and self.device.type != "cpu",
@@ -300,6 +300,10 @@ class DeepSpeedEngine(Queries, nn.Module):
             data_parallel_rank=rank,
             dataloader_drop_last=self.dataloader_drop_last(),
         )
+        position = position_of(loader)
+        if position is not None and self.updater is not None:
+            position.window = self.sharding.window
+        return loader
 
     def compile(
         self,
@@ -347,6 +351,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         if self.mpu is not None:
             grid = self.grid
             model_parallel_rank = grid.get_tensor_model_parallel_rank() if grid.pipe else self.get_model_parallel_rank()
+        position = position_of(self.training_dataloader)
         return TrainingState(
             module=self.module,
             sharding=self.sharding,
@@ -358,6 +363,7 @@ class DeepSpeedEngine(Queries, nn.Module):
             model_parallel_rank=model_parallel_rank,
             is_tensor_parallel=self.autotp_size() > 1,
             owner=self,
+            loader=position.saved() if position else None,
         )
 
     def save_checkpoint(
@@ -396,6 +402,11 @@ class DeepSpeedEngine(Queries, nn.Module):
         )
         for name, count in state.counters.items():
             setattr(self, name, count)
+        position = position_of(self.training_dataloader)
+        if position is not None and loaded[0] is not None and not load_module_only:
+            # A pipeline takes a whole window's batches before its step. So may a program whose window has been resized.
+            takes_window = self.pipeline_parallelism or state.window_was_resized
+            position.load(state.loader, self.gradient_accumulation_steps() if takes_window else 1)
         return loaded
 
     def save_16bit_model(

@@ -259,9 +259,11 @@ class _Load:
         saved = self.state.counters
         counters = self.training.counters
         counters.update({name: saved.get(name, 0) for name in COUNTERS})
+        self.training.loader = self.state.loader
         window = self.training.sharding.window
         # The next micro-batch opens a window, whatever was being accumulated here.
         if saved.get("gradient_accumulation_steps") != window.size:
+            self.training.window_was_resized = True
             counters["micro_steps"] -= counters["micro_steps"] % window.size
         window.is_open = window.fresh_gradients = False
         if self.training.updater:

@@ -119,6 +119,15 @@ class Part(BaseModel):
     stored: dict[str, Tensor]  # The large tensors inside encoded values, by a digest of their content.
 
 
+class LoaderPosition(BaseModel):
+    """Where the engine's loader stands, in terms that depend on neither the number of ranks nor the batch size."""
+
+    epoch: int
+    samples: NonNegativeInt  # All ranks together have used this many, from the start of the epoch's order.
+    dataset_size: NonNegativeInt
+    lead: NonNegativeInt  # The batches that the program took before its first step, or 0 if that is unknown.
+
+
 class Manifest(BaseModel):
     writer: str
     stage: int
@@ -130,6 +139,7 @@ class Manifest(BaseModel):
     parts: list[Part]
     joinable: bool = False  # The parts differ only in their slices.
     stages: PositiveInt = 1  # A pipeline's stages. All have equally many parts, listed stage by stage.
+    loader: LoaderPosition | None = None
 
 
 def serialize(manifest: Manifest) -> bytes:

@@ -90,6 +90,7 @@ class Ranges:
             world=len(part.ranks),
             parts=self.width,
             counters=manifest.counters,
+            loader=manifest.loader,
             config=decode(manifest.config),
             keys=part.keys,
             parameters=self._parameters(part.parameters),

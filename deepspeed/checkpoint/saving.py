@@ -155,6 +155,7 @@ class _Save:
                 "joinable": training.is_tensor_parallel and team.stages == 1,
                 "stages": team.stages,
                 "counters": _counters(training),
+                "loader": training.loader,
                 "config": encode(training.client_config),
             }
             # Only stage 3 gives each rank its own client state back. Below it, programs count on the first rank's.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from deepspeed._utils.slices import Slice
+from deepspeed.checkpoint.manifest import LoaderPosition
 from deepspeed.checkpoint.stored import StoredTensor
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -65,6 +66,7 @@ class SavedState:
     excluded: list[str] = field(default_factory=list)
     slices: dict[str, Slice] = field(default_factory=dict)  # Of the parameters that tensor parallelism had split.
     staged: bool = False  # Joined from the stages of a pipeline.
+    loader: LoaderPosition | None = None
 
     def parameter(self, key: str) -> SavedParameter | None:
         return self.parameters.get(self.aliases.get(key, key))

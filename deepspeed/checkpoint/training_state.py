@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from deepspeed._comm.grid import Grid
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._sharding import ShardedParameter, Sharding, Updater
+from deepspeed.checkpoint.manifest import LoaderPosition
 
 
 @dataclass
 class TrainingState:
-    """The engine makes one for each save or load. A load writes to the objects in it, and to `counters`."""
+    """The engine makes one for each save or load. A load writes to the objects in it, to `counters` and to `loader`."""
 
     module: nn.Module
     sharding: Sharding
@@ -25,6 +26,8 @@ class TrainingState:
     model_parallel_rank: int | None
     is_tensor_parallel: bool  # AutoTP has split the model.
     owner: object  # An asynchronous save's thread and host copy last for as long as this object does.
+    loader: LoaderPosition | None = None
+    window_was_resized: bool = False  # A load sets this if the saved run had other accumulation steps.
 
     @property
     def updater(self) -> Updater | None:
