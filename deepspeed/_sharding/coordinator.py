@@ -363,6 +363,8 @@ class Coordinator:
         self._trace = None
         self._reduced = {}
         traces = dict.fromkeys(report.trace for report in reports if report.trace is not None)
+        if plan.is_backward and self._missed and not plan.learned:
+            self.transport.pool.clear()  # With no plan, more buckets waited at once than later passes will need.
         if traces:
             plan.learn([list(map(self.ledger.lookup, trace)) for trace in traces], self._missed)
         self.prefetcher.end(plan)
