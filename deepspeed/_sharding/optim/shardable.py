@@ -5,8 +5,11 @@ import torch
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
 
-# By class name, since most come from libraries that need not be installed.
-_ELEMENTWISE = {"ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"}
+from .trial import Verdict, try_splitting
+
+_ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+_TRUSTED = tuple(getattr(torch.optim, name) for name in _ELEMENTWISE)
+# Some methods use whole matrices only above a size, or after more steps, than a trial reaches.
 _NEED_WHOLE_TENSORS = ("adafactor", "galore", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap")
 
 
@@ -25,15 +28,22 @@ def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> N
         if auxiliary := getattr(optimizer, "aux_optimizer", None):
             check_shardable(auxiliary, allow_untested)
         return
-    name, lineage = type(optimizer).__name__, [cls.__name__ for cls in type(optimizer).__mro__]
-    if any(word in ancestor.lower() for ancestor in lineage for word in _NEED_WHOLE_TENSORS):
+    kind = type(optimizer)
+    if kind in _TRUSTED or (isinstance(optimizer, OnePassOptimizer) and kind.__module__.startswith("deepspeed.")):
+        return
+    lineage = [cls.__name__.lower() for cls in kind.__mro__]
+    is_known_to_fail = any(word in ancestor for ancestor in lineage for word in _NEED_WHOLE_TENSORS)
+    verdict = Verdict.DIFFERENT if is_known_to_fail else try_splitting(optimizer)
+    if verdict is Verdict.DIFFERENT:
         raise ZeRORuntimeException(
-            f"{name} computes on whole matrices, and ZeRO stages 1 to 3 and tensor parallelism give it pieces of them, "
-            "so its result would be wrong. Use stage 0 alone, an element-wise optimizer such as AdamW, or the "
-            'optimizer.type "Lamb" or "Muon" of the config.'
+            f"{kind.__name__} computes on whole matrices, or on a sum over all parameters. ZeRO stages 1 to 3 and "
+            "tensor parallelism give it flat pieces of them, so its result would be wrong. Use stage 0 alone, an "
+            'element-wise optimizer such as AdamW, or the optimizer.type "Lamb" or "Muon" of the config.'
         )
-    if not (allow_untested or isinstance(optimizer, OnePassOptimizer) or _ELEMENTWISE.intersection(lineage)):
+    # Where a trial says nothing, the client's word decides, or else a descent from an element-wise optimizer.
+    is_descended = isinstance(optimizer, OnePassOptimizer) or any(name.lower() in lineage for name in _ELEMENTWISE)
+    if verdict is Verdict.UNKNOWN and not (allow_untested or is_descended):
         raise ZeRORuntimeException(
-            f"{name} is untested with ZeRO, which gives it flat pieces of the parameters. If it updates each element "
-            'independently, set "zero_allow_untested_optimizer": true in the config.'
+            f"{kind.__name__} is untested with ZeRO, which gives it flat pieces of the parameters. If it updates each "
+            'element independently, set "zero_allow_untested_optimizer": true in the config.'
         )
