@@ -161,6 +161,13 @@ class HostGroup:
         except RuntimeError as error:
             raise self.roll_call(error) from error
 
+    def note_interrupt(self) -> None:
+        """This rank has left an exchange half way, so it can join no other. The others' roll call will say so."""
+        here = f"interrupted while {self.whereabouts()[0]}"
+        self.failure = RanksOutOfStep(f"this rank was {here}, so the ranks cannot go on together")
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"where/{self.rank}", here)
+
     def roll_call(self, cause: Exception) -> RanksOutOfStep:
         """Build the error for a failed wait. Each rank posts what it is doing in the store, and reads the others'."""
         if self.failure:

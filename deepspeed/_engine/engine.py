@@ -1,6 +1,7 @@
 """The engine sequences forward, backward and step. The work is done in _sharding/ and checkpoint/."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -45,11 +46,12 @@ def autocast_if_enabled(engine: "DeepSpeedEngine") -> contextlib.AbstractContext
 
 
 def _place_buffers(root: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-    """Buffers keep their precision, except running statistics, which must match their layer's weights."""
+    """Buffers keep their precision, except a norm layer's running statistics, which must match its weights."""
     for module in root.modules():
+        is_norm = hasattr(module, "track_running_stats") or "weight" in (*module._parameters, *module._buffers)
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:
-                follows = name in ("running_mean", "running_var") and buffer.is_floating_point()
+                follows = is_norm and name in ("running_mean", "running_var") and buffer.is_floating_point()
                 module._buffers[name] = buffer.to(device, dtype if follows else None)
 
 
@@ -155,9 +157,11 @@ class DeepSpeedEngine(Queries, nn.Module):
         self.optimizer = client_view(self.sharding, self._config)
         self._lease = self.sharding.lease()
         # At stage 0 in fp32 the client gets its own optimizer back, and torch's `zero_grad` reaches the gradients.
-        if optimizer is not None and self.optimizer is not optimizer:
-            vars(self.optimizer)["_lease"] = self._lease
-            self.sharding.intercept()
+        if optimizer is not None:
+            is_wrapped = self.optimizer is not optimizer
+            if is_wrapped:
+                vars(self.optimizer)["_lease"] = self._lease
+            self.sharding.intercept(takes_over=is_wrapped)
 
     def _make_scheduler(self, given: Any) -> Any:
         section = self._config.scheduler
@@ -202,8 +206,10 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """Apply the loss scale, ahead of a plain `.backward()`."""
-        self.sharding.window.loss_was_scaled = True
-        return self._scaled(loss)
+        scaled = self._scaled(loss)
+        if scaled is not loss and scaled.requires_grad:
+            scaled.register_hook(self.sharding.window.note_scaled_backward)
+        return scaled
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
         scale = self.sharding.window.loss_factor
@@ -216,14 +222,19 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._step_applied = False
         if boundary:
             with self._reports.phase("step"):
-                self._step_applied = self.sharding.step()
-            self.global_steps += 1
-            self.global_samples += self.train_batch_size()
-            self.skipped_steps += not self._step_applied
-            if self._step_applied and self.lr_scheduler is not None:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
-        window.advance(boundary)
+                self.sharding.step(then=functools.partial(self._count_update, lr_kwargs or {}))
+        else:
+            window.advance(updated=False)
         self._reports.end_step(self, boundary)
+
+    def _count_update(self, lr_kwargs: dict[str, Any], applied: bool) -> None:
+        self._step_applied = applied
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        self.skipped_steps += not applied
+        if applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self.sharding.window.advance(updated=True)
 
     def _trainer(self, action: str) -> Sharding:
         if self.updater is None:

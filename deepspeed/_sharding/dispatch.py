@@ -43,6 +43,7 @@ from deepspeed._utils.torch_internals import (
 )
 
 from .access import using
+from .coordinator import coordinator_of
 from .parameter import ShardedParameter, State, Variant, ZeroParamStatus, behaviour_in, original_of, sharded_error
 
 # These concern the `Parameter` as an object, so no alias can stand in for it.
@@ -363,6 +364,8 @@ def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: t
             return result
     if name in _COPIES and not record.ledger.depth:
         raise sharded_error(record, "copied or saved")
+    if name == "data_ptr" and record.group:  # A kernel will read there, perhaps after other weights were gathered.
+        coordinator_of(record.ledger).usage.extend_innermost(record.group)
     if name == "data":
         return use(data_of, args, {})
     return use(func, args, kwargs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from deepspeed._comm.experts import divided_experts, fences
 from deepspeed._comm.grid import neighbours
+from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._config.offload import OffloadStateTypeEnum
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import mark_from_config
+from deepspeed._utils.signals import signals_held_back
 
 from . import access
 from .arrival import Arrivals
@@ -102,8 +104,9 @@ class Sharding:
             self._notice_conversion()
         try:
             yield
-        except KeyboardInterrupt:
-            self.coordinator.abandon()
+        except BaseException as error:
+            if not isinstance(error, Exception):  # torch calls no hook after a KeyboardInterrupt or a SystemExit.
+                self.coordinator.abandon()
             raise
 
     def backward(self) -> contextlib.AbstractContextManager:
@@ -112,12 +115,17 @@ class Sharding:
         self._passes.end_forward()
         return self.reducer.driving()
 
-    def step(self) -> bool:
-        """Collective. Update and clear the gradients. Return False if they were not finite, and nothing was updated."""
+    def step(self, then: Callable[[bool], None] = lambda applied: None) -> None:
+        """Collective. Update and clear the gradients, unless they are not finite.
+
+        then: gets whether the update was applied. No signal handler runs between the update's start and this call's
+            end, so one that saves a checkpoint finds a whole number of steps.
+        """
         self._states.reload()
         self._passes.end_forward()
         self.reduce("step()", wait_for_copies=False)
-        return self.checked_updater().step()
+        with signals_held_back():
+            then(self.checked_updater().step())
 
     def zero_grad(self) -> None:
         """Drop the gradients so far, unless `engine.step()` has already accepted them all into an open window.
@@ -126,6 +134,12 @@ class Sharding:
         """
         self._recover()
         if self.window.fresh_gradients or not self.window.is_open:
+            self.reducer.clear()
+
+    def forget_failure(self) -> None:
+        """Drop what a backward that raised has left in the buckets, where torch's `zero_grad` cannot reach it."""
+        self._recover()
+        if self.reducer.has_failed:
             self.reducer.clear()
 
     def send_gradients(self) -> None:
@@ -162,6 +176,14 @@ class Sharding:
         self._refresh()
         if self.updater:
             self.updater.adopt_edits()
+
+    def before_checkpoint(self, place: str) -> None:
+        """Collective. This is `flush`, which also leaves a forward that an interrupt has left open."""
+        if self.updater:
+            self.checked_updater()
+        self._recover()
+        self._passes.end_forward()
+        self.flush(place)
 
     def publish(self) -> None:
         """Collective. After each rank has written its ranges of persistent parameters, give all ranks all of them."""
@@ -242,15 +264,23 @@ class Sharding:
 
     def destroy(self) -> None:
         """Stop training, and free all that is not the weights."""
+        self._recover()
+        # After a failure, ranks that got further still need this one's part in the pass.
+        with contextlib.suppress(RanksOutOfStep):
+            self.coordinator.finish_pass()
         self.retire()
         self.coordinator.prefetcher.let_go()
         self.free_idle_buffers()
 
     # The engine's hold on the parameters and the optimizer.
 
-    def intercept(self) -> None:
-        """Take over `zero_grad` of the module and the optimizer, neither of which can see reduced gradients."""
-        self._intercepts = Intercepts(self, self.model.module, self.checked_updater().optimizer, self.reducer)
+    def intercept(self, takes_over: bool) -> None:
+        """Watch `zero_grad` of the module and the optimizer.
+
+        takes_over: they cannot see the reduced gradients, so `zero_grad` here takes their place.
+        """
+        optimizer = self.checked_updater().optimizer
+        self._intercepts = Intercepts(self, self.model.module, optimizer, self.reducer, takes_over)
 
     def lease(self) -> object:
         """Training stops when the result is dropped. Whatever can take a step should hold it."""
@@ -360,4 +390,4 @@ def trainer_of(param: Tensor) -> Sharding | None:
 def sharding_of(optimizer: object) -> Sharding | None:
     """The facade that has taken over an optimizer."""
     intercepts = intercepts_of(optimizer)
-    return cast(Sharding | None, intercepts and intercepts.owner)
+    return cast(Sharding | None, intercepts.owner if intercepts and intercepts.takes_over else None)

@@ -82,7 +82,7 @@ class GatheredParameters:
 
 def _broadcast_replicas(params: Iterable[Tensor | None], source: int) -> None:
     """Collective. Frozen parameters below stage 3 have no record, yet one rank's edit has to reach the others."""
-    found: dict[Coordinator, dict[int, Tensor]] = {}
+    found: dict[Coordinator, dict[tuple[int, str], Tensor]] = {}
     for param in params:
         if param is not None and param in plain_replicas and not record_of(param):
             coordinator, key, _ = plain_replicas[param]

@@ -14,7 +14,7 @@ from deepspeed._comm.transport import Transport
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import z3_leaf_module
 from deepspeed._utils.logging import warn_once
-from deepspeed._utils.torch_internals import plain_tensor_ops, set_data
+from deepspeed._utils.torch_internals import is_wrapper_subclass, plain_tensor_ops, set_data
 from deepspeed.accelerator import get_accelerator
 
 from .buffer import FlatBuffer
@@ -125,7 +125,17 @@ class Model:
     def unpacked(self) -> dict[Tensor, str]:
         """The parameters that need a place, with their names."""
         with plain_tensor_ops():
-            return {param: name for param, name in self._named().items() if not self._is_packed(param)}
+            named = self._named().items()
+            return {
+                param: name for param, name in named if not self._is_packed(param) and not self._is_left_alone(param)
+            }
+
+    def _is_left_alone(self, param: Tensor) -> bool:
+        """Below stage 3, a frozen parameter that comes after `initialize` is the program's own, as a buffer is.
+
+        It may be an average that needs its precision, or a table that one rank's forward has made.
+        """
+        return bool(self._seen) and not self._shards_weights and not param.requires_grad and not record_of(param)
 
     def _is_packed(self, param: Tensor) -> bool:
         record = record_of(param)
@@ -145,6 +155,10 @@ class Model:
         self.names = {record: named[param] for param, record in records.items() if record}
         for record, name in self.names.items():
             record.name = name
+        for param, name in named.items():
+            if self._seen and self._is_left_alone(param) and param not in plain_replicas:
+                # Ranks may differ in which of these they have, so their names must do as keys.
+                plain_replicas[param] = self._coordinator, (-1, name), self._mesh_of(param).shard
         self._seen = {param: record.buffer if record else None for param, record in records.items()}
         self._untrained = [p for p, record in records.items() if self.trains and not (record and record.trainer)]
         self._changes = (_TreeChanges.count, self._ledger.reshaped)
@@ -233,6 +247,11 @@ class Model:
             record = record_of(param)
             if param.is_meta or nn.parameter.is_lazy(param):
                 raise ValueError(f"{name} has no values (it is on the meta device, or lazy); give it some first")
+            if is_wrapper_subclass(param) and (self._shards_weights or (self.trains and param.requires_grad)):
+                raise ValueError(
+                    f"{name} is a {type(param).__name__}, a tensor subclass that wraps other tensors, which cannot be "
+                    "sharded or trained here. Freeze it and use stage 2 or lower, or make it a plain parameter"
+                )
             if record is None and type(param) is nn.Parameter and param.requires_grad and param.numel():
                 other = starts.setdefault(param.data_ptr(), name)
                 if other != name:
@@ -313,7 +332,7 @@ class Model:
                 values = values.contiguous()
                 transport.broadcast(values, 0).wait()
             set_data(param, values)
-        plain_replicas[param] = self._coordinator, self._ledger.register(None), transport
+        plain_replicas[param] = self._coordinator, (self._ledger.register(None), ""), transport
 
     def _mesh_of(self, param: Tensor) -> Mesh:
         # The ranks of a node may hold different experts, so an expert has no second copy there.
@@ -321,6 +340,8 @@ class Model:
         return self._mesh if holders is self._mesh.shard else Mesh(holders)
 
     def _dtype(self, param: Tensor) -> torch.dtype:
+        if self._seen and not param.requires_grad:  # It is frozen, and was attached after `initialize`.
+            return param.dtype
         # Below 16 bits a float is a quantized weight, which only its own module can interpret.
         cast = param.is_floating_point() and param.element_size() > 1 and not hasattr(param, "quant_state")
         return self.config.dtype if cast and self.config.dtype else param.dtype

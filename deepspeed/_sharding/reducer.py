@@ -62,6 +62,7 @@ class Reducer:
         self.bucket_of: dict[ShardedParameter, Bucket] = {}
         self.fenced = False  # Gradients are reduced at the layers of experts, and not by a plan.
         self.unread = False  # A backward has run, and no update has taken its gradients.
+        self.has_failed = False  # A backward has raised since the gradients were last cleared.
         self._held_back = False  # This rank has a gradient that it has not sent.
         self._active = False  # A backward is running.
         self._reducing = False  # The running backward reduces its gradients.
@@ -218,6 +219,7 @@ class Reducer:
         self._active = False
         if failed:
             self._held_back = True
+            self.has_failed = True
         elif self._reducing:
             for bucket in reversed(self.buckets):
                 if self._held_back:
@@ -278,6 +280,7 @@ class Reducer:
         self._in_flight.wait()
         self._held_back = False
         self.unread = False
+        self.has_failed = False
         self._filling.clear()
         self._coordinator.reductions.pop(self._passes.key, None)
         for bucket in self.buckets:

@@ -24,6 +24,11 @@ class Usage:
     def is_running(self, group: ParameterGroup) -> bool:
         return any([group in groups for groups in self.running])
 
+    def extend_innermost(self, group: ParameterGroup) -> None:
+        """Keep the group unsharded, once it is, until the innermost running module returns."""
+        if self.running:
+            self.running[-1] = [*self.running[-1], group]
+
     def pop(self) -> None:
         """End the innermost use."""
         self.running.pop()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._utils.torch_internals import after_backward
 
 from .optim.loss_scaler import make_scaler
 
@@ -14,7 +15,7 @@ class Window:
         self.scaler = make_scaler(config)
         self.micro_steps = 0  # Calls of step().
         self.boundary: bool | None = None  # The client's word, which overrides the count until it is set again.
-        self.loss_was_scaled = False  # By engine.scale(), for a plain loss.backward().
+        self.loss_was_scaled = False  # The running backward has come through the result of engine.scale().
         self.holding = 0
         self.is_open = False  # The last step() did not update.
         self.fresh_gradients = False  # A backward has run since then.
@@ -33,7 +34,17 @@ class Window:
 
     def advance(self, updated: bool) -> None:
         self.micro_steps += 1
-        self.is_open, self.fresh_gradients, self.loss_was_scaled = not updated, False, False
+        self.is_open = not updated
+        self.fresh_gradients = False
+        self.loss_was_scaled = False
+
+    def note_scaled_backward(self, _: object) -> None:
+        """A hook on a scaled loss. Another backward of the same micro-batch may start from a loss that is not."""
+        self.loss_was_scaled = True
+        after_backward(self._end_scaled_backward)
+
+    def _end_scaled_backward(self) -> None:
+        self.loss_was_scaled = False
 
     def reduces_now(self, every_backward: bool) -> bool:
         return not self.holding and (every_backward or self.at_boundary())

@@ -79,6 +79,11 @@ def own_storage(view: torch.Tensor) -> torch.Tensor:
         return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class carries out its operators itself, so that its own memory need not hold its values."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def cast_from_alias_of(cast: torch.Tensor) -> torch.Tensor | None:
     """For the result of a cast, the trainable leaf whose `differentiable_alias` was cast, if there is one."""
     source = cast.grad_fn.next_functions[0][0]  # type: ignore[union-attr]

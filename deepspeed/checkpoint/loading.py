@@ -37,9 +37,7 @@ def load_checkpoint(
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
     background.wait(training.owner)
     background.join_all()
-    if training.updater:
-        training.sharding.checked_updater()
-    training.sharding.flush("load_checkpoint()")
+    training.sharding.before_checkpoint("load_checkpoint()")
     team, root = Team(training), Path(load_dir)
     universal = training.config.checkpoint.load_universal
     found = share(team.peers, lambda: find_newest_tag(root, tag, universal) if team.rank == 0 else None)[0]
@@ -81,6 +79,8 @@ def load_checkpoint(
         training.sharding.publish()
     if not load_module_only:
         agree(team.peers, load.write_progress)
+    if training.updater:
+        training.updater.is_torn = False
     return str(load.state.path), load.client_state
 
 

@@ -33,9 +33,7 @@ def save_checkpoint(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     background.wait(training.owner)
-    if training.updater:
-        training.sharding.checked_updater()
-    training.sharding.flush("save_checkpoint()")
+    training.sharding.before_checkpoint("save_checkpoint()")
     training.sharding.adopt_edits()
     team, settings = Team(training), training.config.checkpoint
     tag = f"global_step{training.counters['global_steps']}" if tag is None else tag
@@ -146,6 +144,8 @@ class _Save:
 
         def take() -> tuple[Any, Any]:
             nonlocal client
+            if training.updater and training.updater.is_torn:
+                raise CheckpointError("An exception left the last update half done, so nothing was saved")
             if not isinstance(client_state, Mapping | None):
                 raise TypeError(f"client_state must be a dict, not {type(client_state).__name__}")
             self.snapshot = snapshot.Snapshot(training, near, exclude_frozen)

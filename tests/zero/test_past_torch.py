@@ -1,5 +1,6 @@
 """Code that reads or writes a weight without asking its class or moving its version: kernels, scripts, collectives."""
 
+import ctypes
 import functools
 
 import pytest
@@ -251,5 +252,26 @@ def test_gathered_parameters_can_be_passed_in_a_subclass_of_list():
         module = Recipe().engine("3").module
         with GatheredParameters(module.parameters()):
             assert torch.cat(Stack([module[0].bias, module[2].bias])).shape == (WIDTH + 7,)
+
+    run_ranks(check)
+
+
+@needs_cpu
+def test_the_addresses_of_several_weights_stay_valid_together():
+    side = 160  # Buffers of this size are reused, so a stale address would show another weight.
+
+    def at(address):
+        return torch.frombuffer((ctypes.c_float * side**2).from_address(address), dtype=torch.float32).view(side, side)
+
+    def forward(self, x):
+        addresses = [layer.weight.data_ptr() for layer in self.layers]
+        return sum(x @ at(address) for address in addresses)
+
+    def check():
+        recipe = Recipe(lambda: Net(forward, layers=nn.ModuleList(nn.Linear(side, side, False) for _ in range(5))))
+        engine, x = recipe.engine("3 tight"), noise(2, side)
+        with torch.no_grad():
+            for _ in range(3):
+                assert_same(engine(x), recipe.model()(x), atol=1e-5)
 
     run_ranks(check)

@@ -14,6 +14,8 @@ from ..reducer import Reducer
 class Owner(Protocol):
     def zero_grad(self) -> None: ...
 
+    def forget_failure(self) -> None: ...
+
 
 class StepWarning:
     """A hook on the optimizer, for a program that steps it where it should step the engine."""
@@ -27,13 +29,16 @@ class StepWarning:
 
 
 class Intercepts:
-    def __init__(self, owner: Owner, module: nn.Module, optimizer: torch.optim.Optimizer, reducer: Reducer) -> None:
+    def __init__(
+        self, owner: Owner, module: nn.Module, optimizer: torch.optim.Optimizer, reducer: Reducer, takes_over: bool
+    ) -> None:
         self.owner = owner
+        self.takes_over = takes_over
         self._targets = (module, optimizer)
         for target in self._targets:
             vars(target)["zero_grad"] = _ZeroGrad(target, self)
         self._hook = None
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        if takes_over and hasattr(optimizer, "_optimizer_step_pre_hooks"):
             self._hook = optimizer.register_step_pre_hook(StepWarning(reducer))
 
     def remove(self) -> None:
@@ -51,8 +56,12 @@ class _ZeroGrad:
         self.target = target
         self.intercepts = intercepts
 
-    def __call__(self, set_to_none: bool = True) -> None:
-        self.intercepts.owner.zero_grad()
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if self.intercepts.takes_over:
+            self.intercepts.owner.zero_grad()
+        else:
+            self.intercepts.owner.forget_failure()
+            type(self.target).zero_grad(self.target, *args, **kwargs)  # type: ignore[arg-type]
 
     def __reduce__(self) -> Any:
         return functools.partial, (type(self.target).zero_grad, self.target)

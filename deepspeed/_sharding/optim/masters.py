@@ -132,11 +132,13 @@ def call_optimizer(
         master.grad = grad.to(master.dtype)
     if factor != 1 and grads:
         torch._foreach_mul_([master.grad for master in grads], factor)  # type: ignore[misc]
-    if in_kernel:
-        torch.optim.Optimizer.profile_hook_step(kernel_step)(optimizer)
-    else:
-        optimizer.step()
-    for master in grads:
-        master.grad = None
+    try:
+        if in_kernel:
+            torch.optim.Optimizer.profile_hook_step(kernel_step)(optimizer)
+        else:
+            optimizer.step()
+    finally:  # No `zero_grad` reaches a master, so a gradient that stayed would be applied by a later step.
+        for master in grads:
+            master.grad = None
     for master, weights in arrays:
         weights.copy_(master)

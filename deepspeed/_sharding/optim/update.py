@@ -54,6 +54,7 @@ class Updater:
         self.masters: dict[ShardedParameter, Tensor] = {}
         self.norm: float | None = None  # Of the last step's gradient, before clipping.
         self.overflow = False
+        self.is_torn = False  # An exception has left the last update half done.
         self._coordinator = passes.coordinator
         self._transport = passes.coordinator.transport
         self._streams = self._transport.streams
@@ -183,7 +184,9 @@ class Updater:
         elif grads:
             limit = self.model.config.gradient_clipping
             clipping = min(1.0, limit / (self.norm + 1e-6)) if limit else 1.0
+            self.is_torn = True
             self._apply(grads, clipping / scale)
+            self.is_torn = False
         self.reducer.clear()
         self.scaler.update_scale(self.overflow)
         return not self.overflow

@@ -1,0 +1,137 @@
+"""The engine touches only what it was given, and refuses by name what it would get wrong."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import STAGES, WIDTH, Net, Recipe, assert_same, each_mode, linear, noise, on_ranks, whole_weights
+from ranks import run_ranks
+from torch import nn, optim
+from torch.testing._internal.two_tensor import TwoTensor
+
+from deepspeed.runtime.zero.utils import ZeRORuntimeException
+from deepspeed.zero import GatheredParameters
+
+ANY_OPTIMIZER = {"zero_allow_untested_optimizer": True}
+
+
+def with_gradients(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+
+
+class ClipsEachTensor(optim.SGD):
+    def step(self):
+        for param in with_gradients(self):
+            param.grad /= param.grad.norm()
+        super().step()
+
+
+class SumsOverEverything(optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        total = sum(param.grad.abs().sum() for param in with_gradients(self))
+        for param in with_gradients(self):
+            param -= self.param_groups[0]["lr"] * param.grad / total
+
+
+class Squashes(optim.Optimizer):
+    """It is element-wise, and has a count of its own that a trial must leave alone."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.steps = [0]
+
+    @torch.no_grad()
+    def step(self):
+        self.steps[0] += 1
+        for param in with_gradients(self):
+            param -= self.param_groups[0]["lr"] / self.steps[0] * param.grad.tanh()
+
+
+class NeedsTheRealThing(Squashes):
+    def step(self):
+        assert all(param.dtype is torch.float32 for param in with_gradients(self))
+        super().step()
+
+
+@pytest.mark.parametrize("rate", [0.1, 0])
+@pytest.mark.parametrize("kind", [ClipsEachTensor, SumsOverEverything])
+def test_an_optimizer_whose_result_changes_with_pieces_is_refused_whatever_the_flag_says(kind, rate):
+    def check():
+        recipe = Recipe(optimizer=lambda params: kind(params, lr=rate), config=ANY_OPTIMIZER)
+        with pytest.raises(ZeRORuntimeException, match=kind.__name__):
+            recipe.engine("2")
+
+    run_ranks(check, world=1)
+
+
+@each_mode(["1", "3 tight"])
+def test_an_unknown_optimizer_that_passes_the_trial_needs_no_flag(mode):
+    on_ranks(Recipe(optimizer=lambda params: Squashes(params, 0.1)).check, mode)
+
+
+def test_the_flag_decides_where_the_trial_says_nothing():
+    def check():
+        recipe = Recipe(optimizer=lambda params: NeedsTheRealThing(params, 0.1))
+        with pytest.raises(ZeRORuntimeException, match="zero_allow_untested_optimizer"):
+            recipe.engine("2")
+        recipe.but(config=ANY_OPTIMIZER).check("2")
+
+    on_ranks(check)
+
+
+@each_mode(STAGES)
+def test_a_frozen_module_that_is_attached_later_keeps_its_precision(mode):
+    def check():
+        recipe = Recipe(lambda: Net(lambda self, x: self.body(x), body=linear()), dtype=torch.bfloat16)
+        engine, average = recipe.engine(mode), recipe.model().requires_grad_(False)
+        engine.module.average = copy.deepcopy(average)
+        recipe.train(engine)
+        assert_same(whole_weights(engine.module.average), whole_weights(average))
+        with GatheredParameters(engine.module.average.parameters(), modifier_rank=1):
+            engine.module.average.body.bias.fill_(dist.get_rank())
+        assert whole_weights(engine.module.average)["body.bias"].tolist() == [1] * WIDTH
+
+    on_ranks(check)
+
+
+@each_mode(["0", "1", "2"])
+def test_one_ranks_forward_may_make_a_frozen_table(mode):
+    def forward(self, x, turn):
+        if turn.rank == 1:
+            self.table = nn.Parameter(torch.ones(WIDTH + turn.step, device=x.device), requires_grad=False)
+        return self.body(x)
+
+    def check():
+        recipe = Recipe(
+            lambda: Net(forward, body=linear()), lambda net, backward, turn: backward(net(turn.x, turn).sum())
+        )
+        found, expected = recipe.train(recipe.engine(mode)).module, recipe.plain().train().module
+        assert_same(whole_weights(found.body), whole_weights(expected.body), atol=1e-5)
+
+    on_ranks(check)
+
+
+def test_only_a_norm_layers_statistics_follow_the_weights():
+    def check():
+        module = Net(lambda self, x: self.norm(x), norm=nn.BatchNorm1d(WIDTH))
+        module.register_buffer("running_var", torch.ones(()))
+        Recipe(dtype=torch.bfloat16).engine("2", module)
+        assert (module.running_var.dtype, module.norm.running_var.dtype) == (torch.float32, torch.bfloat16)
+
+    run_ranks(check, world=1)
+
+
+@each_mode(STAGES)
+def test_a_trained_weight_that_wraps_other_tensors_is_refused_by_its_class(mode):
+    def check():
+        module = linear()
+        module.weight = nn.Parameter(TwoTensor(noise(WIDTH, WIDTH), noise(WIDTH, WIDTH)))
+        with pytest.raises(ValueError, match="weight is a TwoTensor"):
+            Recipe().engine(mode, module)
+
+    on_ranks(check, world=1)

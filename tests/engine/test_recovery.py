@@ -1,0 +1,167 @@
+"""After an exception or a signal, the program's usual remedy gives a clean state, and no torn state is saved."""
+
+import gc
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import (
+    STAGES,
+    WIDTH,
+    Net,
+    Recipe,
+    assert_same,
+    each_mode,
+    linear,
+    loss_of,
+    noise,
+    on_ranks,
+    sgd,
+    whole_weights,
+)
+from torch import nn
+
+from deepspeed._comm.host import RanksOutOfStep
+from deepspeed.checkpoint.errors import CheckpointError
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("out of memory")
+
+
+def layers(self, x, fails_at=None, uses_spare=False):
+    for index, layer in enumerate([self.spare, *self.layers] if uses_spare else self.layers):
+        x = layer(x).tanh()
+        if index == fails_at:
+            x.register_hook(out_of_memory)
+    return x
+
+
+DEEP = Recipe(lambda: Net(layers, spare=linear(), layers=nn.ModuleList(linear() for _ in range(6))))
+
+
+@pytest.mark.parametrize("target", ["module", "optimizer"])
+@each_mode(STAGES)
+def test_any_zero_grad_drops_a_backward_that_failed(mode, target):
+    def check():
+        engine = DEEP.train(DEEP.engine(mode), [0])
+        with pytest.raises(torch.OutOfMemoryError):
+            engine.backward(loss_of(engine(noise(4, WIDTH), 2)))
+        getattr(engine, target).zero_grad()
+        DEEP.compare(DEEP.train(engine, [1, 2]))
+
+    on_ranks(check)
+
+
+@each_mode(STAGES)
+def test_an_update_that_failed_leaves_no_gradient_behind(mode):
+    def check():
+        engine = DEEP.engine(mode)
+        engine.backward(loss_of(engine(noise(4, WIDTH), None, True)))
+        with engine.client_optimizer.register_step_pre_hook(out_of_memory), pytest.raises(torch.OutOfMemoryError):
+            engine.step()
+        engine.zero_grad()
+        DEEP.compare(DEEP.train(engine))
+
+    on_ranks(check)
+
+
+@each_mode(STAGES)
+def test_a_new_engine_trains_after_the_ranks_failed_in_different_layers(mode):
+    def check():
+        engine = DEEP.engine(mode)
+        module = engine.module
+        with pytest.raises(torch.OutOfMemoryError):
+            engine.backward(loss_of(engine(noise(4, WIDTH), 1 + 3 * dist.get_rank())))
+        engine.destroy()
+        del engine
+        gc.collect()
+        DEEP.compare(DEEP.train(DEEP.engine(mode, module)))
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("error, through_engine", [(KeyboardInterrupt, False), (SystemExit, True)])
+@each_mode(["3", "3 tight"])
+def test_a_load_after_an_interrupted_forward_takes_effect(mode, error, through_engine, tmp_path):
+    def stop(*_):
+        raise error
+
+    def check():
+        engine, x = DEEP.engine(mode), noise(4, WIDTH)
+        engine.save_checkpoint(tmp_path)
+        DEEP.train(engine)
+        with torch.no_grad():
+            with engine.module.layers[3].register_forward_pre_hook(stop), pytest.raises(error):
+                (engine if through_engine else engine.module)(x)
+            engine.load_checkpoint(tmp_path)
+            assert_same(engine(x), DEEP.model()(x), atol=1e-6)
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@each_mode(["0", "2", "3 tight"])
+def test_a_signal_in_the_update_is_handled_once_the_update_is_counted(mode, number):
+    def check():
+        recipe = DEEP.but(steps=1)
+        engine = recipe.engine(mode)
+        signal.signal(number, signal.default_int_handler)
+        engine.client_optimizer.register_step_pre_hook(lambda *_: os.kill(os.getpid(), number))
+        with pytest.raises(KeyboardInterrupt):
+            recipe.train(engine)
+        assert (engine.global_steps, engine.micro_steps) == (1, 1)
+        assert signal.getsignal(number) is signal.default_int_handler
+        recipe.compare(engine)
+
+    on_ranks(check)
+
+
+@each_mode(["0", "2", "3 tight"])
+def test_a_half_finished_update_is_not_saved_over_a_good_checkpoint(mode, tmp_path):
+    def check():
+        engine = DEEP.train(DEEP.engine(mode), [0])
+        engine.save_checkpoint(tmp_path, tag="last")
+        good = whole_weights(engine)
+        with engine.client_optimizer.register_step_post_hook(out_of_memory), pytest.raises(torch.OutOfMemoryError):
+            DEEP.train(engine, [1])
+        with pytest.raises(CheckpointError, match="half done"):
+            engine.save_checkpoint(tmp_path, tag="last")
+        engine.load_checkpoint(tmp_path)
+        assert_same(whole_weights(engine), good)
+        engine.save_checkpoint(tmp_path, tag="last")
+        DEEP.compare(DEEP.train(engine, [1, 2]))
+
+    on_ranks(check)
+
+
+@pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="only a wait on shared memory can be interrupted")
+def test_a_save_after_an_interrupted_wait_raises_on_all_ranks(tmp_path):
+    def check():
+        engine = DEEP.engine("3 tight")
+        if dist.get_rank() == 1:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 1)
+            with pytest.raises(KeyboardInterrupt):
+                engine(noise(4, WIDTH))  # The other rank never comes.
+        dist.barrier()
+        with pytest.raises(RanksOutOfStep, match="interrupted while waiting at the start of forward"):
+            engine.save_checkpoint(tmp_path)
+        dist.barrier()
+
+    on_ranks(check)
+
+
+@each_mode(["0", "2", "3 tight"])
+def test_a_scaled_and_a_plain_backward_both_count_in_full(mode):
+    def micro(net, backward, turn):
+        first, second = loss_of(net(turn.x)), loss_of(net(-turn.x))
+        if hasattr(net, "scale"):
+            net.scale(first).backward()
+            second.backward()
+        else:
+            backward(first + second)
+
+    on_ranks(Recipe(micro=micro, optimizer=sgd, dtype=torch.float16).check, mode)
