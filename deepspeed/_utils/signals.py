@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 # Ctrl-C, and those with which schedulers announce the end of a job.
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -18,7 +19,7 @@ def signals_held_back() -> Iterator[None]:
     handlers = {number: handler for number in _STOPS if callable(handler := signal.getsignal(number))}
     held: list[int] = []
 
-    def hold(number: int, frame: object) -> None:
+    def hold(number: int, frame: FrameType | None) -> None:
         if number in held:
             held.remove(number)
             handlers[number](number, frame)

@@ -71,7 +71,7 @@ def _movement(optimizer: torch.optim.Optimizer, half: int | None) -> list[Tensor
 
 def _stand_in(optimizer: Any, groups: list[dict[str, Any]], state: dict[Tensor, Any]) -> Any:
     """An object of the optimizer's class that works on other groups. `copy.copy` would drop a subclass's attributes."""
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for name, value in vars(optimizer).items():
         if name in ("step", "zero_grad"):  # A scheduler's or an engine's wrapper is bound to the real optimizer.
             continue
