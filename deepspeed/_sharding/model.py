@@ -133,9 +133,11 @@ class Model:
     def _is_left_alone(self, param: Tensor) -> bool:
         """Below stage 3, a frozen parameter that comes after `initialize` is the program's own, as a buffer is.
 
-        It may be an average that needs its precision, or a table that one rank's forward has made.
+        It may be an average that needs its precision, or a table that one rank's forward has made. One that is
+        no leaf, because a trained weight was copied into it, cannot be trained either.
         """
-        return bool(self._seen) and not self._shards_weights and not param.requires_grad and not record_of(param)
+        is_frozen = not (param.requires_grad and param.is_leaf)
+        return bool(self._seen) and not self._shards_weights and is_frozen and not record_of(param)
 
     def _is_packed(self, param: Tensor) -> bool:
         record = record_of(param)
@@ -160,7 +162,8 @@ class Model:
                 # Ranks may differ in which of these they have, so their names must do as keys.
                 plain_replicas[param] = self._coordinator, (-1, name), self._mesh_of(param).shard
         self._seen = {param: record.buffer if record else None for param, record in records.items()}
-        self._untrained = [p for p, record in records.items() if self.trains and not (record and record.trainer)]
+        idle = [param for param, record in records.items() if self.trains and not (record and record.trainer)]
+        self._untrained = [param for param in idle if param.is_leaf]
         self._changes = (_TreeChanges.count, self._ledger.reshaped)
         groups = {record.group for record in self.names if record.group}
         dtypes = {buffer.dtype for group in groups for buffer in group.members}

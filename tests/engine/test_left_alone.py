@@ -99,6 +99,19 @@ def test_a_frozen_module_that_is_attached_later_keeps_its_precision(mode):
     on_ranks(check)
 
 
+@each_mode(["0", "2"])
+def test_so_does_one_into_which_a_trained_weight_was_copied(mode):
+    def check():
+        recipe = Recipe(lambda: Net(lambda self, x: self.body(x), body=linear()), dtype=torch.bfloat16)
+        engine, average = recipe.engine(mode), recipe.model().body.requires_grad_(False)
+        average.weight.copy_(engine.module.body.weight)  # Outside `no_grad`, this makes it require a gradient.
+        engine.module.average = average
+        recipe.train(engine)
+        assert average.weight.dtype is torch.float32
+
+    on_ranks(check)
+
+
 @each_mode(["0", "1", "2"])
 def test_one_ranks_forward_may_make_a_frozen_table(mode):
     def forward(self, x, turn):
