@@ -16,7 +16,7 @@ from torch import Tensor
 
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._comm.transport import Transport, same_bytes
-from deepspeed._utils.torch_internals import in_backward, set_data
+from deepspeed._utils.torch_internals import in_backward, referent, set_data
 
 from .ledger import Ledger
 from .parameter import ShardedParameter, State, read_full
@@ -322,7 +322,7 @@ def _move_unless_viewed(record: ShardedParameter) -> bool:
     with torch.inference_mode(False):
         values = values.clone()
         set_data(record.param, values)
-        survivor = storage()
+        survivor = referent(storage)
         if survivor is not None:
             set_data(record.param, values.new_empty(0).set_(survivor, *geometry))
     return survivor is None

@@ -333,7 +333,8 @@ class Sharding:
         elif not regrouped:
             return
         if updater:
-            updater.enrol()
+            with torch.inference_mode(False), torch.no_grad():  # The forward that gets here may be an evaluation.
+                updater.enrol()
 
     def _repack(self) -> None:
         model = self.model

@@ -36,6 +36,7 @@ from deepspeed._utils.torch_internals import (
     move_to_own_memory,
     own_storage,
     plain_tensor_ops,
+    referent,
     set_data,
 )
 
@@ -219,7 +220,7 @@ class ShardedParameter:
         references = self._aliases
         self._aliases = []
         for reference in references:
-            if (kept := reference()) is not None:
+            if (kept := referent(reference)) is not None:
                 set_data(kept, values)
                 self._aliases.append(reference)
         alias = self.alias = differentiable_alias(param)
@@ -357,13 +358,13 @@ class ShardedParameter:
         Such a storage also keeps `torch.save` from writing the parameter's neighbours in the buffer.
         """
         lent = own_storage(values)
-        self._lent = [storage for storage in self._lent if storage() is not None]
+        self._lent = [reference for reference in self._lent if referent(reference) is not None]
         self._lent.append(weakref.ref(lent.untyped_storage()))
         return lent
 
     def lent_storages(self) -> list[torch.UntypedStorage]:
         """Those results of `lend` through which the program could still write."""
-        return [storage for reference in self._lent if (storage := reference()) is not None]
+        return [storage for reference in self._lent if (storage := referent(reference)) is not None]
 
     def keep(self, values: Tensor) -> None:
         """Store this rank's part of the parameter's full values."""

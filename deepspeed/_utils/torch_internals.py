@@ -5,6 +5,7 @@ import ctypes
 import datetime
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
+_T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
@@ -77,6 +79,14 @@ def own_storage(view: torch.Tensor) -> torch.Tensor:
     storage = view.untyped_storage()[first * view.itemsize : (first + extent) * view.itemsize]
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def referent(reference: "weakref.ref[_T]") -> _T | None:
+    """The tensor or storage behind a weak reference. If only C++ held it, older torches must be told that we do now."""
+    found = reference()
+    if found is not None and hasattr(found, "_fix_weakref"):
+        found._fix_weakref()
+    return found
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:

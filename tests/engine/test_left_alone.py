@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import STAGES, WIDTH, Net, Recipe, assert_same, each_mode, linear, noise, on_ranks, whole_weights
+from oracle import STAGES, WIDTH, Net, Recipe, assert_same, each_mode, linear, noise, on_ranks, one_pass, whole_weights
 from ranks import run_ranks
 from torch import nn, optim
 from torch.testing._internal.two_tensor import TwoTensor
@@ -148,3 +148,19 @@ def test_a_trained_weight_that_wraps_other_tensors_is_refused_by_its_class(mode)
             Recipe().engine(mode, module)
 
     on_ranks(check, world=1)
+
+
+@each_mode(STAGES)
+def test_a_layer_that_is_added_before_an_evaluation_in_inference_mode_trains(mode):
+    def add_a_layer(module, optimizer, step):
+        if step == 1:
+            torch.manual_seed(1)
+            module.append(linear().to(module[0].weight.device, torch.bfloat16))
+            optimizer.add_param_group({"params": list(module[-1].parameters())})
+
+    def micro(net, backward, turn):
+        with torch.inference_mode():
+            net(turn.x)
+        one_pass(net, backward, turn)
+
+    on_ranks(Recipe(micro=micro, before_step=add_a_layer, dtype=torch.bfloat16).check, mode)

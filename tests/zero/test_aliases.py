@@ -267,6 +267,7 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).relu())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the compiler of torch 2.6 traces no subclass of Parameter")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @each_mode(["3 mixed"])
 def test_all_blocks_compile_to_one_graph_with_no_break(mode, backend):
