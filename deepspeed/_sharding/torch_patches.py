@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from deepspeed._utils.torch_internals import plain_tensor_ops
@@ -18,12 +19,17 @@ from .parameter import Variant, original_of
 
 # These look at the shape first, and would skip or refuse a placeholder, whose shape is (0,).
 _INITIALISERS = ("dirac_", "eye_", "kaiming_normal_", "orthogonal_", "sparse_", "trunc_normal_")
+# Older torches give these the placeholder's one element, and its true shape, so they would reach past its memory.
+_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
 
 
 def install() -> None:
     """This may be called at any time. transformers swaps the initialisers for a while, which can remove a patch."""
     for name in _INITIALISERS:
-        _patch(nn.init, name, _initialise)
+        _patch(nn.init, name, _call_with_values)
+    if "has_torch_function" not in vars(dist.distributed_c10d):
+        for name in _COLLECTIVES:
+            _patch(dist, name, _call_with_values)
     _patch(nn.init, "_calculate_fan_in_and_fan_out", _calculate_fans)
     _patch(nn.Parameter, "__new__", _new_parameter)
     _patch(torch.autograd, "_engine_run_backward", _run_backward)
@@ -43,7 +49,7 @@ def _patch(holder: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(holder, name, staticmethod(patched) if isinstance(holder, type) else patched)
 
 
-def _initialise(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_with_values(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if standing_for(tensor):
         return use(original, (tensor, *args), kwargs)
     return original(tensor, *args, **kwargs)

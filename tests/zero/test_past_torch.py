@@ -87,8 +87,6 @@ def check_edit(edit, gathers):
 @pytest.mark.parametrize("gathers", [True, False], ids=["gathered", "placeholder"])
 @pytest.mark.parametrize("edit", [all_reduce, fused_optimizer])
 def test_an_edit_that_moves_no_version_is_kept(edit, gathers):
-    if edit is all_reduce and not gathers and "has_torch_function" not in vars(dist.distributed_c10d):
-        pytest.skip("the collectives of this torch never ask a tensor's class")
     check_edit(edit, gathers)
 
 
