@@ -41,10 +41,12 @@ class Pending:
     """An operation in flight, together with the buffers that it needs. `kept` lasts beyond the wait."""
 
     def __init__(self, finish: Callable[[], None] | None = None, kept: object = None) -> None:
-        self._finish, self._kept = finish, kept
+        self._finish = finish
+        self._kept = kept
 
     def wait(self) -> None:
-        finish, self._finish = self._finish, None
+        finish = self._finish
+        self._finish = None
         if finish:
             finish()
 

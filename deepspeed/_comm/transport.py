@@ -91,10 +91,13 @@ class Transport:
     runs_in_background = True
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self.device = group, device
+        self.group = group
+        self.device = device
         self.host: HostGroup = host_group(group)
-        self.rank, self.size = self.host.rank, self.host.size
-        self.pool, self.streams = Pool(), streams_for(device)
+        self.rank = self.host.rank
+        self.size = self.host.size
+        self.pool = Pool()
+        self.streams = streams_for(device)
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """A short-lived buffer, of the kind that this transport moves fastest."""
@@ -146,7 +149,8 @@ class Transport:
 
     @observed
     def broadcast(self, buffer: torch.Tensor, source: int) -> Pending:
-        raw, sender = as_bytes(buffer), self.host.ranks[source]
+        raw = as_bytes(buffer)
+        sender = self.host.ranks[source]
         return self._issue(lambda: [dist.broadcast(raw, sender, self.group, async_op=True)])
 
     def scatter(self, buffer: torch.Tensor, source: int) -> Pending:

@@ -89,9 +89,12 @@ class PipelineEngine(DeepSpeedEngine):
         # A stage with nothing to train needs an optimizer all the same, to take part in the step.
         trained = list(model.parameters() if model_parameters is None else model_parameters) or [{"params": []}]
         super().__init__(args, model, model_parameters=trained, mpu=model.mpu(), config=config, **others)
-        self.stage_id, self.num_stages = model.stage_id, model.num_stages
-        self.prev_stage, self.next_stage = self.stage_id - 1, self.stage_id + 1
-        self.is_pipe_parallel, self.is_data_parallel = self.num_stages > 1, self.dp_world_size > 1
+        self.stage_id = model.stage_id
+        self.num_stages = model.num_stages
+        self.prev_stage = self.stage_id - 1
+        self.next_stage = self.stage_id + 1
+        self.is_pipe_parallel = self.num_stages > 1
+        self.is_data_parallel = self.dp_world_size > 1
         self.is_model_parallel = self.grid.model_parallel_size > 1
         self._links = Links(self.grid.pipe, self.device)
         self.batch_fn: Callable[[Any], Any] | None = None
@@ -135,7 +138,8 @@ class PipelineEngine(DeepSpeedEngine):
         if reduce_output is not None and reduce_output.lower() != "avg":
             raise ValueError(f'reduce_output is {reduce_output!r}, but must be "avg" or None')
         self.module.eval()
-        training, self.data_iterator = self.data_iterator, self._checked(data_iter)
+        training = self.data_iterator
+        self.data_iterator = self._checked(data_iter)
         try:
             with torch.no_grad():
                 plan = schedule.InferenceSchedule(count, self.num_stages, self.stage_id)
@@ -177,7 +181,8 @@ class PipelineEngine(DeepSpeedEngine):
         return batch
 
     def _end_passes(self) -> None:
-        batch, replicas = self._batch, host_group(self.grid.data)
+        batch = self._batch
+        replicas = host_group(self.grid.data)
         if batch.ended:
             return
         batch.ended = True
@@ -210,7 +215,8 @@ class PipelineEngine(DeepSpeedEngine):
     # Instructions.
 
     def _exec_load_micro_batch(self, buffer_id: int) -> None:
-        buffer, first = self._batch.buffers[buffer_id], self.is_first_stage()
+        buffer = self._batch.buffers[buffer_id]
+        first = self.is_first_stage()
         if not first and buffer.arrival.value is _Missing.DATA:
             return
         if self.data_iterator is None and self.batch_fn is None:
@@ -236,8 +242,10 @@ class PipelineEngine(DeepSpeedEngine):
         return tree_map_only(Tensor, lambda tensor: tensor.detach().to(self.device, copy=True), data)
 
     def _exec_forward_pass(self, buffer_id: int) -> None:
-        batch, buffer = self._batch, self._batch.buffers[buffer_id]
-        inputs, buffer.arrival.value = buffer.arrival.value, None
+        batch = self._batch
+        buffer = self._batch.buffers[buffer_id]
+        inputs = buffer.arrival.value
+        buffer.arrival.value = None
         if inputs is _Missing.DATA:
             buffer.output = inputs
             return
@@ -246,16 +254,20 @@ class PipelineEngine(DeepSpeedEngine):
         if self.is_last_stage():
             batch.logits = None if torch.is_grad_enabled() else buffer.output
             if batch.compute_loss and self.module.loss_fn is not None:
-                buffer.output, buffer.labels = self.module.loss_fn(buffer.output, buffer.labels), None
+                buffer.output = self.module.loss_fn(buffer.output, buffer.labels)
+                buffer.labels = None
             batch.results.append(tree_map_only(Tensor, _detached_copy, buffer.output))
             batch.additional.append(tree_map_only(Tensor, _detached_copy, self.module.get_additional_losses()))
 
     def _exec_backward_pass(self, buffer_id: int) -> None:
-        batch, buffer = self._batch, self._batch.buffers[buffer_id]
-        loss, buffer.output = buffer.output, None
+        batch = self._batch
+        buffer = self._batch.buffers[buffer_id]
+        loss = buffer.output
+        buffer.output = None
         if not self.is_last_stage():
             roots: dict[Tensor, Any] = buffer.gradients()
-            buffer.sent, buffer.gradients = [], dict
+            buffer.sent = []
+            buffer.gradients = dict
         elif loss is _Missing.DATA:
             roots = {}
         elif isinstance(loss, Tensor) and loss.numel() == 1:
@@ -270,7 +282,8 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_send_activations(self, buffer_id: int) -> None:
         buffer = self._batch.buffers[buffer_id]
-        buffer.sent, buffer.output = self._links.send_activation(buffer.output), None
+        buffer.sent = self._links.send_activation(buffer.output)
+        buffer.output = None
 
     def _exec_recv_activations(self, buffer_id: int) -> None:
         batch = self._batch

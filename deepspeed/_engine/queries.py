@@ -152,7 +152,8 @@ class Queries:
         self, checkpoints_path: Any, tag: Any, mp_placeholder: str | None = None, pp_placeholder: str | None = None
     ) -> str:
         """The file with the `client_state` of a checkpoint saved here; for any other, upstream's model file."""
-        folder, part = os.path.join(checkpoints_path, str(tag)), f"{self.get_model_parallel_rank():02}"
+        folder = os.path.join(checkpoints_path, str(tag))
+        part = f"{self.get_model_parallel_rank():02}"
         name = f"mp_rank_{mp_placeholder or part}_model_states.pt"
         own = get_model_ckpt_name_for_rank(folder, part)
         if not (mp_placeholder or pp_placeholder or own.endswith(name)):

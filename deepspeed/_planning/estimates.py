@@ -87,7 +87,8 @@ def _number(name: str, value: Any, least: int, whole: bool = True) -> Any:
 
 
 def _cold(total_params: float, largest_layer_params: float = 0) -> Counts:
-    total, largest = _number("total_params", total_params, 0), _number("largest_layer_params", largest_layer_params, 0)
+    total = _number("total_params", total_params, 0)
+    largest = _number("largest_layer_params", largest_layer_params, 0)
     if largest > total:
         raise ValueError(f"largest_layer_params ({largest:,}) exceeds total_params ({total:,})")
     return Counts(total, largest_layer=largest)

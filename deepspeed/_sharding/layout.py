@@ -31,7 +31,8 @@ class Layout:
 
     @classmethod
     def of(cls, sizes: Sequence[int], ranks: int, alignment: int = ALIGNMENT) -> "Layout":
-        offsets, end = [], 0
+        offsets = []
+        end = 0
         for size in sizes:
             offsets.append(end)
             end += round_up(size, alignment)
@@ -43,7 +44,8 @@ class Layout:
 
     def owned(self, index: int, rank: int) -> tuple[int, int, int]:
         """The range of one parameter that a rank owns, and where that begins in the rank's shard."""
-        first, size = rank * self.width - self.offsets[index], self.sizes[index]
+        first = rank * self.width - self.offsets[index]
+        size = self.sizes[index]
         start, stop = (min(max(edge, 0), size) for edge in (first, first + self.width))
         return start, stop, start - first if start < stop else 0
 
@@ -62,10 +64,12 @@ def cuts(layout: Layout, index: int, column: int, bucket_width: int) -> list[Cut
 
     There are three cuts at most, whatever the number of ranks: a part of a row, whole rows, a part of a row.
     """
-    size, width = layout.sizes[index], layout.width
+    size = layout.sizes[index]
+    width = layout.width
     if width == bucket_width:
         return [Cut(0, 1, size, layout.offsets[index])] if size else []
-    found, done = [], 0
+    found = []
+    done = 0
     while done < size:
         row, inside = divmod(layout.offsets[index] + done, width)
         left = size - done
@@ -82,7 +86,8 @@ def runs(items: Iterable[tuple[T, int]], limit: int) -> Iterator[list[T]]:
     for item, size in items:
         if run and total + size > limit:
             yield run
-            run, total = [], 0
+            run = []
+            total = 0
         run.append(item)
         total += size
     if run:

@@ -15,7 +15,7 @@ _PATIENCE = 3
 
 
 class Task(Protocol):
-    """A collective that ranks can ask for by key: gathering a unit, or reducing a bucket."""
+    """A collective that ranks can ask for by key: gathering a group, or reducing a bucket."""
 
     key: int
     gathers: bool
@@ -35,7 +35,8 @@ def merge(first: Sequence[Task], second: Sequence[Task]) -> list[Task]:
 
 class Plan:
     def __init__(self, tasks: Sequence[Task] = (), is_backward: bool = False, backward_follows: bool = False) -> None:
-        self.is_backward, self.backward_follows = is_backward, backward_follows
+        self.is_backward = is_backward
+        self.backward_follows = backward_follows
         self.learned = False
         self._candidate: list[Task] = []
         self._repeats = 0

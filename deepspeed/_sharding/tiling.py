@@ -46,10 +46,15 @@ class TiledLinear(nn.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.use_bias = in_features, out_features, bias
-        self.in_splits, self.out_splits = in_splits, out_splits
-        self.input_is_already_split, self.combine_out_splits = input_is_already_split, combine_out_splits
-        self._widths, self._heights = _sizes(in_features, in_splits, "in"), _sizes(out_features, out_splits, "out")
+        self.in_features = in_features
+        self.out_features = out_features
+        self.use_bias = bias
+        self.in_splits = in_splits
+        self.out_splits = out_splits
+        self.input_is_already_split = input_is_already_split
+        self.combine_out_splits = combine_out_splits
+        self._widths = _sizes(in_features, in_splits, "in")
+        self._heights = _sizes(out_features, out_splits, "out")
         self.in_parts = [0, *itertools.accumulate(self._widths)]
         self.out_parts = [0, *itertools.accumulate(self._heights)]
         self.linears: Any = nn.ModuleList(

@@ -13,7 +13,7 @@ class Window:
     def __init__(self, config: DeepSpeedConfig) -> None:
         self._config = config
         self.scaler = make_scaler(config)
-        self.micro_steps = 0  # Calls of step().
+        self.micro_steps = 0  # The number of calls of step().
         self.boundary: bool | None = None  # The client's word, which overrides the count until it is set again.
         self.loss_was_scaled = False  # The running backward has come through the result of engine.scale().
         self.holding = 0

@@ -103,7 +103,8 @@ def cast_from_alias_of(cast: torch.Tensor) -> torch.Tensor | None:
 
 
 def _nodes_behind(tensor: torch.Tensor, stops: Container[Any] = ()) -> Iterator[Any]:
-    seen, waiting = set(), [tensor.grad_fn]
+    seen = set()
+    waiting = [tensor.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen and node not in stops:
@@ -134,7 +135,8 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Turn one object into another, class and all, for everyone who holds it. `other` is spent."""
     torch._C._swap_tensor_impl(tensor, other)
-    tensor.__class__, other.__class__ = type(other), type(tensor)
+    tensor.__class__ = type(other)
+    other.__class__ = type(tensor)
     vars(tensor).clear()
 
 

@@ -32,14 +32,16 @@ def save_16bit_model(
     save_filename: str = "pytorch_model.bin",
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    zero, team = training.config.zero_config, Team(training)
+    zero = training.config.zero_config
+    team = Team(training)
     if zero.stage == 3 and not zero.gather_16bit_weights_on_model_save:
         if team.rank == 0:
             logger.warning("save_16bit_model wrote nothing: stage3_gather_16bit_weights_on_model_save is false")
         return False
     if team.width > 1 and not training.is_tensor_parallel and team.rank == 0:
         logger.warning("save_16bit_model writes only the tensors of the first model-parallel rank")
-    content, path = _whole_model(training, team, exclude_frozen_parameters), Path(save_dir, save_filename)
+    content = _whole_model(training, team, exclude_frozen_parameters)
+    path = Path(save_dir, save_filename)
 
     def write() -> None:
         if content is not None:

@@ -38,7 +38,8 @@ def load_checkpoint(
     background.wait(training.owner)
     background.join_all()
     training.sharding.before_checkpoint("load_checkpoint()")
-    team, root = Team(training), Path(load_dir)
+    team = Team(training)
+    root = Path(load_dir)
     universal = training.config.checkpoint.load_universal
     found = share(team.peers, lambda: find_newest_tag(root, tag, universal) if team.rank == 0 else None)[0]
     if found is None:
@@ -114,7 +115,8 @@ class _Load:
         return key in self.other_stages or self.inventory.is_elsewhere(key)
 
     def open(self, state: SavedState, reader: Reader) -> None:
-        self.state, self.speaks = state, reader.rank == 0 and reader.part == 0 and reader.stage == 0
+        self.state = state
+        self.speaks = reader.rank == 0 and reader.part == 0 and reader.stage == 0
         state.verify_files(reader.rank, reader.world)
         trained = {name: torch.Size(each.tensor.shape) for name, each in state.parameters.items() if each.trained}
         self.client_state = {
@@ -134,7 +136,8 @@ class _Load:
             ) from error
 
     def check_module(self, strict: bool, custom_load_fn: Callable[..., Any] | None) -> None:
-        state, inventory = self.state, self.inventory
+        state = self.state
+        inventory = self.inventory
         tensors = {key: tensor for key in state.keys if (tensor := state.tensor(key))}
         self.custom = custom_load_fn
         if not self.custom and not state.parameters and state.unlisted and inventory.parameters:
@@ -159,7 +162,8 @@ class _Load:
             self.rest |= {key: read() for key, read in state.extra.items() if key in wanted}
 
     def _check_names(self, tensors: dict[str, StoredTensor], strict: bool) -> None:
-        saved, live = dict.fromkeys(self.state.keys), self.inventory.entries
+        saved = dict.fromkeys(self.state.keys)
+        live = self.inventory.entries
         absent = [key for key in live if key not in saved]
         keys = [key for each in self.inventory.parameters for key in each.keys]
         problems = {
@@ -186,7 +190,8 @@ class _Load:
             if saved.tensor.shape != parameter.shape:
                 shapes = f"{list(saved.tensor.shape)} in the checkpoint, and {list(parameter.shape)} here"
                 raise CheckpointError(f"The optimizer's parameter {parameter.name} has the shape {shapes}")
-            self.unlisted[parameter], self.saved_names[parameter] = saved.tensor, parameter.name
+            self.unlisted[parameter] = saved.tensor
+            self.saved_names[parameter] = parameter.name
 
     def check_optimizer(self) -> None:
         saved = self.state.optimizer()

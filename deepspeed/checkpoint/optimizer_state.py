@@ -43,7 +43,9 @@ class OptimizerLoad:
     """
 
     def __init__(self, updater: Any, saved: SavedOptimizer, saved_names: dict[LiveParameter, str]) -> None:
-        self.updater, self.optimizer, self.saved = updater, updater.optimizer, saved
+        self.updater = updater
+        self.optimizer = updater.optimizer
+        self.saved = saved
         self.kind = type(self.optimizer).__name__
         self.same_class = saved.type == self.kind
         if len({_family(saved.type), _family(self.kind)} - {None}) > 1:
@@ -86,7 +88,8 @@ class OptimizerLoad:
 
     def _fitted(self, entry: SavedParameterState, name: str, parameter: LiveParameter) -> SavedParameterState:
         """This rank's share of a parameter's state."""
-        (start, stop), values = parameter.span, entry.values
+        (start, stop) = parameter.span
+        values = entry.values
         if (start, stop) in entry.ranges:
             values = {**values, **entry.ranges[start, stop]()}
         elif any(first < stop and last > start for first, last in entry.ranges):
@@ -112,7 +115,8 @@ class OptimizerLoad:
         return SavedParameterState(tensors, values)
 
     def _has_muon(self, parameter: LiveParameter) -> bool:
-        master, groups = self.updater.masters[parameter.record], self.optimizer.param_groups
+        master = self.updater.masters[parameter.record]
+        groups = self.optimizer.param_groups
         return any(group["use_muon"] and any(each is master for each in group["params"]) for group in groups)
 
     def write(self) -> None:

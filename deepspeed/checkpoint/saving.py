@@ -35,7 +35,8 @@ def save_checkpoint(
     background.wait(training.owner)
     training.sharding.before_checkpoint("save_checkpoint()")
     training.sharding.adopt_edits()
-    team, settings = Team(training), training.config.checkpoint
+    team = Team(training)
+    settings = training.config.checkpoint
     tag = f"global_step{training.counters['global_steps']}" if tag is None else tag
     save = _Save(team, _agree_on_place(team, save_dir, tag, settings.tag_validation), save_latest)
     try:
@@ -55,7 +56,8 @@ def prepare_to_save(training: TrainingState) -> None:
     """Collective. Do ahead what would hold up the first asynchronous save. Frozen weights may never be saved."""
     if not (training.config.checkpoint.async_save and training.updater):
         return
-    team, masters = Team(training), training.updater.masters.values()
+    team = Team(training)
+    masters = training.updater.masters.values()
     sharers = 1 if training.config.zero_config.stage else len(team.replicas)
     copies = 1 + len(needed_state(type(training.updater.optimizer).__name__))
     device = next((master.device for master in masters if not master.is_cpu), torch.device("cpu"))
@@ -97,7 +99,9 @@ class _Save:
     snapshot: snapshot.Snapshot
 
     def __init__(self, team: Team, staging: Staging, save_latest: bool) -> None:
-        self.team, self.staging, self.save_latest = team, staging, save_latest
+        self.team = team
+        self.staging = staging
+        self.save_latest = save_latest
         self.neighbours = list(range(team.peers.size))  # The ranks on this rank's file system. The first leads.
         self.small_files: dict[str, bytes] = {}
         self.committing = False
@@ -111,7 +115,8 @@ class _Save:
         return len(self.neighbours) < self.team.peers.size
 
     def begin(self, expects_node_local: bool) -> None:
-        peers, staging = self.team.peers, self.staging
+        peers = self.team.peers
+        staging = self.staging
         self._lead(peers, staging.create)
         sees = share(peers, staging.files.is_dir)
         if not all(sees):  # Whoever sees the same folder shares a file system, whatever the hosts are called.
@@ -138,7 +143,8 @@ class _Save:
 
     def collect(self, training: TrainingState, client_state: Mapping[str, Any] | None, exclude_frozen: bool) -> None:
         """Decide what this rank writes. What several ranks hold alike is written once on each file system."""
-        team, stage = self.team, int(training.config.zero_config.stage)
+        team = self.team
+        stage = int(training.config.zero_config.stage)
         near = [rank for rank in team.replicas if rank in self.neighbours]
         client = b""
 

@@ -33,7 +33,8 @@ class Share(NamedTuple):
         spans = {}
         for each in parameters:
             spans[each] = (min(max(first, 0), each.numel), min(max(last, 0), each.numel))
-            first, last = first - each.numel, last - each.numel
+            first = first - each.numel
+            last = last - each.numel
         return spans
 
 
@@ -100,11 +101,13 @@ class Snapshot:
     def _add(self, key: str, shape: Sequence[int], values: torch.Tensor, start: int) -> schema.Tensor:
         record = schema.Tensor(shape=list(shape), dtype=dtype_name(values.dtype))
         if values.numel():
-            self.tensors[key], self._records[key] = values.detach(), (record, start)
+            self.tensors[key] = values.detach()
+            self._records[key] = (record, start)
         return record
 
     def _add_range(self, key: str, parameter: LiveParameter, values: torch.Tensor) -> schema.Tensor:
-        values, start = values.detach().reshape(-1), parameter.span[0]
+        values = values.detach().reshape(-1)
+        start = parameter.span[0]
         if parameter in self._spans:
             start, stop = self._spans[parameter]
             values = values[start:stop]
@@ -238,7 +241,8 @@ def merge(whole: schema.Part, others: Iterable[schema.Part]) -> schema.Part:
     buffers = {key: tensor for replica in reversed(whole.replicas) for key, tensor in replica.buffers.items()}
     extra = {key: value for replica in reversed(whole.replicas) for key, value in replica.extra.items()}
     for replica in whole.replicas:  # Each gets those of the experts that its ranks lack.
-        replica.buffers, replica.extra = buffers | replica.buffers, extra | replica.extra
+        replica.buffers = buffers | replica.buffers
+        replica.extra = extra | replica.extra
     for entry in whole.optimizer.state.values() if whole.optimizer else ():
         values = entry.ranges[0].values if entry.ranges else {}
         if all(map(is_scalar, values.values())) and all(each.values == values for each in entry.ranges):
@@ -249,7 +253,8 @@ def merge(whole: schema.Part, others: Iterable[schema.Part]) -> schema.Part:
 def _add_experts(whole: schema.Part, part: schema.Part) -> None:
     """Enter the names that only some ranks have. Their pieces follow with all others."""
     whole.keys = list(dict.fromkeys([*whole.keys, *part.keys]))
-    whole.excluded, whole.aliases = sorted({*whole.excluded, *part.excluded}), whole.aliases | part.aliases
+    whole.excluded = sorted({*whole.excluded, *part.excluded})
+    whole.aliases = whole.aliases | part.aliases
     for known, more in (whole.parameters, part.parameters), (whole.unlisted, part.unlisted):
         for name in [name for name in more if name not in known]:
             known[name] = more[name].model_copy(update={"tensor": more[name].tensor.model_copy(update={"pieces": []})})

@@ -114,7 +114,8 @@ def write_shards(entries: dict[str, Any], folder: Path, max_shard_size: int | st
         logger.warning(f"Safetensors holds only tensors, so these entries are left out: {listed(others)}")
     shards = _plan({key: value for key, value in entries.items() if key not in others}, parse_size(max_shard_size))
     names = [f"{stem}-{number:05}-of-{len(shards):05}.{suffix}" for number in range(1, len(shards) + 1)]
-    names, index = [f"{stem}.{suffix}"] if len(shards) == 1 else names, folder / f"{stem}.{suffix}.index.json"
+    names = [f"{stem}.{suffix}"] if len(shards) == 1 else names
+    index = folder / f"{stem}.{suffix}.index.json"
     total = sum({id(value): value.nbytes for value in entries.values() if isinstance(value, LazyTensor)}.values())
     make_folder(folder)
     index.unlink(missing_ok=True)  # An interrupted export must not pass for a whole one.

@@ -106,7 +106,8 @@ class TiledFusedLogitsLoss:
         given = [each for each in (x, y, mask) if each is not None]
         if x.dim() < 2 or any(each.shape[:2] != x.shape[:2] for each in given):
             raise ValueError(f"x, y and mask must share (batch, tokens), not {[tuple(t.shape) for t in given]}")
-        tiles, device = _tiles([each.flatten(0, 1) for each in given], shards, 0), x.device.type
+        tiles = _tiles([each.flatten(0, 1) for each in given], shards, 0)
+        device = x.device.type
         # Gradients in fp16 would underflow here, before the loss scale is known.
         narrow = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
         if torch.is_grad_enabled() and narrow != torch.float16 and not any(t.requires_grad for t in given[1:]):
@@ -122,7 +123,9 @@ def _differentiated(
 ) -> tuple[Any, ...] | None:
     """The arguments of `_WithGradients`, or None if the loss depends on something that is not listed."""
     # Made ahead: small results that lay between the tiles' large buffers would keep a CPU's heap from reusing those.
-    x_grad, total, totals = x.new_zeros(x.shape), None, dict[Tensor, Tensor]()
+    x_grad = x.new_zeros(x.shape)
+    total = None
+    totals = dict[Tensor, Tensor]()
     for (first, *rest), own_grad in zip(tiles, x_grad.flatten(0, 1).split(len(tiles[0][0])), strict=True):
         tile = first.detach().requires_grad_(x.requires_grad)
         start = graph_clock()

@@ -47,7 +47,8 @@ def tp_model_init(
     section = TensorParallelConfig() if config is None else parse_config(config).tensor_parallel
     _check_sizes(section.autotp_size, tp_size)
     section.autotp_size = tp_size
-    section.tp.tp_group, section.tp.mpu = tp_group or section.tp.tp_group, mpu or section.tp.mpu
+    section.tp.tp_group = tp_group or section.tp.tp_group
+    section.tp.mpu = mpu or section.tp.mpu
     _requests[model] = section
     return model
 
@@ -81,7 +82,8 @@ def split_model(
 
     allocate: meta parameters get memory on the host, for a load to fill.
     """
-    group, params = grid.get_tensor_model_parallel_group(), list(model.parameters())
+    group = grid.get_tensor_model_parallel_group()
+    params = list(model.parameters())
     if any(param in splits for param in params):
         return
     described = [(name, tuple(shape_of(param))) for name, param in model.named_parameters()]
@@ -156,7 +158,8 @@ def _attach(model: nn.Module, layout: Layout, hooks: Hooks) -> None:
 def _take_slices(module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
     """`load_state_dict` accepts whole weights as well as this rank's slices."""
     for name, param in module.named_parameters(recurse=False):
-        split, values = splits.get(param), state.get(prefix + name)
+        split = splits.get(param)
+        values = state.get(prefix + name)
         if split and torch.is_tensor(values) and values.shape == split.whole_shape(shape_of(param)):
             state[prefix + name] = split.take(values)
 
@@ -172,7 +175,9 @@ def _change(changes: Iterable[_Change]) -> list[_Change]:
 
 def _feature_counts(layer: Layer, rank: int, outside: bool) -> Iterator[_Change]:
     """A layer outside all regions still takes and gives whole activations, so only what it computes with changes."""
-    base, own, column = layer.base, layer.shares[rank], layer.rule.kind == "column"
+    base = layer.base
+    own = layer.shares[rank]
+    column = layer.rule.kind == "column"
     names = ["nf"] if column else []
     if not outside:
         names.append("out_features" if column else "in_features")

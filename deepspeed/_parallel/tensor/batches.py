@@ -37,7 +37,8 @@ class Watch:
     """It hooks the model and the transformers models in it, and acts around the outermost call."""
 
     def __init__(self, model: nn.Module, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device = group, device
+        self._group = group
+        self._device = device
         self._outermost: nn.Module | None = None
         self._head_ran = False
         for module in model.modules():
@@ -50,7 +51,8 @@ class Watch:
 
     def _begin(self, module: nn.Module, args: tuple, kwargs: dict) -> None:
         if self._outermost in (None, module) and not in_backward():
-            self._outermost, self._head_ran = module, False
+            self._outermost = module
+            self._head_ran = False
             check_none_gathered()
             if kwargs.get("output_attentions"):
                 raise NotImplementedError("under tensor parallelism, output_attentions would give only some heads")
@@ -69,7 +71,8 @@ class Watch:
     @unrecorded
     def _agree(self, batch: list[str]) -> None:
         """The ranks must see one batch, and draw the same dropout wherever activations are whole."""
-        host, generator = host_group(self._group), generator_of(self._device)
+        host = host_group(self._group)
+        generator = generator_of(self._device)
         state = generator.get_state()
         if host.unanimous(int(hashlib.blake2b(repr((batch, digest(state))).encode(), digest_size=7).hexdigest(), 16)):
             return

@@ -67,7 +67,8 @@ class Hooks:
     """What the hooks of one model share."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self.device = group, device
+        self.group = group
+        self.device = device
         self.summed: set[Tensor] = set()
         self.proved: set[Any] = set()  # The kinds of region that have been tried whole and split.
 
@@ -103,11 +104,14 @@ class RegionHooks:
     """Inside the region each rank has a random stream of its own, so that its heads get their own dropout."""
 
     def __init__(self, shared: Hooks, region: Region) -> None:
-        self._shared, self._name, self._owner = shared, region.name, region.owner
+        self._shared = shared
+        self._name = region.name
+        self._owner = region.owner
         self._layers = {param for layer in region.layers for param in layer.module.parameters()}
         self._others = [param for param in region.owner.parameters() if param not in self._layers]
         self._checked: list[bool] | None = None  # Which of those were trainable at the last check.
-        self._region, self._kind = region, (type(region.owner), re.sub(r"\d+(?=\.)", "", region.row.name))
+        self._region = region
+        self._kind = (type(region.owner), re.sub(r"\d+(?=\.)", "", region.row.name))
         self._running = self.whole = False
         self._inputs: list[tuple[Tensor, int, Tensor]] = []
         self._streams: tuple[Tensor, Tensor] | None = None  # The common stream, and the start of this rank's.
@@ -162,7 +166,9 @@ class RegionHooks:
 
     @unrecorded
     def _close(self) -> None:
-        self._inputs, streams, self._streams = [], self._streams, None
+        self._inputs = []
+        streams = self._streams
+        self._streams = None
         if streams:
             generator = generator_of(self._shared.device)
             drew = not torch.equal(generator.get_state(), streams[1])
@@ -176,8 +182,11 @@ class _LayerHooks:
     after: Callable[[Tensor | None], Tensor | None]
 
     def __init__(self, shared: Hooks, layer: Layer, region: RegionHooks | None) -> None:
-        self._shared, self._region, self._base = shared, region, layer.base
-        self._split, self._overlaps = Split(shared.group, -1, layer.shares), layer.overlaps
+        self._shared = shared
+        self._region = region
+        self._base = layer.base
+        self._split = Split(shared.group, -1, layer.shares)
+        self._overlaps = layer.overlaps
         self._outermost: nn.Module | None = None
 
     def open(self, module: nn.Module, args: tuple, kwargs: dict) -> Any:
@@ -236,7 +245,8 @@ class VocabularyHooks(_LayerHooks):
         return _on_input(self._own_rows, args, kwargs)
 
     def _own_rows(self, ids: Tensor) -> Tensor:
-        [(low, high)], count = self._split.own, self._split.shares[-1][-1][1]
+        [(low, high)] = self._split.own
+        count = self._split.shares[-1][-1][1]
         self._elsewhere = (ids < low) | (ids >= high)
         # A token that no rank has stays out of range, so that all ranks raise.
         return (ids - low).masked_fill(self._elsewhere, 0).masked_fill((ids < 0) | (ids >= count), -1)

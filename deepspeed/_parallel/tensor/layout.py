@@ -98,14 +98,16 @@ def _number(holders: list[nn.Module], names: tuple[str, ...]) -> int | None:
 
 class Layout:
     def __init__(self, model: nn.Module, rules: dict[str, Rule], ranks: int) -> None:
-        self._model, self._ranks = model, ranks
+        self._model = model
+        self._ranks = ranks
         self.regions: list[Region] = []
         self.loners: list[Layer] = []
         self.blocks: list[nn.Module] = []  # Regions in one module, on bare parameters: fused experts.
         self.cuts: dict[torch.Tensor, tuple[int, list[list[Span]]]] = {}
         self.summed: dict[torch.Tensor, None] = {}  # Whole parameters, of whose gradient each rank sees a part.
         self._cut_in: set[nn.Module] = set()
-        self._rules, self._done = dict(rules), set[nn.Module]()
+        self._rules = dict(rules)
+        self._done = set[nn.Module]()
         self._follow_ties()
         for layer in self._pair(model, model, ""):
             self._stand_alone(layer)
@@ -124,7 +126,8 @@ class Layout:
 
     def _pair(self, module: nn.Module, parent: nn.Module, name: str) -> list[Layer]:
         """Make the regions of a subtree. Returns the layers that still lack a partner."""
-        rule, prefix = self._rules.get(name), f"{name}." if name else ""
+        rule = self._rules.get(name)
+        prefix = f"{name}." if name else ""
         if module in self._done:
             return []
         self._done.add(module)
@@ -162,7 +165,8 @@ class Layout:
         self.loners.append(layer)
 
     def _make_region(self, region: Region) -> None:
-        row, holders = region.row, region.holders
+        row = region.row
+        holders = region.holders
         count = _number(holders, HEAD_COUNTS)
         head = _number(holders, _HEAD_SIZES) or (count and row.size // count)
         for column in region.columns:
@@ -182,7 +186,8 @@ class Layout:
         self.regions.append(region)
 
     def _by_heads(self, region: Region, head: int) -> None:
-        heads, sizes = region.row.size // head, {size for layer in region.columns for size in layer.part_sizes()}
+        heads = region.row.size // head
+        sizes = {size for layer in region.columns for size in layer.part_sizes()}
         narrow = min(sizes)
         kv_heads = narrow // head if narrow < region.row.size and not narrow % head else heads
         try:
@@ -207,7 +212,8 @@ class Layout:
             rule = split.get(key)
             if rule is None or len(shape) != 3 or len(inner) != 1 or len(split) < 2:
                 raise CannotSplit(prefix + key, "bare parameters can be split only as experts' weights, with no others")
-            dim, sizes = 1 if rule.kind == "column" else 2, [min(inner)] * len(rule.parts or (1,))
+            dim = 1 if rule.kind == "column" else 2
+            sizes = [min(inner)] * len(rule.parts or (1,))
             if shape[dim] != sum(sizes):
                 raise CannotSplit(prefix + key, f"its shape {tuple(shape)} is not (experts, outputs, inputs)")
             self.cuts[params[key]] = dim, _evenly(prefix + key, sizes, self._ranks)
@@ -215,7 +221,8 @@ class Layout:
         self._cut_in.add(module)
 
     def _cut(self, layer: Layer) -> None:
-        base, column = layer.base, layer.rule.kind == "column"
+        base = layer.base
+        column = layer.rule.kind == "column"
         if type(base.weight).__name__ != "Parameter" or not base.weight.is_floating_point():
             raise CannotSplit(layer.name, "its weight is quantized, or computed from others")
         if getattr(base, "max_norm", None):

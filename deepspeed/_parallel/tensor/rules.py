@@ -18,8 +18,11 @@ class Rule(NamedTuple):
     parts: tuple[int, ...] | None = None  # The proportions of a fused weight. None if nobody has said.
 
 
-COLUMN, ROW, SKIP = Rule("column", parts=(1,)), Rule("row"), Rule("skip")
-GATHERED, SCATTERED = COLUMN._replace(alone=True), ROW._replace(alone=True)
+COLUMN = Rule("column", parts=(1,))
+ROW = Rule("row")
+SKIP = Rule("skip")
+GATHERED = COLUMN._replace(alone=True)
+SCATTERED = ROW._replace(alone=True)
 _STYLES = {
     "colwise": COLUMN,
     "rowwise": ROW,
@@ -137,7 +140,8 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
     kinds = {getattr(vars(module).get("config"), "model_type", None) for module in model.modules()}
     specs = [spec for spec in given.layer_specs if not spec.model_types or kinds.intersection(spec.model_types)]
     plan = {} if config.preset_model else _own_plan(model)
-    heads, inputs = _ends(model, "get_output_embeddings"), _ends(model, "get_input_embeddings")
+    heads = _ends(model, "get_output_embeddings")
+    inputs = _ends(model, "get_input_embeddings")
     by_name = not any(style in ("rowwise", "rowwise_split_input", "rowwise_rep") for style in plan.values())
     # In latent attention all heads share a part of one layer's output, so that attention stays whole.
     latent = [pattern.rpartition(r"\.")[0] for pattern, style in plan.items() if style == "mla_kv_a_proj"]

@@ -35,7 +35,8 @@ class SwapError(OSError):
 
 class Swap:
     def __init__(self, folder: Path, aio: Any, pinned: bool) -> None:
-        self.folder, self._end = folder, 0
+        self.folder = folder
+        self._end = 0
         self.queue = Queue(aio.block_size, aio.queue_depth * max(aio.intra_op_parallelism, aio.thread_count))
         self.staging = Pool(lambda nbytes: streams_for().pages(nbytes, pinned).untyped_storage())
         try:
@@ -55,7 +56,9 @@ class Swap:
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """Its space is reserved now, so a full disk shows here, and not in the middle of a step."""
-        nbytes, offset, descriptor = aligned(numel * dtype.itemsize), self._end, self.file.buffered
+        nbytes = aligned(numel * dtype.itemsize)
+        offset = self._end
+        descriptor = self.file.buffered
         if not nbytes:
             return torch.empty(0, dtype=dtype, device="cpu")
         try:
@@ -81,9 +84,14 @@ class Swap:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, pointer, size, integer = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.restype, libc.mmap.argtypes = pointer, [pointer, size, integer, integer, integer, ctypes.c_int64]
-    libc.madvise.argtypes, libc.munmap.argtypes = [pointer, size, integer], [pointer, size]
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    integer = ctypes.c_int
+    libc.mmap.restype = pointer
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
+    libc.madvise.argtypes = [pointer, size, integer]
+    libc.munmap.argtypes = [pointer, size]
     return libc
 
 
@@ -111,7 +119,8 @@ class Staged:
         self._swap: Swap | None = None
         if base in _regions:
             self._swap, offset = _regions[base]
-            nbytes, self._offset = aligned(tensor.nbytes), offset + tensor.data_ptr() - base
+            nbytes = aligned(tensor.nbytes)
+            self._offset = offset + tensor.data_ptr() - base
             self._pages = self._swap.staging.empty(max(nbytes, _LEAST_STAGING), torch.uint8)[:nbytes]
             self._values = self._pages[: tensor.nbytes].view(tensor.dtype)
             self._start(writing=False)
@@ -121,7 +130,8 @@ class Staged:
             self._request = self._swap.queue.submit(writing, self._pages, self._swap.file, self._offset)
 
     def wait(self) -> torch.Tensor:
-        request, self._request = self._request, None
+        request = self._request
+        self._request = None
         if request and self._swap:
             try:
                 request.wait()

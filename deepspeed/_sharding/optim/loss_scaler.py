@@ -48,7 +48,8 @@ class DynamicLossScaler(LossScaler):
     def update_scale(self, overflow: bool) -> None:
         settings = self._settings
         if overflow:
-            self.overflows, self.clean_steps = self.overflows + 1, 0
+            self.overflows = self.overflows + 1
+            self.clean_steps = 0
             if self.overflows >= settings.hysteresis:
                 if self.cur_scale <= settings.min_loss_scale:
                     raise FloatingPointError(
@@ -61,7 +62,9 @@ class DynamicLossScaler(LossScaler):
         if settings.consecutive_hysteresis:
             self.overflows = 0
         if self.clean_steps >= settings.loss_scale_window:
-            self.cur_scale, self.overflows, self.clean_steps = 2 * self.cur_scale, 0, 0
+            self.cur_scale = 2 * self.cur_scale
+            self.overflows = 0
+            self.clean_steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "overflows": self.overflows, "clean_steps": self.clean_steps}
@@ -69,7 +72,8 @@ class DynamicLossScaler(LossScaler):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("dynamic", True):  # The scale 1 of a bf16 run says nothing about fp16.
             self.cur_scale = float(state["cur_scale"])
-            self.overflows, self.clean_steps = state.get("overflows", 0), state.get("clean_steps", 0)
+            self.overflows = state.get("overflows", 0)
+            self.clean_steps = state.get("clean_steps", 0)
 
 
 def autocast_dtype(config: ParsedConfig) -> torch.dtype | None:

@@ -139,7 +139,8 @@ class SubGroupStep:
             self._read_ahead()
 
     def _step(self, sub_group: _SubGroup) -> None:
-        master, weights = sub_group.values(sub_group.chunk.master), sub_group.values(sub_group.chunk.weights)
+        master = sub_group.values(sub_group.chunk.master)
+        weights = sub_group.values(sub_group.chunk.weights)
         pieces = {
             master[piece.in_sub_group]: piece
             for piece in sub_group.pieces
@@ -192,7 +193,8 @@ class SubGroupStep:
         for param, piece in pieces.items():
             index = self._group_of[self._masters[piece.record]]
             groups.setdefault(index, {**real[0][index], "params": []})["params"].append(param)
-        optimizer.param_groups, optimizer.state = list(groups.values()), states
+        optimizer.param_groups = list(groups.values())
+        optimizer.state = states
         try:
             yield
         finally:

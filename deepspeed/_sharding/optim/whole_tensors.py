@@ -203,8 +203,10 @@ def _broadcast(
 
 def _exchange(team: _Team, sent: list[list[Tensor]], expected: list[list[int]]) -> list[Sequence[Tensor]]:
     """Send each rank some vectors, and get from each some of the lengths expected."""
-    transport, parts = team.transport, [part for row in sent for part in row]
-    sending, getting = [sum(map(len, row)) for row in sent], list(map(sum, expected))
+    transport = team.transport
+    parts = [part for row in sent for part in row]
+    sending = [sum(map(len, row)) for row in sent]
+    getting = list(map(sum, expected))
     inbox = outbox = torch.empty(sum(sending), dtype=team.dtype, device=transport.device)
     for place, part in zip(outbox.split(list(map(len, parts))), parts, strict=True):
         place.copy_(part)
