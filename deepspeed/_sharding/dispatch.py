@@ -22,6 +22,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -464,8 +465,10 @@ def _note_use(record: ShardedParameter, stand_in: Tensor, name: str, result: Any
     with plain_tensor_ops():
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor) and has_storage(each)]
         escaped = any(map(functools.partial(share_storage, stand_in), tensors))
-        # Collectives and fused optimizers write without moving the version. They return no tensor.
-        record.touched |= escaped or not tensors or stand_in._version > 0 or name in _EXPOSING
+        # Collectives and fused optimizers write without moving the version. They return nothing, or a handle.
+        is_empty = type(result) is tuple and not result and name not in NEEDS_NO_VALUES
+        wrote_unseen = result is None or is_empty or isinstance(result, dist.Work)
+        record.touched |= escaped or wrote_unseen or stand_in._version > 0 or name in _EXPOSING
 
 
 def _skip(record: ShardedParameter, func: Any, args: tuple, kwargs: dict) -> Any:

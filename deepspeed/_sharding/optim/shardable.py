@@ -2,6 +2,7 @@
 
 import torch
 
+from deepspeed._utils.logging import warn_once
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
 
@@ -34,7 +35,10 @@ def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> N
     lineage = [cls.__name__.lower() for cls in kind.__mro__]
     is_known_to_fail = any(word in ancestor for ancestor in lineage for word in _NEED_WHOLE_TENSORS)
     verdict = Verdict.DIFFERENT if is_known_to_fail else try_splitting(optimizer)
-    if verdict is Verdict.DIFFERENT:
+    if verdict is Verdict.DIFFERENT and allow_untested and not is_known_to_fail:
+        # Optimizers that quantize their state by blocks differ in this way, and train well on pieces.
+        warn_once(f"{kind.__name__} treats each tensor as a whole, so ZeRO's flat pieces change its result")
+    elif verdict in (Verdict.DIFFERENT, Verdict.COUPLED):
         raise ZeRORuntimeException(
             f"{kind.__name__} computes on whole matrices, or on a sum over all parameters. ZeRO stages 1 to 3 and "
             "tensor parallelism give it flat pieces of them, so its result would be wrong. Use stage 0 alone, an "

@@ -20,7 +20,8 @@ _TOLERANCE = 1e-3
 
 class Verdict(enum.Enum):
     SAME = enum.auto()
-    DIFFERENT = enum.auto()
+    DIFFERENT = enum.auto()  # An element's update depends on others of its tensor.
+    COUPLED = enum.auto()  # It depends on other tensors too.
     # The optimizer raised, did not move the parameters, or is random, so the trial says nothing.
     UNKNOWN = enum.auto()
 
@@ -32,6 +33,7 @@ def try_splitting(optimizer: torch.optim.Optimizer) -> Verdict:
             warnings.simplefilter("ignore")
             whole = _movement(optimizer, None)
             again = _movement(optimizer, None)
+            disturbed = _movement(optimizer, None, first_gradient_factor=3.0)
             halves = zip(_movement(optimizer, 0), _movement(optimizer, 1), strict=True)
             joined = [torch.cat(pair) for pair in halves]
     except Exception:  # An optimizer may need anything at all, such as a closure, a GPU or the model.
@@ -40,10 +42,12 @@ def try_splitting(optimizer: torch.optim.Optimizer) -> Verdict:
     if not expected.isfinite().all() or not expected.any() or not torch.equal(expected, torch.cat(again)):
         return Verdict.UNKNOWN
     is_close = (torch.cat(joined) - expected).norm() <= _TOLERANCE * expected.norm()
-    return Verdict.SAME if is_close else Verdict.DIFFERENT
+    if is_close:
+        return Verdict.SAME
+    return Verdict.DIFFERENT if torch.equal(torch.cat(whole[1:]), torch.cat(disturbed[1:])) else Verdict.COUPLED
 
 
-def _movement(optimizer: torch.optim.Optimizer, half: int | None) -> list[Tensor]:
+def _movement(optimizer: torch.optim.Optimizer, half: int | None, first_gradient_factor: float = 1.0) -> list[Tensor]:
     """How far the steps move each scratch parameter, or one half of each, flattened."""
     generator = torch.Generator().manual_seed(0)
 
@@ -64,7 +68,7 @@ def _movement(optimizer: torch.optim.Optimizer, half: int | None) -> list[Tensor
     trial = _stand_in(optimizer, groups, collections.defaultdict(dict))
     for _ in range(_STEPS):
         for param, shape in zip(params, _SHAPES * len(groups), strict=True):
-            param.grad = draw(shape)
+            param.grad = draw(shape) * (first_gradient_factor if param is params[0] else 1.0)
         trial.step()
     return [(param.detach() - start).flatten() for param, start in zip(params, starts, strict=True)]
 
