@@ -17,6 +17,7 @@ from .ledger import Ledger
 from .offload.gradients import SplitTotal
 from .offload.placement import Offload
 from .parameter import ShardedParameter
+from .sparse import sum_sparse
 
 # The gradients of a flat buffer move into their bucket together, in one launch. Once this many elements wait, they
 # move anyway, to free their memory.
@@ -123,7 +124,11 @@ class Bucket:
         self._means: dict[ShardedParameter, Tensor] = {}  # What the last pass left in `param.grad`.
         self._unmoved: dict[ShardedParameter, Tensor] = {}
         self._unmoved_numel = 0
-        # Each of these has one bit for each parameter.
+        # At stage 0, sparse gradients stay out of the buffer, and are summed at the end of the pass.
+        self._sparse: dict[ShardedParameter, Tensor] = {}
+        self._sparse_totals: dict[ShardedParameter, Tensor] = {}
+        self._expects_only_sparse = False  # The last pass had no other, so the buffer travels only if this one has.
+        # Each of these has one bit for each parameter. Above those, `sent` and `used` have one for a sparse gradient.
         self._moved = 0  # Its gradient is in the buffer now.
         self.sent = 0  # This rank has sent a gradient for it in this pass.
         self.used = 0  # Some rank has sent a gradient for it since the last update.
@@ -143,11 +148,15 @@ class Bucket:
 
     @property
     def has_gradients(self) -> bool:
-        return self.buffer is not None or bool(self._unmoved)
+        return self.buffer is not None or bool(self._unmoved or self._sparse)
 
     def take(self, record: ShardedParameter, grad: Tensor) -> None:
         """Take a gradient from its parameter. Call under plain operations."""
         record.param.grad = None
+        if grad.is_sparse and self.replicated:
+            share = grad.detach().to(self._wire_dtype) / self._divisor
+            self._sparse[record] = self._sparse[record] + share if record in self._sparse else share
+            return
         if grad.requires_grad or grad.is_sparse:
             grad = grad.detach().to_dense()
         if record in self._unmoved:
@@ -208,6 +217,14 @@ class Bucket:
     def reduce(self) -> None:
         """Collective. A rank sends zeros for the gradients that it lacks."""
         self.sweep(everything=False)
+        self.sent |= self._moved
+        self._means = {}
+        for record in self._sparse:
+            self.sent |= self._bits[record] << len(self.records)
+        if not self._expects_only_sparse:
+            self._reduce_buffer()
+
+    def _reduce_buffer(self) -> None:
         buffer = self._open()
         if not self._moved:
             buffer.zero_()
@@ -215,10 +232,8 @@ class Bucket:
             absent = [self._targets[record] for record, bit in self._bits.items() if not self._moved & bit]
             if places := [buffer.as_strided(*target[1:4]) for targets in absent for target in targets]:
                 torch._foreach_zero_(places)
-        self.sent |= self._moved
         self.buffer = None
         self._moved = 0
-        self._means = {}
         self._in_flight.wait(self.key)
         self._in_flight.add(self.key, self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer))
         self._has_total = True
@@ -245,8 +260,16 @@ class Bucket:
         return Pending(finish)
 
     def end_pass(self) -> None:
+        """Collective, straight after the agreement that has set `used`."""
         self.sent = 0
+        sparse, dense = divmod(self.used, 1 << len(self.records))
+        self.used = dense
+        if dense and self._expects_only_sparse:
+            self._reduce_buffer()
+        self._expects_only_sparse = bool(sparse and not dense)
         self._in_flight.wait()
+        if sparse or self._sparse_totals:
+            self._sum_sparse(sparse)
         if not self.in_place or self.total is None:
             return
         for record, bit in self._bits.items():
@@ -259,6 +282,20 @@ class Bucket:
         self._has_total = False
         self.used = 0
 
+    def _sum_sparse(self, bits: int) -> None:
+        totals = self._sparse_totals
+        for record, bit in self._bits.items():
+            if bits & bit:
+                own = self._sparse.pop(record, None)
+                total = sum_sparse(own, record.shape, self._wire_dtype, self._transport).to(self.dtype)
+                totals[record] = (totals[record] + total).coalesce() if record in totals else total
+            if record in totals and self.used & bit:  # As in autograd, one dense gradient makes the sum dense.
+                self._view(record).add_(totals.pop(record))
+            elif record in totals and self.in_place:
+                earlier = record.param.grad
+                mean = totals.pop(record) if earlier is None else earlier + totals.pop(record)
+                record.param.grad = self._means[record] = mean
+
     # Reading it.
 
     def gradients(self) -> dict[ShardedParameter, Tensor]:
@@ -267,13 +304,14 @@ class Bucket:
             return {record: grad for record in self.records if (grad := record.param.grad) is not None}
         if self.used and not self._views:
             self._views = {record: self._view(record) for record in self.records}
-        return {record: self._views[record] for record, bit in self._bits.items() if self.used & bit}
+        dense = {record: self._views[record] for record, bit in self._bits.items() if self.used & bit}
+        return dense | self._sparse_totals
 
     def gradient(self, record: ShardedParameter) -> Tensor | None:
         """One entry of `gradients`."""
         if self.in_place:
             return record.param.grad
-        return self._view(record) if self.used & self._bits[record] else None
+        return self._view(record) if self.used & self._bits[record] else self._sparse_totals.get(record)
 
     def _view(self, record: ShardedParameter) -> Tensor:
         if self._split:
@@ -294,6 +332,8 @@ class Bucket:
         self.buffer = None
         self._has_total = False
         self._means = {}
+        self._sparse = {}
+        self._sparse_totals = {}
         self._unmoved = {}
         self._unmoved_numel = 0
         self._moved = 0

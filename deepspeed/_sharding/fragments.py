@@ -117,7 +117,7 @@ def _gradient(record: ShardedParameter) -> tuple[Tensor | None, float]:
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     """Only what has been reduced so far: below stage 2, that is nothing until the window's last backward."""
     grad, scale = _gradient(_managed(param))
-    return None if grad is None else grad.reshape(-1).float() / scale
+    return None if grad is None else grad.to_dense().reshape(-1).float() / scale
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
@@ -125,7 +125,10 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     grad, scale = _gradient(record)
     if grad is None:
         raise ValueError(f"{record.name} has no gradient to replace; set it between backward() and step()")
-    _write(grad, value * scale, record)
+    if grad.is_sparse:
+        grad.copy_((value.detach() * scale).reshape(grad.shape).to(grad.dtype).to_sparse(grad.sparse_dim()))
+    else:
+        _write(grad, value * scale, record)
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -133,7 +136,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     if record is None:
         return param.grad
     grad, scale = _gradient(record)
-    return None if grad is None else _join(record, grad) / scale
+    return None if grad is None else _join(record, grad.to_dense()) / scale
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:

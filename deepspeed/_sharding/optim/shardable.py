@@ -23,6 +23,12 @@ def is_zero_param(parameter: object) -> bool:
     return isinstance(parameter, torch.Tensor) and hasattr(parameter, "ds_id")
 
 
+def is_known(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its exact class is one of torch's element-wise ones, or one of this package's."""
+    kind = type(optimizer)
+    return kind in _TRUSTED or kind.__module__.startswith("deepspeed.ops.")
+
+
 def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> None:
     """A rank's optimizer sees flat ranges, which gives the right result only if it treats each element alone."""
     if isinstance(optimizer, WholeTensorOptimizer):  # Or if it asks the other ranks for the rest; see whole_tensors.py.

@@ -29,6 +29,7 @@ from ..parameter import ShardedParameter, check_loaded, record_of
 from ..passes import Passes
 from ..reducer import Reducer
 from .masters import Chunk, call_optimizer
+from .shardable import is_known
 from .sub_groups import SubGroupStep
 
 Gradients = dict[ShardedParameter, Tensor]
@@ -203,7 +204,13 @@ class Updater:
                     f"{record.name} is still gathered, and would miss the update; leave GatheredParameters, or call "
                     "partition() after all_gather(), before step()"
                 )
-        return {record: grad for record, grad in self.reducer.gradients().items() if record in self.masters}
+        grads = {record: grad for record, grad in self.reducer.gradients().items() if record in self.masters}
+        if not self._sharded:
+            # The classes that we know either refuse a sparse gradient, or make of it what they make of its dense form.
+            keeps_sparse = not is_known(self.optimizer)
+            for record in [record for record, grad in grads.items() if grad.is_sparse]:
+                grads[record] = grads[record].coalesce() if keeps_sparse else grads[record].to_dense()
+        return grads
 
     def _global_norm(self, grads: Gradients) -> float:
         """Collective. This is the step's one wait for the device."""
@@ -224,6 +231,8 @@ class Updater:
 
     def _squares(self, grads: Gradients, device: torch.device | str) -> Tensor:
         total = torch.zeros(1, dtype=torch.float64, device=device)
+        if not self._sharded:
+            grads = {record: _stored_values(grad) for record, grad in grads.items()}
         counted = grads
         if self._mpu is not None:
             counted = {record: grad for record, grad in counted.items() if counts_in_norm(record.param, self._mpu)}
@@ -273,7 +282,7 @@ class Updater:
 
     def _report(self, grads: Gradients) -> None:
         """Name the parameters at fault. Overflows are routine under a dynamic scale, so they are not warnings."""
-        mine = [record.name for record, grad in grads.items() if not grad.isfinite().all()]
+        mine = [record.name for record, grad in grads.items() if not _stored_values(grad).isfinite().all()]
         found = {name for names in self._transport.host.exchange(mine) for name in names}
         names = [name for name in self.model.names.values() if name in found]
         where = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
@@ -294,6 +303,10 @@ class Updater:
         self._chunks = {}
         self._weights = {}
         self._originals = {}
+
+
+def _stored_values(grad: Tensor) -> Tensor:
+    return grad.values() if grad.is_sparse else grad
 
 
 def _own_part(value: Any, record: ShardedParameter, master: Tensor) -> Any:
