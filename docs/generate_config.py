@@ -38,6 +38,10 @@ INTRODUCTION = """\
 Give either batch size or both; the rest is worked out, with one accumulation step where that is left open.
 Values that do not fit are an error.
 
+Under tensor parallelism without an `mpu`, `train_batch_size` counts *all* ranks, as upstream's does, though the ranks
+of a group share a batch: at `autotp_size` 2, give twice the samples of an update. `engine.train_batch_size()` gives the
+true number. A total that fits only the data-parallel ranks is read so, with a warning if a value is derived from it.
+
 ## Files and values
 
 - A file is JSON or Hjson, in UTF-8 or UTF-16. Comments, trailing commas and a byte-order mark are fine. A duplicate

@@ -301,7 +301,8 @@ class DeepSpeedConfig(ParsedConfig):
             self._load(config)
         ranks_per_batch = max(self.tensor_parallel.autotp_size, self.sequence_parallel_size, 1)
         self._world_size = world_size or _data_parallel_size(mpu, mesh_device, ranks_per_batch)
-        self._resolve_batch_sizes()
+        # Without an mpu, clients count every rank of a tensor-parallel group, although those share one batch.
+        self._resolve_batch_sizes(counts_all_ranks=mpu is None)
         if self.log_level:
             set_log_level_from_string(self.log_level)
 
@@ -315,7 +316,7 @@ class DeepSpeedConfig(ParsedConfig):
     def world_size(self) -> int:
         return self._world_size
 
-    def _resolve_batch_sizes(self) -> None:
+    def _resolve_batch_sizes(self, counts_all_ranks: bool) -> None:
         total = self.train_batch_size
         micro = self.train_micro_batch_size_per_gpu
         steps = self.gradient_accumulation_steps
@@ -329,13 +330,24 @@ class DeepSpeedConfig(ParsedConfig):
             "gradient_accumulation_steps": steps,
             "the data-parallel world size": world,
         }
-        stated = micro * steps if micro and steps else 0
         relation = "is not equal to" if micro and steps else "is not a multiple of"
+        copies = self.tensor_parallel.autotp_size
+        if total and copies > 1:
+            smallest = (micro or 1) * (steps or 1) * world * copies
+            if micro and steps:
+                # Nothing is derived from the total, so it may count either way.
+                total = total // copies if total == smallest else total
+            elif counts_all_ranks and total % smallest == 0:
+                total //= copies
+            elif counts_all_ranks:
+                warn_once(
+                    f"under tensor parallelism train_batch_size counts all ranks, but {total} is no multiple of "
+                    f"{smallest}. It is taken to count data-parallel ranks only"
+                )
         if not steps:
             steps = total // (micro * world) if total and micro else 1
         micro = micro or total // (steps * world)
-        # Accelerate and transformers count every rank of a tensor-parallel group, though all see one batch.
-        if total and total not in (micro * steps * world, stated * world * self.tensor_parallel.autotp_size):
+        if total and total != micro * steps * world:
             product = " * ".join(f"{name} ({value})" for name, value in factors.items() if value)
             raise DeepSpeedConfigError(f"train_batch_size ({total}) {relation} {product}")
         self.train_batch_size = micro * steps * world

@@ -93,8 +93,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         mpu = groups.behind(mpu or tensor_parallel.tp.mpu)
         self._join(choose_grid(parsed, tensor_parallel, mpu, mesh_param), mpu)
         check_attention(model, self.grid)
-        self._config = DeepSpeedConfig(parsed, world_size=self.dp_world_size)
-        self._config.tensor_parallel = tensor_parallel
+        settled = parsed.model_copy(update={"tensor_parallel": tensor_parallel})
+        self._config = DeepSpeedConfig(settled, mpu, world_size=self.dp_world_size)
         self._config.sequence_parallel_size = self.sequence_parallel_size
         if self.grid.sequence and not parsed.communication_data_type:
             self._config.communication_data_type = parsed.seq_parallel_communication_data_type

@@ -73,6 +73,24 @@ def test_batch_sizes_that_do_not_fit(sizes, words):
         DeepSpeedConfig(dict(zip(BATCH, sizes, strict=True)), world_size=2)
 
 
+@pytest.mark.parametrize(
+    "given, mpu, expected, warns",
+    [
+        ((24, 2, None), None, (12, 2, 2), False),
+        ((24, None, 2), None, (12, 2, 2), False),
+        ((24, None, None), None, (12, 4, 1), False),
+        ((24, 2, 2), None, (12, 2, 2), False),
+        ((12, 2, 2), None, (12, 2, 2), False),
+        ((18, 2, None), None, (18, 2, 3), True),
+        ((24, 2, None), object(), (24, 2, 4), False),
+    ],
+)
+def test_under_tensor_parallelism_the_total_counts_all_ranks(warnings, given, mpu, expected, warns):
+    config = dict(zip(BATCH, given, strict=True)) | {"tensor_parallel": {"autotp_size": 2}}
+    assert batch_of(DeepSpeedConfig(config, mpu, world_size=3)) == expected
+    assert bool(warnings()) == warns
+
+
 def _total(mpu=None):
     return DeepSpeedConfig({BATCH[1]: 1}, mpu).train_batch_size
 

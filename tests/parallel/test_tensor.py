@@ -155,6 +155,9 @@ def test_tp_model_init_alone_is_enough_and_the_first_ranks_weights_win():
         assert engine.autotp_size() == 2 and model.model.layers[0].mlp.up_proj.weight.shape == (11, 24)
         before = next_token_loss(engine, FIRST)
         assert_same(next_token_loss(recipe.engine("3", model), FIRST), before, rtol=1e-6)  # It is not split twice.
+        config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}
+        engine, *_ = deepspeed.initialize(model=deepspeed.tp_model_init(recipe.model(), 2), config=config)
+        assert engine.get_batch_info() == (4, 2, 2)
 
     run_ranks(main)
 
