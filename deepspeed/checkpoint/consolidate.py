@@ -5,25 +5,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from deepspeed._comm import collectives as comm
 from deepspeed._comm.experts import divided_experts
+from deepspeed._comm.host import HostGroup
 from deepspeed._comm.splits import splits
 from deepspeed._sharding import check_loaded, full_values, runs
 from deepspeed._utils.logging import logger
+from deepspeed.accelerator import get_accelerator
 from deepspeed.checkpoint.commit import make_folder
 from deepspeed.checkpoint.errors import agree
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory
+from deepspeed.checkpoint.stored import memory_of
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.training_state import TrainingState
+from deepspeed.checkpoint.values import bytes_as_tensor, is_dense, pickled, unpickled
 from deepspeed.checkpoint.weights import write_state_dict
 
 _GATHER_ELEMENTS = 1 << 25  # Whole on the device at a time, unless one parameter is larger.
 
 
 def consolidated_state_dict(training: TrainingState, exclude_frozen_parameters: bool = False) -> dict | None:
-    """Collective. The module's state dict on the first rank's CPU, in the training dtype; None on the other ranks."""
-    return _whole_model(training, Team(training), exclude_frozen_parameters)
+    """Collective. The whole model on the first rank's CPU, in the training dtype; None on the other ranks.
+
+    The keys are paths in the module tree. Clients whose `state_dict` lists only a head count on that for the rest.
+    """
+    return _whole_model(training, Team(training), exclude_frozen_parameters, by_tree=True)
 
 
 def save_16bit_model(
@@ -40,7 +49,8 @@ def save_16bit_model(
         return False
     if team.width > 1 and not training.is_tensor_parallel and team.rank == 0:
         logger.warning("save_16bit_model writes only the tensors of the first model-parallel rank")
-    content = _whole_model(training, team, exclude_frozen_parameters)
+    # Below stage 3, clients expect the file to hold what the module's own `state_dict` gives.
+    content = _whole_model(training, team, exclude_frozen_parameters, by_tree=zero.stage == 3)
     path = Path(save_dir, save_filename)
 
     def write() -> None:
@@ -61,27 +71,51 @@ def _without_retied(content: dict, module: torch.nn.Module) -> dict:
     return {key: value for key, value in content.items() if key not in retied}
 
 
-def _whole_model(training: TrainingState, team: Team, exclude_frozen: bool) -> dict | None:
+def _whole_model(training: TrainingState, team: Team, exclude_frozen: bool, by_tree: bool) -> dict | None:
     """The first rank adds other stages' layers and other ranks' experts to its own, an entry at a time."""
     brings = team.rank == 0 or (team.brings_names and team.part % team.width == 0)
-    content = _consolidate(training, brings, exclude_frozen)
-    if team.stages == 1 and not any(divided_experts(training.module)):
-        return content if team.rank == 0 else None
-    peers = team.peers
-    taken: set[str] = set()
-    for rank, keys in enumerate(peers.exchange(list(content))):
-        for key in (key for key in keys if key not in taken and rank):
-            if team.rank == rank:
-                peers.wait(peers.send(content[key], 0))
-            elif team.rank == 0:
-                content[key] = peers.listen(rank)()
-        taken.update(keys)
+    content = _consolidate(training, brings, exclude_frozen, by_tree)
+    if team.stages > 1 or any(divided_experts(training.module)):
+        for rank, has_entries in enumerate(team.peers.exchange(brings)):
+            if has_entries and rank and team.rank == rank:
+                _send_entries(content, team.peers)
+            elif has_entries and rank and team.rank == 0:
+                _receive_entries(content, team.peers, rank)
     return content if team.rank == 0 else None
 
 
-def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool) -> dict:
+def _send_entries(content: dict, peers: HostGroup) -> None:
+    """Only the names use the host channel. The values go over the ranks' own network, which is made for such sizes."""
+    payloads = {}
+    offer = {}
+    for key, value in content.items():
+        is_tensor = isinstance(value, torch.Tensor) and is_dense(value)
+        payloads[key] = value if is_tensor else bytes_as_tensor(pickled(value))
+        offer[key] = (list(payloads[key].shape), payloads[key].dtype, is_tensor)
+    peers.wait(peers.send(offer, 0))
+    for key in peers.listen(0)():
+        if payloads[key].numel():
+            comm.send(payloads[key].reshape(-1).view(torch.uint8).to(_wire()), 0)
+
+
+def _receive_entries(content: dict, peers: HostGroup, sender: int) -> None:
+    wanted = {key: entry for key, entry in peers.listen(sender)().items() if key not in content}
+    peers.wait(peers.send(list(wanted), sender))
+    for key, (shape, dtype, is_tensor) in wanted.items():
+        received = torch.empty(shape, dtype=dtype, device=_wire())
+        if received.numel():
+            comm.recv(received.view(-1).view(torch.uint8), sender)
+        content[key] = received.cpu() if is_tensor else unpickled(bytes(memory_of(received.cpu())))
+
+
+def _wire() -> str:
+    """NCCL sends only tensors that are on the device, and gloo only those on the host."""
+    return get_accelerator().current_device_name() if "nccl" in dist.get_backend_config() else "cpu"
+
+
+def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool, by_tree: bool) -> dict:
     training.sharding.flush("save_16bit_model() or a consolidated state dict")
-    inventory = Inventory(training.module)
+    inventory = Inventory(training.module, by_tree)
     excluded = inventory.frozen_keys() if exclude_frozen else set()
     wanted = [each for each in inventory.parameters if each.name not in excluded]
     check_loaded([each.record for each in wanted if each.record])

@@ -57,9 +57,12 @@ class LiveParameter:
 
 
 class Inventory:
-    """Its keys are the whole model's: an expert has its global number, where the module has this rank's own."""
+    """Its keys are the whole model's: an expert has its global number, where the module has this rank's own.
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    by_tree: name the entries by their paths in the module tree, whatever `state_dict` renames or leaves out.
+    """
+
+    def __init__(self, module: torch.nn.Module, by_tree: bool = False) -> None:
         self.module = module
         self._experts = {f"{name}.": experts for name, experts, _ in divided_experts(module)}
         # Clients replace `state_dict`, and not always with one that takes arguments.
@@ -67,6 +70,8 @@ class Inventory:
         keeps = any(argument.name == "keep_vars" or argument.kind is argument.VAR_KEYWORD for argument in accepted)
         self.entries = module.state_dict(keep_vars=True) if keeps else module.state_dict()
         self._metadata = getattr(self.entries, "_metadata", None)
+        if by_tree:
+            self.entries = _entries_of_tree(module, self.entries)
         if self._experts:
             self._find_experts_in_keys()
             self.entries = OrderedDict((self._renumbered(key, 1), value) for key, value in self.entries.items())
@@ -174,6 +179,24 @@ class Inventory:
         loader = type(owner)._load_from_state_dict
         plain = loader.__module__.startswith("torch.nn.modules.") and not torch.nn.parameter.is_lazy(self.entries[key])
         return plain and name in dict(owner.named_buffers(recurse=False))
+
+
+def _entries_of_tree(root: torch.nn.Module, listed_entries: Mapping[str, Any]) -> Any:
+    entries: Any = OrderedDict()
+    entries._metadata = OrderedDict()
+    for path, module in root.named_modules(remove_duplicate=False):
+        # torch's wrapper for activation checkpointing loads only keys that lack its name.
+        prefix = "".join(f"{step}." for step in path.split(".") if step not in ("", "_checkpoint_wrapped_module"))
+        entries._metadata[prefix[:-1]] = {"version": module._version}
+        module._save_to_state_dict(entries, prefix, keep_vars=True)
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            entries.setdefault(prefix + name, param)
+    # A model may train and list a parameter that it has not registered.
+    in_tree = {record_of(param) for param in root.parameters()}
+    for key, value in listed_entries.items():
+        if (record := standing_for(value) or record_of(value)) and record not in in_tree:
+            entries.setdefault(key, value)
+    return entries
 
 
 def _memory(tensor: torch.Tensor) -> tuple | None:

@@ -153,7 +153,7 @@ class _Load:
         for parameter, source in (self.sources | self.unlisted).items():
             source.verify(*parameter.span)
         if self.custom:
-            entries = weights.lazy_state_dict(state, None, whole=True)
+            entries = weights.lazy_state_dict(state, None, for_module=True)
             mine = {key: value for key, value in entries.items() if key not in self.other_stages}
             self.rest = weights.materialize(inventory.for_module(mine))
         else:

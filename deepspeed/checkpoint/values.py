@@ -61,7 +61,7 @@ def encode(value: Any, store: Store | None = None) -> Any:
     if kind in _MAPPINGS.values():
         return _tagged(kind.__name__, [[encode(key, store), encode(item, store)] for key, item in value.items()])
     if kind is bytes:
-        return _tagged("bytes", encode(_as_tensor(value), store))
+        return _tagged("bytes", encode(bytes_as_tensor(value), store))
     if kind is torch.dtype:
         return _tagged("dtype", dtype_name(value))
     if kind in (torch.Tensor, torch.nn.Parameter) and is_dense(value):
@@ -71,7 +71,7 @@ def encode(value: Any, store: Store | None = None) -> Any:
         return _tagged("tensor", [dtype_name(value.dtype), list(value.shape), text])
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
         return encode(value.item(), store)
-    return _tagged("pickle", encode(_as_tensor(pickled(value)), store)) if store else str(value)
+    return _tagged("pickle", encode(bytes_as_tensor(pickled(value)), store)) if store else str(value)
 
 
 def decode(value: Any, fetch: Fetch | None = None, allow_pickle: bool = False) -> Any:
@@ -109,7 +109,7 @@ def _tagged(kind: str, content: Any) -> dict[str, Any]:
     return {"$": kind, "value": content}
 
 
-def _as_tensor(data: bytes) -> torch.Tensor:
+def bytes_as_tensor(data: bytes) -> torch.Tensor:
     tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
     memory_of(tensor)[:] = data
     return tensor

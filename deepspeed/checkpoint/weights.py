@@ -41,11 +41,12 @@ class LazyTensor:
 
 
 def lazy_state_dict(
-    state: SavedState, dtype: torch.dtype | None, exclude_frozen: bool = False, whole: bool = False
+    state: SavedState, dtype: torch.dtype | None, exclude_frozen: bool = False, for_module: bool = False
 ) -> dict[str, Any]:
     """Floating-point tensors take `dtype`; None keeps the dtypes of the module. Tied names share one entry.
 
-    An entry that needs pickle, where that is not allowed, is an error if `whole`, and is otherwise left out.
+    for_module: give exactly what the module had listed, for its own loader. Otherwise the trained weights that it had
+    not listed are added, and an entry that needs pickle, where that is not allowed, is left out.
     """
 
     def lazy(tensor: StoredTensor, own: torch.dtype) -> LazyTensor:
@@ -59,12 +60,16 @@ def lazy_state_dict(
         try:
             entries[key] = read()
         except NeedsPickle:
-            if whole:
+            if for_module:
                 raise
     if pickled := [key for key in state.extra if key not in entries]:
         logger.warning(f"Only pickle can restore these entries, so they are left out: {listed(pickled)}")
     names = {key: state.aliases.get(key, key) for key in state.keys}
-    return OrderedDict((key, entries[name]) for key, name in names.items() if name in entries)
+    result = OrderedDict((key, entries[name]) for key, name in names.items() if name in entries)
+    if not for_module:
+        for name, parameter in state.unlisted.items():
+            result.setdefault(name, lazy(parameter.tensor, parameter.dtype))
+    return result
 
 
 def materialize(entries: dict[str, Any], progress: tqdm | None = None) -> dict[str, Any]:

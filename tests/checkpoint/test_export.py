@@ -14,6 +14,7 @@ from checkpoint import kit
 from ranks import run_ranks
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.checkpoint.cli import main as ds_checkpoint
@@ -187,6 +188,36 @@ def test_a_live_engines_weights(tmp_path, stage):
             assert state["head.weight"] is state["embed.weight"]
 
     run_ranks(body)
+
+
+class HeadOnly(kit.Net):
+    """Lists only a part of itself, under another name, as value-head wrappers do."""
+
+    def state_dict(self, *args, **kwargs):
+        return {f"value.{name}": value for name, value in self.down.state_dict(*args, **kwargs).items()}
+
+
+def test_no_export_drops_a_trained_weight_that_the_state_dict_lacks(tmp_path):
+    def wrapped():
+        net = kit.Net()
+        net.up = checkpoint_wrapper(net.up)
+        return net
+
+    def body():
+        for stage, model in (2, wrapped), (2, HeadOnly), (3, HeadOnly):
+            engine = kit.train(kit.make_engine(stage, model=model, zero=GATHER), 2)
+            state = engine._zero3_consolidated_16bit_state_dict()
+            if dist.get_rank() == 0:
+                kit.assert_near(state, kit.oracle(2))
+                assert list(state) == list(kit.oracle(2))
+        engine.save_16bit_model(tmp_path)
+        engine.save_checkpoint(tmp_path)
+
+    run_ranks(body)
+    want = kit.oracle(2)
+    kit.assert_near(torch.load(tmp_path / "pytorch_model.bin"), want)
+    trained = {name.replace("down", "value"): want[name] for name in want if name.startswith(("embed", "up", "down"))}
+    kit.assert_near(zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(tmp_path), trained)
 
 
 def test_safetensors_leave_out_only_the_names_that_from_pretrained_ties_again(tmp_path):
