@@ -10,23 +10,12 @@ import time
 import weakref
 from collections.abc import Sequence
 
+from .endpoint import LONGEST_WAIT_SECONDS, not_inherited
 from .host import HostGroup
 
 # A wait polls for this long before it sleeps. A peer is usually a moment behind, and waking up takes longer than that.
 _SPIN_SECONDS = 0.003
 _LONGEST_MESSAGE = 4096
-# The system takes a wait in 32-bit milliseconds, which is under 25 days. A longer one is made of several.
-_LONGEST_WAIT_SECONDS = 86_400.0
-_open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    """A forked child, such as a data loader's worker, would keep the sockets open and so hide its parent's death."""
-    for link in list(_open):
-        link.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _socket() -> socket.socket:
@@ -43,7 +32,7 @@ class Sockets:
         for peer, link in links.items():
             link.setblocking(True)
             self._polls[peer].register(link, select.POLLIN)
-            _open.add(link)
+            not_inherited(link)
             weakref.finalize(self, link.close)
 
     @classmethod
@@ -54,7 +43,7 @@ class Sockets:
             address = f"\0deepspeed-{secrets.token_hex(16)}"  # An abstract name leaves nothing on disk.
             listener.bind(address)
             listener.listen(host.size)
-            listener.settimeout(min(host.timeout.total_seconds(), _LONGEST_WAIT_SECONDS))
+            listener.settimeout(min(host.timeout.total_seconds(), LONGEST_WAIT_SECONDS))
             addresses = host.exchange((address, os.getuid()))
             with contextlib.suppress(OSError):
                 for peer in range(host.rank):
@@ -104,7 +93,7 @@ class Sockets:
             left = self._host.timeout.total_seconds() - waited
             if left <= 0:
                 raise TimeoutError(f"nothing came from rank {self._host.ranks[peer]}")
-            poll(1000 * min(left, _LONGEST_WAIT_SECONDS))
+            poll(1000 * min(left, LONGEST_WAIT_SECONDS))
         message, files, _, _ = socket.recv_fds(self._links[peer], _LONGEST_MESSAGE, 1)
         if not message:
             raise ConnectionResetError(f"rank {self._host.ranks[peer]} closed its connection")

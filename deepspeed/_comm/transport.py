@@ -7,6 +7,7 @@ Operations are asynchronous; streams.py says why a `Pending` holds their buffers
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -91,13 +92,21 @@ class Transport:
     runs_in_background = True
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group = group
+        # This is weak, so that destroying the process group ends all that is kept for it, with threads and sockets.
+        self._group = weakref.ref(group)
         self.device = device
         self.host: HostGroup = host_group(group)
         self.rank = self.host.rank
         self.size = self.host.size
         self.pool = Pool()
         self.streams = streams_for(device)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise RuntimeError("the process group of this model has been destroyed")
+        return group
 
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """A short-lived buffer, of the kind that this transport moves fastest."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from deepspeed._comm import collectives as comm
-from deepspeed._comm.host import host_group
+from deepspeed._comm.host import exchange_objects, host_group
 from deepspeed._config.training import DeepSpeedConfigError, parse_config
 from deepspeed._parallel.pipeline import schedule
 from deepspeed._parallel.pipeline.module import PipelineError, PipelineModule
@@ -45,7 +45,6 @@ class _Batch:
     size: int
     buffers: list[_Buffer]
     compute_loss: bool = True
-    arrivals: int = 0
     forwards: int = 0  # Of micro-batches that had data.
     backwards: int = 0
     ended: bool = False
@@ -209,7 +208,7 @@ class PipelineEngine(DeepSpeedEngine):
         return tree_map(leaf, *results) if results else None
 
     def _from_last_stage(self, value: Any) -> Any:
-        on_host = self._links.host.exchange(tree_map_only(Tensor, Tensor.cpu, value))[-1]
+        on_host = exchange_objects(self.grid.pipe, tree_map_only(Tensor, Tensor.cpu, value))[-1]
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), on_host)
 
     # Instructions.
@@ -287,8 +286,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_recv_activations(self, buffer_id: int) -> None:
         batch = self._batch
-        batch.arrivals += 1
-        batch.buffers[buffer_id].arrival = self._links.receive_activation(more_follow=batch.arrivals < batch.size)
+        batch.buffers[buffer_id].arrival = self._links.receive_activation()
 
     def _exec_send_grads(self, buffer_id: int) -> None:
         buffer = self._batch.buffers[buffer_id]

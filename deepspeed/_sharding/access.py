@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
+from deepspeed._comm.host import digest
 from deepspeed._utils.torch_internals import in_backward
 
-from .coordinator import Coordinator, coordinator_of, digest
+from .coordinator import Coordinator, coordinator_of
 from .parameter import ShardedParameter, State, check_loaded
 
 END_OF_GATHER = "the end of GatheredParameters"

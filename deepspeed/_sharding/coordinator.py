@@ -18,7 +18,6 @@ empty plan instead, and put a *fence* before each: it serves the other ranks unt
 """
 
 import collections
-import hashlib
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -28,9 +27,10 @@ import torch
 import torch.distributed as dist
 
 from deepspeed._comm.collectives import get_world_group
-from deepspeed._comm.host import RanksOutOfStep, by_rank
+from deepspeed._comm.host import RanksOutOfStep, by_rank, digest
 from deepspeed._comm.selection import open_transport
 from deepspeed._comm.transport import Transport
+from deepspeed._comm.watchdog import Progress
 from deepspeed._utils.torch_internals import after_backward, in_backward, unrecorded
 
 from .bucket import Bucket
@@ -78,11 +78,6 @@ class Report(NamedTuple):
     edits: tuple[Edit, ...] = ()
     loaded: tuple[int, ...] = ()
     stale: bool = False
-
-
-def digest(value: object) -> int:
-    """A number that stands for a message, so that ranks with equal messages need not exchange them."""
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little") >> 1
 
 
 class Coordinator:
@@ -288,6 +283,7 @@ class Coordinator:
     def _agree(self, wish: Report, ends: bool = False) -> None:
         """Take part in agreements until one grants this rank's wish."""
         self._place = wish.place
+        Progress.place = f"waiting at {wish.place}"
         granted = False
         while not granted:
             if self._plan is not None:
@@ -295,6 +291,8 @@ class Coordinator:
             granted = self._act(self._exchange(wish), wish, ends)
         self._last_place = wish.place
         self._place = f"a collective after {wish.place}"
+        Progress.place = f"past {wish.place}"
+        Progress.count += 1
 
     def _exchange(self, wish: Report) -> list[Report]:
         """All ranks' reports, or one that stands for all."""

@@ -58,7 +58,12 @@ class Plan:
 
     def learn(self, traces: Sequence[list[Task]], missed: bool) -> None:
         """`missed` says that some rank needed a task that the plan did not offer in time."""
-        wanted = functools.reduce(merge, traces)
+        if len(traces) > 1 and self.learned and not missed:
+            # The plan has served every rank, so their traces need no merging. Only unused tasks could be spared.
+            reached = {task for trace in traces for task in trace}
+            wanted = [task for task in self.tasks if task in reached]
+        else:
+            wanted = functools.reduce(merge, traces)
         self._repeats = self._repeats + 1 if wanted == self._candidate else 1
         self._candidate = wanted
         if wanted != self.tasks:

@@ -92,15 +92,15 @@ def _send_entries(content: dict, peers: HostGroup) -> None:
         is_tensor = isinstance(value, torch.Tensor) and is_dense(value)
         payloads[key] = value if is_tensor else bytes_as_tensor(pickled(value))
         offer[key] = (list(payloads[key].shape), payloads[key].dtype, is_tensor)
-    peers.wait(peers.send(offer, 0))
-    for key in peers.listen(0)():
+    peers.send(offer, 0)
+    for key in peers.receive(0):
         if payloads[key].numel():
             comm.send(payloads[key].reshape(-1).view(torch.uint8).to(_wire()), 0)
 
 
 def _receive_entries(content: dict, peers: HostGroup, sender: int) -> None:
-    wanted = {key: entry for key, entry in peers.listen(sender)().items() if key not in content}
-    peers.wait(peers.send(list(wanted), sender))
+    wanted = {key: entry for key, entry in peers.receive(sender).items() if key not in content}
+    peers.send(list(wanted), sender)
     for key, (shape, dtype, is_tensor) in wanted.items():
         received = torch.empty(shape, dtype=dtype, device=_wire())
         if received.numel():

@@ -57,7 +57,7 @@ def share(peers: Peers, action: Callable[[], T]) -> list[T]:
     outcomes = peers.exchange((result, failure))
     for _, first_failure in outcomes:
         if first_failure is not None:
-            raise (failure or first_failure) from cause
+            raise _rebuilt(*(failure or first_failure)) from cause
     return [outcome for outcome, _ in outcomes]
 
 
@@ -68,13 +68,20 @@ def agree(peers: Peers, action: Callable[[], T]) -> T:
     return kept[0]
 
 
-def _portable(error: Exception, rank: int) -> Exception:
-    """A copy of the error that is certain to pickle, and says where it arose."""
+_PORTABLE = {kind.__name__: kind for kind in (OSError, CheckpointError, ValueError, TypeError, FileNotFoundError)}
+
+
+def _portable(error: Exception, rank: int) -> tuple[Any, ...]:
+    """The name of an error's class and its arguments, which say where it arose."""
     where = f"(on rank {rank})"
     if isinstance(error, OSError) and error.errno:
-        return OSError(error.errno, f"{error.strerror} {where}", error.filename)
+        return "OSError", error.errno, f"{error.strerror} {where}", error.filename and str(error.filename)
     if isinstance(error, CheckpointError):
-        return CheckpointError(f"{error} {where}")
+        return "CheckpointError", f"{error} {where}"
     if type(error) in (ValueError, TypeError, FileNotFoundError):
-        return type(error)(f"{error} {where}")
-    return CheckpointError(f"{type(error).__name__}: {error} {where}")
+        return type(error).__name__, f"{error} {where}"
+    return "CheckpointError", f"{type(error).__name__}: {error} {where}"
+
+
+def _rebuilt(name: str, *arguments: Any) -> Exception:
+    return _PORTABLE[name](*arguments)

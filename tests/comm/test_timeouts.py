@@ -38,7 +38,7 @@ def test_a_long_timeout(transport, days):
 def test_a_wait_outlasts_the_longest_that_the_system_takes(monkeypatch):
     def body():
         kit.make_engine(2)  # This connects the sockets.
-        monkeypatch.setattr(sockets, "_LONGEST_WAIT_SECONDS", 0.01)
+        monkeypatch.setattr(sockets, "LONGEST_WAIT_SECONDS", 0.01)
         return train_with_a_late_rank()
 
     first, second = run_ranks(body)

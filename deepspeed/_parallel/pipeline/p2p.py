@@ -1,23 +1,26 @@
 """Activations and their gradients, between neighbouring stages.
 
 Each message has a header, which goes from host to host and so never waits for a device. An activation's header holds
-everything but the tensors' values, so an activation may be any structure that pickles, and may change at any time. A
-gradient's header says which outputs got no gradient. The values follow on the pipeline's process group, in the order of
-the schedule.
+everything but the tensors' values, so an activation may be any structure, and may change at any time. A gradient's
+header says which outputs got no gradient. The values follow on the pipeline's process group, in the order of the
+schedule. The host channel carries no pickles, so objects of the program's own classes travel as one more tensor.
 """
 
 import collections
+import contextlib
 import io
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from deepspeed._comm import collectives as comm
+from deepspeed._comm import wire
 from deepspeed._comm.grid import Group
 from deepspeed._comm.host import host_group
 from deepspeed._comm.transport import as_bytes
@@ -57,28 +60,48 @@ class _Entry(torch.autograd.Function):
         return None, None, *(None for _ in grads)
 
 
-def _take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
-    """Pickle a value with an index in place of each tensor. Returns that and the tensors, each listed once."""
+class _Numbered(NamedTuple):
+    """This takes a tensor's place in a header."""
+
+    number: int
+
+
+def _take_apart(value: Any) -> tuple[bytes | None, list[Tensor]]:
+    """The value's structure, and its tensors, each listed once. A structure of None is pickled in the last tensor."""
     numbers: dict[Tensor, int] = {}
+
+    def number_of(tensor: Tensor) -> int:
+        return numbers.setdefault(tensor, len(numbers))
+
+    with contextlib.suppress(wire.NotPlain):
+        return wire.encode(tree_map_only(Tensor, lambda tensor: _Numbered(number_of(tensor)), value)), list(numbers)
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> int | None:
-            return numbers.setdefault(thing, len(numbers)) if isinstance(thing, Tensor) else None
+            return number_of(thing) if isinstance(thing, Tensor) else None
 
     file = io.BytesIO()
     try:
         Pickler(file).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"a stage's last layer must return tensors, and things that pickle: {error}") from error
-    return file.getvalue(), list(numbers)
+    return None, [*numbers, torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)]
 
 
-def _put_together(frame: bytes, tensors: Sequence[Tensor]) -> Any:
+def _put_together(frame: bytes | None, tensors: Sequence[Tensor]) -> Any:
+    def is_numbered(thing: Any) -> bool:
+        return isinstance(thing, _Numbered)
+
+    if frame is not None:
+        return tree_map(
+            lambda leaf: tensors[leaf.number] if is_numbered(leaf) else leaf, wire.decode(frame), is_leaf=is_numbered
+        )
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> Tensor:
             return tensors[number]
 
-    return Unpickler(io.BytesIO(frame)).load()
+    return Unpickler(io.BytesIO(tensors[-1].numpy().tobytes())).load()
 
 
 class Links:
@@ -93,8 +116,6 @@ class Links:
         # gloo can send only tensors that are on the host.
         self._wire = device if "nccl" in dist.get_backend_config(pipe) else torch.device("cpu")
         self._sends: collections.deque[tuple[list[Any], list[Tensor]]] = collections.deque()
-        # The next header's receive is posted early, because a late one costs a round trip.
-        self._next_header: Callable[[], Any] | None = None
 
     def send_activation(self, value: Any) -> list[Tensor]:
         """Returns the tensors whose gradients will come back."""
@@ -103,11 +124,9 @@ class Links:
         self._send((frame, list(map(_kind, tensors)), needs), tensors, self._next)
         return [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
 
-    def receive_activation(self, more_follow: bool) -> Arrival:
-        frame, kinds, needs = (self._next_header or self.host.listen(self._previous))()
-        wait = self._receive(kinds, self._previous)
-        self._next_header = self.host.listen(self._previous) if more_follow else None
-        tensors = wait()
+    def receive_activation(self) -> Arrival:
+        frame, kinds, needs = self.host.receive(self._previous)
+        tensors = self._receive(kinds, self._previous)()
         wanted = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
         grads: list[Tensor | None] = [None] * len(wanted)
         if wanted:
@@ -126,10 +145,9 @@ class Links:
     def receive_gradients(self, outputs: list[Tensor]) -> Callable[[], dict[Tensor, Tensor]]:
         """Start the receive. Returns a function that waits, and gives the gradient of each output that has one."""
         wait = self._receive(list(map(_kind, outputs)), self._next)
-        header = self.host.listen(self._next) if outputs else list
 
         def finish() -> dict[Tensor, Tensor]:
-            present: list[bool] = header()
+            present: list[bool] = self.host.receive(self._next) if outputs else []
             return {output: grad for output, grad, real in zip(outputs, wait(), present, strict=True) if real}
 
         return finish
@@ -139,11 +157,11 @@ class Links:
             self.host.wait(self._sends.popleft()[0])
 
     def _send(self, header: Any, tensors: Sequence[Tensor], to: int) -> None:
-        works = self.host.send(header, to)
+        self.host.send(header, to)
         # Copies are sent, since the next forward may write to a layer's output while the message is on its way.
         full = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
         raw = [as_bytes(torch.empty(each.shape, dtype=each.dtype, device=self._wire).copy_(each)) for each in full]
-        self._sends.append((works + [comm.isend(each, self.host.ranks[to], self._pipe) for each in raw], raw))
+        self._sends.append(([comm.isend(each, self.host.ranks[to], self._pipe) for each in raw], raw))
         # An unfinished send holds its copies. No schedule has more sends in flight than there are stages.
         self.finish_sends(leaving=self.host.size)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from deepspeed._comm.host import host_group
+from deepspeed._comm.host import exchange_objects
 from deepspeed._utils.slices import divide
 
 _IGNORED = -100
@@ -80,9 +80,12 @@ class UlyssesSPDataLoaderAdapter:
             raise
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        host = host_group(self.sp_group)
         source = iter(self.dl)
-        while batches := [each for each in host.exchange(_portable(next(source, None))) if each is not None]:
+        while True:
+            loaded = exchange_objects(self.sp_group, _portable(next(source, None)))
+            batches = [each for each in loaded if each is not None]
+            if not batches:
+                return
             yield from map(self._share, batches)
 
     def _share(self, batch: Any) -> dict[str, Any]:
