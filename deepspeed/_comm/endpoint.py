@@ -161,7 +161,7 @@ class Endpoint:
         self._sending: dict[Address, threading.Lock] = {}
         self.address = self._server.address
         # At exit it stays open for as long as the process, since another rank may still have questions.
-        weakref.finalize(self, self._server.close).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, self._server.close).atexit = False
 
     def open_channel(self, number: int) -> Channel:
         """The channel receives for as long as the caller keeps it."""

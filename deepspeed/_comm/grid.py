@@ -20,17 +20,18 @@ from .collectives import get_world_group
 from .host import host_group
 
 Group = dist.ProcessGroup
-_made: "weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group]]" = weakref.WeakKeyDictionary()
+_made: "weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group | None]]" = weakref.WeakKeyDictionary()
 
 
 def group_of(ranks: Iterable[int]) -> Group:
     """Collective over all ranks, each of which names the members of its own group."""
     world = get_world_group()
     mine = tuple(sorted(ranks))
-    made = _made.setdefault(world, {tuple(range(world.size())): world})
+    # The world has no group here, since an entry that held its own key would outlive `destroy_process_group`.
+    made = _made.setdefault(world, {tuple(range(world.size())): None})
     for members in sorted(set(host_group().exchange(mine)) - made.keys()):
         made[members] = dist.new_group(list(members), timeout=group_timeout(world))
-    return made[mine]
+    return made[mine] or world
 
 
 def neighbours(size: int, key: str, among: Group | None = None) -> Group:

@@ -93,7 +93,7 @@ def _build(description: Any, blobs: list[memoryview]) -> Any:
     if kind == "tensor":
         tensor = torch.empty(parts[2], dtype=_build(parts[1], blobs), device="cpu")
         if tensor.numel():
-            tensor.view(-1).view(torch.uint8).numpy().data[:] = blobs[parts[0]]  # type: ignore[call-overload]
+            tensor.view(-1).view(torch.uint8).numpy().data[:] = blobs[parts[0]]
         return tensor
     if kind == "array":
         return np.frombuffer(blobs[parts[0]], dtype=parts[1]).reshape(parts[2]).copy()

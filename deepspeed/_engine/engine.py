@@ -114,7 +114,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         log_dist(summary.describe(self.sharding, self._config, self.grid, self.device), [0])
 
     def _join(self, grid: Grid, mpu: Any) -> None:
-        self.grid = groups.grid = grid
+        self.grid = grid
+        groups.grid = None if grid == Grid.of(None) else grid  # The default would keep a destroyed group alive.
         self.mpu = groups.mpu = mpu or (grid if grid.model or grid.sequence else None)
         self.data_parallel_group = grid.data
         self.dp_world_size = grid.data.size()
