@@ -1,4 +1,4 @@
-"""Which layers inference splits, beyond those that training would: more families, and an `injection_policy`."""
+"""Where inference splits other layers than training would: for a few families, and by an `injection_policy`."""
 
 import contextlib
 import re
@@ -11,14 +11,9 @@ from deepspeed._config.base import DeepSpeedConfigError
 from deepspeed._config.tensor_parallel import LayerSpec, PartitionConfig, TensorParallelConfig
 from deepspeed._parallel.tensor.rules import CannotSplit, Rule, is_conv1d, rules_for
 
-# Families of transformers that have no tp_plan. Attention stays whole where the model biases it head by head.
-_FAMILIES = {
-    "opt bart mbart marian whisper": {"column": "fc1", "row": "out_proj|fc2"},
-    "gptj gpt_neo": {"column": "fc_in", "row": "out_proj|fc_out"},
-    "bloom falcon": {"column": "dense_h_to_4h", "row": "dense_4h_to_h", "skip": r"self_attention\.\w+"},
-    "bert roberta xlm-roberta": {"column": r"query|key|value|intermediate\.dense", "row": r"output\.dense"},
-    "t5 mt5": {"column": r"wi(_\d)?", "row": "wo", "skip": r"(Self|EncDec)Attention\.\w+"},
-}
+# These bias attention head by head, so it cannot compute on split activations. It stays whole, which saves
+# a collective or more in each layer for every token.
+_WHOLE_ATTENTION = {"bloom falcon": r"self_attention", "t5 mt5": r"(Self|EncDec)Attention"}
 
 
 def _spec(pattern: str, kind: str, **more: Any) -> LayerSpec:
@@ -54,8 +49,8 @@ def section_for(model: nn.Module, given: PartitionConfig, policy: Mapping[Any, A
     """The first match counts: the user's specs, then what is known of the model, then the policy."""
     specs = list(given.layer_specs)
     if given.use_default_specs:
-        for families, layers in _FAMILIES.items():
-            specs += [_spec(rf"(.*\.)?({names})", kind, model_types=families.split()) for kind, names in layers.items()]
+        for families, name in _WHOLE_ATTENTION.items():
+            specs.append(_spec(rf"(.*\.)?{name}\.\w+", "skip", model_types=families.split()))
 
     def section(**changes: Any) -> TensorParallelConfig:
         return TensorParallelConfig(partition_config=given.model_copy(update={"layer_specs": specs, **changes}))

@@ -15,10 +15,12 @@ A parameter is *touched* if the program may have written to its values in a way 
 This is the slow path. A forward that reads `self.weight` gets an alias, which torch treats as any other tensor.
 """
 
+import contextlib
+import contextvars
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -77,6 +79,17 @@ _COMPUTATIONS = frozenset(
     | {functional.conv2d, torch.addmm, torch.bmm, torch.matmul, Tensor.add, Tensor.mul, Tensor.matmul}
 )
 NEEDS_NO_VALUES = _PERSONAL | _METADATA | _SIZES | _STRIDES
+_shapes_are_true = contextvars.ContextVar("shapes_are_true", default=False)
+
+
+@contextlib.contextmanager
+def true_shapes() -> Iterator[None]:
+    """Placeholders report their true shapes, for code of the model's own that runs between passes."""
+    token = _shapes_are_true.set(True)
+    try:
+        yield
+    finally:
+        _shapes_are_true.reset(token)
 
 
 class Detached(Tensor):
@@ -344,7 +357,7 @@ def _call_on_full(record: ShardedParameter, name: str, func: Any, args: tuple, k
 def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     first = args[0]
     in_pass = _in_pass(record)
-    at_work = in_pass or bool(record.ledger.builders)
+    at_work = in_pass or bool(record.ledger.builders) or _shapes_are_true.get()
     gathers = getattr(first, "gathers", True)
     if name in _SIZES or (name in _STRIDES and not at_work):
         like = meta_like(record) if at_work and gathers else _empty_like(record)

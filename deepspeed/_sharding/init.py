@@ -12,7 +12,7 @@ from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import init_distributed, select_device
 from deepspeed._config.training import parse_config
 
-from . import torch_patches
+from . import torch_patches, transformers_patch
 from .coordinator import coordinator_for
 from .mesh import Mesh
 from .module_hooks import accept_full_weights
@@ -91,6 +91,7 @@ class Init(contextlib.ContextDecorator):
     def __enter__(self) -> "Init":
         if self._enabled:
             torch_patches.install()
+            transformers_patch.install()
             stack = contextlib.ExitStack()
             self._exits.append(stack)
             if not Init._active:

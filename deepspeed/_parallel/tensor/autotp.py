@@ -27,7 +27,7 @@ from .layout import HEAD_COUNTS, Layer, Layout, Region
 from .rules import rules_for
 
 _KV_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
-_WIDTHS = ("split_size", "all_head_size", "inner_dim", "hidden_size")
+_WIDTHS = ("split_size", "all_head_size", "inner_dim", "hidden_size", "embed_dim")
 _Change = tuple[Any, str, Any]  # An object, the name of an attribute, and a value.
 _requests: "weakref.WeakKeyDictionary[nn.Module, TensorParallelConfig]" = weakref.WeakKeyDictionary()
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,7 @@ class Hooks:
         self.group = group
         self.device = device
         self.summed: set[Tensor] = set()
-        self.proved: set[Any] = set()  # The kinds of region that have been tried whole and split.
+        self.dissolved: dict[Any, bool] = {}  # For each kind of region that has been tried whole and split.
 
     def sum_gradient(self, param: Tensor) -> None:
         if param not in self.summed and param.is_floating_point():
@@ -101,7 +102,11 @@ class Hooks:
 
 
 class RegionHooks:
-    """Inside the region each rank has a random stream of its own, so that its heads get their own dropout."""
+    """Inside the region each rank has a random stream of its own, so that its heads get their own dropout.
+
+    A region that was guessed from names, and fails its proof, is *dissolved*: its weights stay split, but each layer
+    takes and gives whole activations, which is right whatever lies between them.
+    """
 
     def __init__(self, shared: Hooks, region: Region) -> None:
         self._shared = shared
@@ -112,15 +117,37 @@ class RegionHooks:
         self._checked: list[bool] | None = None  # Which of those were trainable at the last check.
         self._region = region
         self._kind = (type(region.owner), re.sub(r"\d+(?=\.)", "", region.row.name))
-        self._running = self.whole = False
+        self._running = self.whole = self.dissolved = False
         self._inputs: list[tuple[Tensor, int, Tensor]] = []
         self._streams: tuple[Tensor, Tensor] | None = None  # The common stream, and the start of this rank's.
 
     def before(self, args: tuple, kwargs: dict) -> None:
-        if self._kind not in self._shared.proved:
-            prove(self._region, self, args, kwargs)
-            self._shared.proved.add(self._kind)
+        if self._kind not in self._shared.dissolved:
+            self._try(args, kwargs)
+            self._shared.dissolved[self._kind] = self.dissolved
+        elif self._shared.dissolved[self._kind] and not self.dissolved:
+            self._dissolve()
         self._running = True
+
+    def _try(self, args: tuple, kwargs: dict) -> None:
+        try:
+            prove(self._region, self, args, kwargs)
+        except CannotSplit:
+            if not self._region.guessed or any(layer.overlaps for layer in self._region.layers):
+                raise
+            self._dissolve()
+            prove(self._region, self, args, kwargs)
+            warnings.warn(
+                f"{self._name} and its like cannot compute on split activations. Their weights are split, but they "
+                "run on whole activations, which takes more communication",
+                stacklevel=1,
+            )
+
+    def _dissolve(self) -> None:
+        self.dissolved = True
+        for holder, name, value in self._region.originals:
+            if name != "nf":  # Conv1D shapes its own output by this.
+                vars(holder)[name] = value
 
     def after(self, _: Any) -> None:
         self._close()
@@ -183,14 +210,19 @@ class _LayerHooks:
 
     def __init__(self, shared: Hooks, layer: Layer, region: RegionHooks | None) -> None:
         self._shared = shared
-        self._region = region
+        self._within = region
         self._base = layer.base
         self._split = Split(shared.group, -1, layer.shares)
         self._overlaps = layer.overlaps
         self._outermost: nn.Module | None = None
 
+    @property
+    def _region(self) -> RegionHooks | None:
+        """The region inside which this layer's activations are split."""
+        return None if self._within is None or self._within.dissolved else self._within
+
     def open(self, module: nn.Module, args: tuple, kwargs: dict) -> Any:
-        if self._outermost not in (None, module) or (self._region and self._region.whole):
+        if self._outermost not in (None, module) or (self._within and self._within.whole):
             return None
         self._outermost = module
         return self.before(args, kwargs)

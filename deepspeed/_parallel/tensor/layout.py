@@ -67,6 +67,10 @@ class Region:
         return [*self.columns, self.row]
 
     @property
+    def guessed(self) -> bool:
+        return all(layer.rule.guessed for layer in self.layers)
+
+    @property
     def holders(self) -> list[nn.Module]:
         return list(dict.fromkeys(column.parent for column in self.columns))
 
@@ -162,9 +166,21 @@ class Layout:
 
     def _stand_alone(self, layer: Layer) -> None:
         layer.shares = _evenly(layer.name, layer.part_sizes(), self._ranks)
+        layer.overlaps = False
         self.loners.append(layer)
 
     def _make_region(self, region: Region) -> None:
+        try:
+            self._share_region(region)
+        except CannotSplit:
+            if not region.guessed:
+                raise
+            for layer in region.layers:
+                self._stand_alone(layer)
+        else:
+            self.regions.append(region)
+
+    def _share_region(self, region: Region) -> None:
         row = region.row
         holders = region.holders
         count = _number(holders, HEAD_COUNTS)
@@ -183,7 +199,6 @@ class Layout:
                 if set(layer.part_sizes()) != {row.size}:
                     raise CannotSplit(layer.name, f"its outputs, {layer.part_sizes()}, do not fit {row.name}")
                 layer.shares = _evenly(layer.name, layer.part_sizes(), self._ranks)
-        self.regions.append(region)
 
     def _by_heads(self, region: Region, head: int) -> None:
         heads = region.row.size // head

@@ -1,5 +1,6 @@
 """What is asked for each layer: by the user's patterns, else by the model's own plan, else by well-known names."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -16,6 +17,7 @@ class Rule(NamedTuple):
     kind: Literal["column", "row", "skip"]
     alone: bool = False  # Its input and output are whole, so it needs no partner.
     parts: tuple[int, ...] | None = None  # The proportions of a fused weight. None if nobody has said.
+    guessed: bool = False  # It goes by the layer's name alone, so a model that does not fit it is not at fault.
 
 
 COLUMN = Rule("column", parts=(1,))
@@ -39,6 +41,22 @@ _KNOWN_NAMES = {
     r"gate_up_proj": Rule("column", parts=(1, 1)),
     r"qkv_proj": GATHERED,
 }
+# Column layers and then their row layer, whose names are too common to count unless one module has them all.
+_KNOWN_REGIONS = (
+    "q_proj k_proj v_proj out_proj",
+    "q_lin k_lin v_lin out_lin",
+    "q k v o",
+    "self.query self.key self.value output.dense",
+    "query_key_value dense",
+    "intermediate.dense output.dense",
+    "dense_h_to_4h dense_4h_to_h",
+    "fc1 fc2",
+    "fc_in fc_out",
+    "lin1 lin2",
+    "w1 w3 w2",
+    "wi wo",
+    "wi_0 wi_1 wo",
+)
 
 
 class CannotSplit(ValueError):
@@ -122,6 +140,17 @@ def _from_names(name: str, target: Any) -> Rule | None:
     return next((rule for pattern, rule in _KNOWN_NAMES.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), None)
 
 
+def _known_regions(model: nn.Module) -> dict[str, Rule]:
+    targets = dict(_targets(model))
+    layers = {name for name, target in targets.items() if isinstance(target, nn.Module) and is_layer(target)}
+    rules: dict[str, Rule] = {}
+    for owner, region in itertools.product(targets, _KNOWN_REGIONS):
+        names = [f"{owner}.{name}" if owner else name for name in region.split()]
+        if layers.issuperset(names):
+            rules |= dict.fromkeys(names[:-1], COLUMN) | {names[-1]: ROW}
+    return rules
+
+
 def _ends(model: nn.Module, getter: str) -> list[nn.Module]:
     """The embeddings or the output layers of the transformers models in it."""
     found = []
@@ -149,19 +178,21 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
     splits_head = config.vocab_parallel_lm_head
     if splits_head is None and config.vocab_parallel_embedding and set(weights[0]) & set(weights[1]):
         splits_head = True
+    known = _known_regions(model)
     rules: dict[str, Rule] = {}
     for name, target in _targets(model):
         rule = _from_specs(specs, name, target)
         is_head = name.rpartition(".")[2] == "lm_head" or any(target is each for each in heads)
         if rule is None and given.use_default_specs:
-            if is_head or any(
-                target is each for each in inputs
-            ):  # Losses and PEFT reach past these two, to the weight.
+            # Losses and PEFT reach past these two, to the weight.
+            if is_head or any(target is each for each in inputs):
                 rule = SKIP if is_head else SCATTERED if config.vocab_parallel_embedding else None
             elif any(re.match(rf"{pattern}\.", name) for pattern in latent):
                 rule = SKIP
             else:
-                rule = _from_plan(plan, name) or (_from_names(name, target) if by_name else None)
+                rule = _from_plan(plan, name)
+                if rule is None and by_name and (guess := known.get(name) or _from_names(name, target)):
+                    rule = guess._replace(guessed=True)
         if is_head and splits_head is not None:
             rule = GATHERED if splits_head else SKIP
         linear = isinstance(target, nn.Module) and is_layer(target) and not isinstance(base_of(target), nn.Embedding)
