@@ -71,7 +71,7 @@ class ParsedConfig(Section):
     steps_per_print: Interval = works(None, "Log progress every so many updates; 0 and infinity mean never.")
     log_level: LogLevel = works(None, 'The level of the package\'s logger, from "debug" to "critical".')
     dataloader_drop_last: bool = works(False, "The engine's data loader drops a last, short batch.")
-    zero_allow_untested_optimizer: bool = works(False, "Let ZeRO shard an optimizer of a class that it does not know.")
+    zero_allow_untested_optimizer: bool = works(False, "Accept an optimizer about which a trial says nothing.")
 
     optimizer: sections.OptimizerConfig | None = works(None, "The optimizer, unless `initialize` is given one.")
     scheduler: sections.SchedulerConfig | None = works(None, "The LR schedule, unless `initialize` is given one.")

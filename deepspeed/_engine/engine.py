@@ -21,7 +21,7 @@ from deepspeed._parallel.expert.layer import join_experts
 from deepspeed._parallel.expert.utils import has_moe_layers
 from deepspeed._parallel.pipeline.module import PipelineModule
 from deepspeed._parallel.tensor import autotp
-from deepspeed._sharding import GatheredParameters, Sharding, check_shardable, sharding_of
+from deepspeed._sharding import GatheredParameters, Sharding, sharding_of
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.checkpoint import consolidate, loading, saving
 from deepspeed.checkpoint.state import COUNTERS
@@ -141,8 +141,6 @@ class DeepSpeedEngine(Queries, nn.Module):
                 return None
             on_host = self.device.type == "cpu" or bool(zero.stage and zero.offload_optimizer)
             optimizer = given(params) if given else build_optimizer(self._config, params, on_host, self.module)
-        if zero.stage or self.autotp_size() > 1:
-            check_shardable(optimizer, self._config.zero_allow_untested_optimizer)
         return optimizer
 
     def _shard(self) -> None:

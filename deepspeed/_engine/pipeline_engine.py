@@ -303,7 +303,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _options_of(self, param: Tensor) -> str:
         updater = self._trainer("train_batch").checked_updater()
-        master = updater.masters.get(record) if (record := record_of(param)) else None
+        master = updater.optimized.get(record) if (record := record_of(param)) else None
         for group in updater.optimizer.param_groups:
             if param.requires_grad and any(each is master for each in group["params"]):
                 options = {key: group.get(key) for key in getattr(updater.optimizer, "defaults", ())}

@@ -19,7 +19,7 @@ from .init import Init
 from .layout import runs
 from .mesh import STAGES, Placement
 from .optim.loss_scaler import DynamicLossScaler, LossScaler, autocast_dtype
-from .optim.shardable import ZeRORuntimeException, check_shardable, is_zero_param
+from .optim.shardable import ZeRORuntimeException, is_zero_param
 from .optim.update import Updater
 from .parameter import (
     ShardedParameter,
@@ -49,7 +49,6 @@ __all__ = [
     "ZeroParamStatus",
     "autocast_dtype",
     "check_loaded",
-    "check_shardable",
     "flush_parameters",
     "full_values",
     "gather_rows",

@@ -91,6 +91,8 @@ class Sharding:
         if self.updater:
             self.updater.facade = self
             lend_pieces(self.updater)
+            self.updater.fetch_wholes()
+            self.updater.watch_own_methods(before=self._states.reload)
 
     # Training.
 
@@ -189,6 +191,8 @@ class Sharding:
         """Collective. After each rank has written its ranges of persistent parameters, give all ranks all of them."""
         for gather in [buffer.publish() for buffer in self.model.members]:
             gather.wait()
+        if self.updater:
+            self.updater.fetch_wholes()
 
     @contextlib.contextmanager
     def generating(self, gather: bool) -> Iterator[bool]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .coordinator import coordinator_of
 from .facade import trainer_of
 from .optim.update import Updater
+from .optim.whole_masters import joined_slices, own_slice
 from .parameter import ShardedParameter, State, record_of
 
 
@@ -157,7 +158,7 @@ def _state(record: ShardedParameter | None, key: str) -> Tensor | None:
     updater = _updater(record)
     if record is None or updater is None or record not in updater.masters:
         return None
-    master = updater.masters[record]
+    master = updater.optimized[record]
     state = updater.optimizer.state.get(master, {})
     if not master.numel():
         return master.detach()
@@ -170,12 +171,28 @@ def _no_state(record: ShardedParameter, key: str) -> ValueError:
     )
 
 
+def _is_kept_whole(record: ShardedParameter | None) -> bool:
+    """Whether one rank has all of the parameter's optimizer state, in place of each rank its range."""
+    updater = _updater(record)
+    return bool(updater and updater.wholes)
+
+
+def _check_has_ranges(param: Tensor) -> None:
+    if _is_kept_whole(record_of(param)):
+        raise ValueError(
+            "this optimizer needs whole tensors, so no rank has a range of its state; "
+            "use safe_get_full_optimizer_state() or safe_set_full_optimizer_state()"
+        )
+
+
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    _check_has_ranges(param)
     state = _state(_managed(param) if record_of(param) else None, optim_state_key)
     return None if state is None else state.reshape(-1).clone()
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    _check_has_ranges(param)
     record = _managed(param)
     if (state := _state(record, optim_state_key)) is None:
         raise _no_state(record, optim_state_key)
@@ -188,9 +205,17 @@ def _all_have_state(record: ShardedParameter, key: str) -> bool:
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
     record = _flushed(param, "safe_get_full_optimizer_state()")
-    return (
-        _join(record, _state(record, optim_state_key)) if record and _all_have_state(record, optim_state_key) else None
-    )
+    if record is None or not _all_have_state(record, optim_state_key):
+        return None
+    state = _state(record, optim_state_key)
+    if state is None or not _is_kept_whole(record):
+        return _join(record, state)
+    whole = _join(record, None)
+    if state.numel():
+        whole.copy_(own_slice(record, state))
+    if record.buffer.layout.ranks > 1:
+        record.buffer.transport.merge(whole.view(-1)).wait()
+    return whole
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
@@ -198,4 +223,8 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
     record = _managed(param)
     if not _all_have_state(record, optim_state_key):
         raise _no_state(record, optim_state_key)
-    safe_set_local_optimizer_state(param, _range(record, value), optim_state_key)
+    own_range = _range(record, value)
+    if not _is_kept_whole(record):
+        safe_set_local_optimizer_state(param, own_range, optim_state_key)
+    elif (state := _state(record, optim_state_key)) is not None and state.numel():
+        state.copy_(joined_slices(record, value.detach().reshape(record.shape)))

@@ -204,7 +204,7 @@ class ShardedParameter:
     def forget(self, values: Tensor) -> None:
         """Leave the parameter a plain one, with these values."""
         self._set(self.own_class, values)
-        for name in _added_names(self.param):
+        for name in added_names(self.param):
             del vars(self.param)[name]
 
     # Changes of state.
@@ -481,7 +481,8 @@ def sharded_error(record: ShardedParameter, verb: str) -> RuntimeError:
     )
 
 
-def _added_names(param: Tensor) -> list[str]:
+def added_names(param: Tensor) -> list[str]:
+    """The attributes that the core has given to a parameter."""
     return [name for name in vars(param) if name in _OUR_ATTRIBUTES or name.startswith("ds_")]
 
 
@@ -491,7 +492,7 @@ def _pickle_plain(param: Tensor, protocol: int) -> Any:
     if record.state in (State.SHARDED, State.PENDING):
         raise sharded_error(record, "saved")
     record.ledger.wait_for_weights()
-    added = _added_names(param)
+    added = added_names(param)
     plain = torch.nn.Parameter(record.values(), record.requires_grad)
     vars(plain).update({name: value for name, value in vars(param).items() if name not in added})
     return plain.__reduce_ex__(protocol)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 _T = TypeVar("_T")
@@ -275,6 +276,15 @@ def in_custom_backward() -> bool:
 def is_tracing() -> bool:
     """Whether a profiler is recording."""
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call of one of the dispatcher's operators changes in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 def step_is_torchs_own(optimizer: torch.optim.Optimizer) -> bool:

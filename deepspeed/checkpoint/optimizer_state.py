@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import LiveParameter
-from deepspeed.checkpoint.snapshot import owners_of_masters
+from deepspeed.checkpoint.snapshot import owners_of_masters, span_of
 from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState
 
 # These choose an implementation, and the saved choice may not exist on this device.
@@ -53,16 +53,22 @@ class OptimizerLoad:
         group_of = {name: index for index, (names, _) in enumerate(saved.groups) for name in names}
         owners = owners_of_masters(updater, list(saved_names))
         self.names = {master: saved_names[each] for master, each in owners.items() if saved_names[each] in group_of}
-        self.loaded = set(owners)  # The masters that take the checkpoint's weights.
+        self.loaded = {each.record for each in owners.values()}  # Those that take the checkpoint's weights.
         self.sources = self._match_groups(group_of)
         if frozen := [
             name for each, name in saved_names.items() if name in saved.state and each.record not in updater.masters
         ]:
             warn_once(f"Not being trained now, so their optimizer state is not loaded: {listed(frozen)}")
+        stateful = {owners[master]: name for master, name in self.names.items() if name in saved.state}
+        # Earlier releases gave ranges to an optimizer that now gets whole tensors. Such state cannot be joined.
+        self.needs_ranges = bool(updater.wholes) and any(
+            span != (0, each.numel) for each, name in stateful.items() for span in saved.state[name].ranges
+        )
+        masters = updater.masters if self.needs_ranges else updater.optimized
         self.entries = {
-            master: (owners[master].span[0], self._fitted(saved.state[name], name, owners[master]))
-            for master, name in self.names.items()
-            if name in saved.state and master.numel()
+            each.record: (span_of(each, master)[0], self._fitted(saved.state[name], name, each, master))
+            for each, name in stateful.items()
+            if (master := masters[each.record]).numel()
         }
 
     @property
@@ -86,9 +92,11 @@ class OptimizerLoad:
                     warn_once(f"The optimizer's group {index} was not saved as one group, so it keeps its own options")
         return matches
 
-    def _fitted(self, entry: SavedParameterState, name: str, parameter: LiveParameter) -> SavedParameterState:
+    def _fitted(
+        self, entry: SavedParameterState, name: str, parameter: LiveParameter, master: torch.Tensor
+    ) -> SavedParameterState:
         """This rank's share of a parameter's state."""
-        (start, stop) = parameter.span
+        start, stop = span_of(parameter, master)
         values = entry.values
         if (start, stop) in entry.ranges:
             values = {**values, **entry.ranges[start, stop]()}
@@ -109,38 +117,43 @@ class OptimizerLoad:
                 f"{self.saved.type or 'the saved optimizer'} kept {listed([*tensors, *values])}: {_WITHOUT}"
             )
         for key, tensor in tensors.items():
-            if tensor.shape != parameter.shape:
+            if tensor.shape != parameter.shape or master.numel() != stop - start:
                 raise CheckpointError(f"The optimizer's {key} for {name} has the shape {list(tensor.shape)}")
             tensor.verify(start, stop)
         return SavedParameterState(tensors, values)
 
     def _has_muon(self, parameter: LiveParameter) -> bool:
-        master = self.updater.masters[parameter.record]
+        master = self.updater.optimized[parameter.record]
         groups = self.optimizer.param_groups
         return any(group["use_muon"] and any(each is master for each in group["params"]) for group in groups)
 
     def write(self) -> None:
         optimizer = self.optimizer
+        if self.needs_ranges:
+            warn_once(f"The checkpoint has {self.kind}'s state for flat ranges, so this run goes on with those")
+            self.updater.give_ranges()
+        records = {master: record for record, master in self.updater.optimized.items() if record in self.loaded}
         if self.saved.extra and self.same_class:
             _load_extra(optimizer, self.saved.extra)
         for group, source in zip(optimizer.param_groups, self.sources, strict=True):
             if source is not None:
                 group.update({k: v for k, v in self.saved.groups[source][1].items() if k not in _LOCAL_OPTIONS})
             on_device = bool(group.get("fused") or group.get("capturable"))
-            for master in filter(self.loaded.__contains__, group["params"]):
+            for master in filter(records.__contains__, group["params"]):
                 old = optimizer.state.pop(master, {})
-                if master in self.entries:
+                if records[master] in self.entries:
                     with torch.inference_mode(False):
-                        optimizer.state[master] = self._state(master, old, on_device)
-                elif old.get("step") == 0:  # What a constructor made, as Adagrad's does. No step would make it again.
+                        optimizer.state[master] = self._state(records[master], master, old, on_device)
+                elif old and (old.get("step") == 0 or not master.numel()):
+                    # This is what a constructor made, as Adagrad's does. No step would make it again.
                     optimizer.state[master] = old
         optimizer.state.update(self.saved.values)
         if isinstance(optimizer, torch.optim.Optimizer):  # Each class's chance to adapt, as after load_state_dict.
             optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
         self.updater.scaler.load_state_dict({**self.updater.scaler.state_dict(), **self.saved.scaler})
 
-    def _state(self, master: torch.Tensor, old: dict[str, Any], on_device: bool) -> dict[str, Any]:
-        start, entry = self.entries[master]
+    def _state(self, record: Any, master: torch.Tensor, old: dict[str, Any], on_device: bool) -> dict[str, Any]:
+        start, entry = self.entries[record]
 
         def place(key: str, value: Any) -> Any:  # Where torch's load_state_dict would, which optimizers count on.
             device = master.device if on_device or key != "step" else "cpu"

@@ -105,9 +105,8 @@ class Snapshot:
             self._records[key] = (record, start)
         return record
 
-    def _add_range(self, key: str, parameter: LiveParameter, values: torch.Tensor) -> schema.Tensor:
+    def _add_range(self, key: str, parameter: LiveParameter, values: torch.Tensor, start: int) -> schema.Tensor:
         values = values.detach().reshape(-1)
-        start = parameter.span[0]
         if parameter in self._spans:
             start, stop = self._spans[parameter]
             values = values[start:stop]
@@ -128,7 +127,7 @@ class Snapshot:
         return schema.Parameter(
             kind="trained" if parameter.param.requires_grad else "frozen",
             dtype=dtype_name(parameter.dtype),
-            tensor=self._add_range(f"{role}/{parameter.name}", parameter, values),
+            tensor=self._add_range(f"{role}/{parameter.name}", parameter, values, parameter.span[0]),
             slice=parameter.slice,
         )
 
@@ -160,20 +159,30 @@ class Snapshot:
         self, parameter: LiveParameter, master: torch.Tensor, state: dict[str, Any], scalars: set[str]
     ) -> schema.ParameterState:
         tensors = {key: value for key, value in state.items() if key not in scalars and torch.is_tensor(value)}
-        if not all(is_dense(value) and value.shape == master.shape for value in tensors.values()):
-            tensors = {}  # Quantized or factored state: its parts make sense only together.
+        start, stop = span_of(parameter, master)
+        fits = all(is_dense(value) and value.shape == master.shape for value in tensors.values())
+        if not fits or master.numel() != stop - start:
+            tensors = {}  # Quantized or factored state, or that of joined slices: its parts make sense only together.
         entry = schema.ParameterState()
         for key, value in tensors.items():
-            if range(*self._spans.get(parameter, parameter.span)):
-                entry.elementwise[key] = self._add_range(f"optimizer/{key}/{parameter.name}", parameter, value)
+            if range(*self._spans.get(parameter, (start, stop))):
+                entry.elementwise[key] = self._add_range(f"optimizer/{key}/{parameter.name}", parameter, value, start)
         if parameter in self._led or parameter not in self._spans:
             rest = {key: encode(value, self._store) for key, value in state.items() if key not in tensors}
-            entry.ranges.append(schema.RangeState(*parameter.span, rest))
+            entry.ranges.append(schema.RangeState(start, stop, rest))
         return entry
 
 
 def owners_of_masters(updater: Any, parameters: list[LiveParameter]) -> dict[torch.Tensor, LiveParameter]:
-    return {updater.masters[each.record]: each for each in parameters if each.record in updater.masters}
+    """By the tensors in the optimizer's groups."""
+    return {updater.optimized[each.record]: each for each in parameters if each.record in updater.masters}
+
+
+def span_of(parameter: LiveParameter, master: torch.Tensor) -> tuple[int, int]:
+    """The elements that a master's state is for. Some optimizers get a whole parameter on one rank."""
+    if not master.numel():
+        return 0, 0
+    return (0, parameter.numel) if master.numel() >= parameter.numel else parameter.span
 
 
 def group_names(updater: Any, parameters: list[LiveParameter]) -> list[list[str]]:

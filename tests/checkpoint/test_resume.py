@@ -146,10 +146,23 @@ class Blockwise(torch.optim.Optimizer):
             param -= self.param_groups[0]["lr"] * momentum / (state["peak"] + 1)
 
 
+def test_state_of_whole_tensors_resumes_at_any_stage_and_size(tmp_path):
+    run_ranks(lambda: bool(save(tmp_path, 3, optimizer=Blockwise)), world=3)
+
+    def resume():
+        for stage in 0, 2:
+            engine = kit.train(load(tmp_path, stage, optimizer=Blockwise), kit.STEPS)
+            kit.assert_near(kit.weights(engine), kit.oracle(optimizer=Blockwise))
+
+    run_ranks(resume)
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_state_that_belongs_to_a_range_resumes_in_the_same_layout(tmp_path, stage):
     def body():
-        unbroken = save(tmp_path, stage, optimizer=Blockwise, checkpoint={"async_save": True})
+        unbroken = kit.make_engine(stage, optimizer=Blockwise, checkpoint={"async_save": True})
+        unbroken.updater.give_ranges()  # This is what earlier releases did with such an optimizer.
+        kit.train(unbroken, 2).save_checkpoint(tmp_path)
         resumed = load(tmp_path, stage, optimizer=Blockwise)
         kit.assert_same(kit.weights(kit.train(resumed, 5)), kit.weights(kit.train(unbroken, 5)))
         with pytest.raises(CheckpointError, match="cannot be divided anew"):

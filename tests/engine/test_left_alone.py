@@ -7,81 +7,10 @@ import torch
 import torch.distributed as dist
 from oracle import STAGES, WIDTH, Net, Recipe, assert_same, each_mode, linear, noise, on_ranks, one_pass, whole_weights
 from ranks import run_ranks
-from torch import nn, optim
+from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
-from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.zero import GatheredParameters
-
-ANY_OPTIMIZER = {"zero_allow_untested_optimizer": True}
-
-
-def with_gradients(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
-
-
-class ClipsEachTensor(optim.SGD):
-    def step(self):
-        for param in with_gradients(self):
-            param.grad /= param.grad.norm()
-        super().step()
-
-
-class SumsOverEverything(optim.Optimizer):
-    def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self):
-        total = sum(param.grad.abs().sum() for param in with_gradients(self))
-        for param in with_gradients(self):
-            param -= self.param_groups[0]["lr"] * param.grad / total
-
-
-class Squashes(optim.Optimizer):
-    """It is element-wise, and has a count of its own that a trial must leave alone."""
-
-    def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr})
-        self.steps = [0]
-
-    @torch.no_grad()
-    def step(self):
-        self.steps[0] += 1
-        for param in with_gradients(self):
-            param -= self.param_groups[0]["lr"] / self.steps[0] * param.grad.tanh()
-
-
-class NeedsTheRealThing(Squashes):
-    def step(self):
-        assert all(param.dtype is torch.float32 for param in with_gradients(self))
-        super().step()
-
-
-@pytest.mark.parametrize("rate", [0.1, 0])
-@pytest.mark.parametrize("kind, config", [(ClipsEachTensor, {}), (SumsOverEverything, ANY_OPTIMIZER)])
-def test_an_optimizer_whose_result_changes_with_pieces_is_refused(kind, config, rate):
-    def check():
-        recipe = Recipe(optimizer=lambda params: kind(params, lr=rate), config=config)
-        with pytest.raises(ZeRORuntimeException, match=kind.__name__):
-            recipe.engine("2")
-
-    run_ranks(check, world=1)
-
-
-@each_mode(["1", "3 tight"])
-def test_an_unknown_optimizer_that_passes_the_trial_needs_no_flag(mode):
-    on_ranks(Recipe(optimizer=lambda params: Squashes(params, 0.1)).check, mode)
-
-
-def test_the_flag_decides_where_the_trial_says_nothing():
-    def check():
-        recipe = Recipe(optimizer=lambda params: NeedsTheRealThing(params, 0.1))
-        with pytest.raises(ZeRORuntimeException, match="zero_allow_untested_optimizer"):
-            recipe.engine("2")
-        recipe.but(config=ANY_OPTIMIZER).check("2")
-
-    on_ranks(check)
 
 
 @each_mode(STAGES)

@@ -10,7 +10,6 @@ from torch import optim
 
 import deepspeed
 from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
-from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
 
 def two_groups(module):
@@ -153,18 +152,6 @@ def test_state_from_before_initialize_is_kept(mode, transport):
         recipe = Recipe(optimizer=lambda params: optim.AdamW(params, 0.02), tolerance=1e-3)
         warm = recipe.plain().train([0])
         recipe.compare(recipe.train(recipe.engine(mode, warm.module, optimizer=warm.optimizer), [1, 2]))
-
-    on_ranks(check)
-
-
-@each_mode(STAGES)
-def test_whole_matrix_optimizers_work_at_stage_0_and_are_refused_by_name_above(mode):
-    def check():
-        recipe = Recipe(optimizer=optim.Adafactor, tolerance=1e-3)
-        if mode == "0":
-            return recipe.check(mode)
-        with pytest.raises(ZeRORuntimeException, match="Adafactor"):
-            recipe.engine(mode)
 
     on_ranks(check)
 

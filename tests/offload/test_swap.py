@@ -126,14 +126,15 @@ def fail(folder):
         config = {"train_batch_size": 1, "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "nvme"}}}
         deepspeed.initialize(model=build(), config=config)
 
-    class Blockwise(torch.optim.SGD):
+    class KeepsATable(torch.optim.SGD):
         def step(self):
             for param in self.param_groups[0]["params"]:
                 self.state[param]["scales"] = torch.ones(2, 2)
+            super().step()
 
     model = build()
-    engine = deepspeed.initialize(model=model, optimizer=Blockwise(groups(model)), config=JOB.config(folder))[0]
-    with pytest.raises(ZeRORuntimeException, match="Blockwise keeps 'scales'"):
+    engine = deepspeed.initialize(model=model, optimizer=KeepsATable(groups(model)), config=JOB.config(folder))[0]
+    with pytest.raises(ZeRORuntimeException, match="KeepsATable keeps 'scales'"):
         JOB.train(engine, [0])
 
     def broken(*_):

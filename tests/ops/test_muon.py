@@ -20,7 +20,6 @@ from deepspeed.ops.newton_schulz import METHODS, orthogonalized
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 from deepspeed.runtime.zero.muon.original_muon import SingleDeviceMuon
-from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
 
 def flattened_spectrum(matrices, steps=5):
@@ -188,9 +187,6 @@ def test_the_config_divides_each_group_between_muon_and_adam():
             engine_for(linear(), per_head_muon=True)
         with pytest.raises(DeepSpeedConfigError, match="use_muon"):
             engine_for(linear(), list(linear().parameters()))
-        with pytest.raises(ZeRORuntimeException, match="Adafactor"):
-            factored = lambda params: MuonWithAuxAdam([{"params": params, "use_muon": False}], torch.optim.Adafactor)
-            Recipe(optimizer=factored).engine("1")
 
     run_ranks(main, world=1)
 

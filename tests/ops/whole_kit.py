@@ -37,12 +37,12 @@ def recipe_for(**settings):
 
 
 VARIANTS = [*MODES, "zero.Init", "bf16 replicas", "bf16", "fp16", "nvme", "partly offloaded"]
-_needs_cpu = pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="the late copies stand in for a GPU's")
+needs_cpu = pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cpu", reason="the late copies stand in for a GPU's")
 each_variant = pytest.mark.parametrize(
     "variant, late_copies",
     [pytest.param(name, False, id=case_name(name) if name in MODES else name) for name in VARIANTS]
     + [
-        pytest.param(name, True, id=f"{name}, late copies", marks=_needs_cpu)
+        pytest.param(name, True, id=f"{name}, late copies", marks=needs_cpu)
         for name in ("bf16", "nvme", "partly offloaded")
     ],
 )

@@ -101,8 +101,13 @@ class OffloadedStates:
                     yield [chunk.master, *(updater.masters[record] for record in chunk.records)]
                 if chunk.has_copy:
                     yield [chunk.weights, *updater.views_of_weights(chunk)]
+            if updater.wholes and not updater.wholes.on_host:
+                yield from ([whole] for whole in updater.wholes.tensors.values())
         elif updater and kind is Kind.optim_states:
-            for master in (updater.masters[record] for chunk in chunks for record in chunk.records):
+            records = [record for chunk in chunks for record in chunk.records]
+            if updater.wholes:
+                records = [] if updater.wholes.on_host else list(updater.masters)
+            for master in map(updater.optimized.__getitem__, records):
                 for key, value in updater.optimizer.state.get(master, {}).items():
                     if torch.is_tensor(value) and value.dim() and key != "step" and value.layout is torch.strided:
                         yield [value]

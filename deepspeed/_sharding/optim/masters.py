@@ -1,13 +1,14 @@
 """A rank's weights as the optimizer sees them, and one call of the optimizer on some of them."""
 
+import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from deepspeed._comm.streams import Lane, Pending
-from deepspeed._utils.torch_internals import step_hooks
+from deepspeed._utils.torch_internals import move_to_own_memory, own_storage, step_hooks
 from deepspeed.ops.adam.from_torch import kernel_step, takes_the_kernel
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
@@ -15,10 +16,12 @@ from deepspeed.ops.whole import WholeTensorOptimizer
 from ..buffer import FlatBuffer
 from ..offload.placement import Offload
 from ..offload.swap import is_swapped
-from ..parameter import ShardedParameter
+from ..parameter import ShardedParameter, added_names, record_of
 from .intercepts import StepWarning
 
 _SLICE = 1 << 22  # The number of elements that the host compares at a time.
+_ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
+_TRUSTED = tuple(getattr(torch.optim, name) for name in _ELEMENTWISE)
 
 
 class Chunk:
@@ -107,6 +110,84 @@ def adopt(master: Tensor, weights: Tensor) -> None:
         torch.where(weights == master.to(weights.dtype), master, weights, out=master)
 
 
+def is_known(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its exact class is one of torch's element-wise ones, or one of this package's."""
+    kind = type(optimizer)
+    return kind in _TRUSTED or kind.__module__.startswith("deepspeed.ops.")
+
+
+def is_one_pass(optimizer: torch.optim.Optimizer) -> TypeGuard[OnePassOptimizer]:
+    """A subclass with a `step` of its own expects to find `.grad`, as any other optimizer does."""
+    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(OnePassOptimizer.step)
+
+
+def client_attributes(param: Tensor) -> dict[str, Any]:
+    """What the program has attached to a parameter. An optimizer may look for it on the master."""
+    ours = added_names(param)
+    return {name: value for name, value in vars(param).items() if name not in ours}
+
+
+def substitute(holder: Any, substitutes: Mapping[Tensor, Tensor], seen: set[int]) -> None:
+    """Replace parameters wherever an optimizer keeps them: in its groups, and in lists, sets or dicts of its own."""
+
+    def replaced(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return substitutes.get(item, item)
+        if type(item) is tuple:
+            return tuple(map(replaced, item))
+        substitute(item, substitutes, seen)
+        return item
+
+    if id(holder) in seen:
+        return
+    if isinstance(holder, list):
+        seen.add(id(holder))
+        holder[:] = map(replaced, holder)
+    elif isinstance(holder, set):
+        items = list(map(replaced, holder))
+        holder.clear()
+        holder.update(items)
+    elif isinstance(holder, dict):
+        seen.add(id(holder))
+        for key, value in list(holder.items()):
+            if isinstance(key, Tensor) and key in substitutes:
+                del holder[key]
+                key = substitutes[key]
+            holder[key] = replaced(value)
+    elif isinstance(holder, torch.optim.Optimizer):
+        substitute(vars(holder), substitutes, seen)
+
+
+class MasterViews:
+    """While an optimizer's own code runs, each master has its memory under a storage of its own.
+
+    That tells a view of a master from any other tensor. It also lets the optimizer assign `.data` and keep the old
+    one: the old values move to other memory, and the master gets its place in the chunk back.
+    """
+
+    def __init__(self, masters: Iterable[Tensor]) -> None:
+        self._places = {master: master.data for master in masters if master.numel()}
+        self._storages = {}
+        for master, place in self._places.items():
+            master.data = own_storage(place)
+            self._storages[master] = master.untyped_storage()
+        self._identities = set(map(id, self._storages.values()))
+
+    def contains(self, value: object) -> bool:
+        is_dense = isinstance(value, Tensor) and value.layout is torch.strided
+        return is_dense and id(value.untyped_storage()) in self._identities  # type: ignore[attr-defined]
+
+    def close(self) -> dict[Tensor, Tensor]:
+        """Return the new values of the masters whose `.data` was assigned. The caller copies them into place."""
+        replaced = {}
+        for master, place in self._places.items():
+            if master.data_ptr() != place.data_ptr():
+                replaced[master] = master.data
+                move_to_own_memory(self._storages[master])
+            master.data = place
+        return replaced
+
+
 def call_optimizer(
     optimizer: torch.optim.Optimizer,
     grads: Mapping[Tensor, Tensor],
@@ -115,7 +196,7 @@ def call_optimizer(
     factor: float,
 ) -> None:
     """Adopt edits, update and write back. `copies` has each master's 16-bit weights; both lie in a pair of `arrays`."""
-    if isinstance(optimizer, OnePassOptimizer):
+    if is_one_pass(optimizer):
         optimizer.step(grads=grads, weights=copies, grad_factor=factor)
         return
     in_kernel = takes_the_kernel(optimizer, grads)
@@ -132,6 +213,9 @@ def call_optimizer(
         master.grad = grad.to(master.dtype)
     if factor != 1 and grads:
         torch._foreach_mul_([master.grad for master in grads], factor)  # type: ignore[misc]
+    # A parameter that is its own master has other ways to follow an assignment of `.data`.
+    params = [] if is_known(optimizer) else [param for group in optimizer.param_groups for param in group["params"]]
+    views = MasterViews(param for param in params if (param.requires_grad or param in grads) and not record_of(param))
     try:
         if in_kernel:
             torch.optim.Optimizer.profile_hook_step(kernel_step)(optimizer)
@@ -140,5 +224,7 @@ def call_optimizer(
     finally:  # No `zero_grad` reaches a master, so a gradient that stayed would be applied by a later step.
         for master in grads:
             master.grad = None
+        for master, values in views.close().items():
+            master.data.copy_(values)
     for master, weights in arrays:
         weights.copy_(master)

@@ -1,21 +1,18 @@
-"""Which optimizers can be sharded, and which parameters are."""
+"""Which optimizers can work on flat ranges of the parameters, which need whole ones, and which cannot be sharded."""
+
+import inspect
 
 import torch
 
-from deepspeed._utils.logging import warn_once
-from deepspeed.ops.optimizer import OnePassOptimizer
+from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.ops.whole import WholeTensorOptimizer
 
-from .trial import Verdict, try_splitting
-
-_ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-_TRUSTED = tuple(getattr(torch.optim, name) for name in _ELEMENTWISE)
-# Some methods use whole matrices only above a size, or after more steps, than a trial reaches.
-_NEED_WHOLE_TENSORS = ("adafactor", "galore", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap")
+from .masters import is_known
+from .trial import TrialFailed, Verdict, try_splitting
 
 
 class ZeRORuntimeException(RuntimeError):
-    pass
+    """ZeRO cannot give this optimizer, or this setting, the result that one process would give."""
 
 
 def is_zero_param(parameter: object) -> bool:
@@ -23,37 +20,38 @@ def is_zero_param(parameter: object) -> bool:
     return isinstance(parameter, torch.Tensor) and hasattr(parameter, "ds_id")
 
 
-def is_known(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its exact class is one of torch's element-wise ones, or one of this package's."""
-    kind = type(optimizer)
-    return kind in _TRUSTED or kind.__module__.startswith("deepspeed.ops.")
+def needs_whole_tensors(
+    optimizer: torch.optim.Optimizer, device: torch.device, allow_untested: bool, is_alone: bool
+) -> bool:
+    """Whether flat ranges would change the optimizer's result. Raises if whole tensors on some rank would too.
 
-
-def check_shardable(optimizer: torch.optim.Optimizer, allow_untested: bool) -> None:
-    """A rank's optimizer sees flat ranges, which gives the right result only if it treats each element alone."""
-    if isinstance(optimizer, WholeTensorOptimizer):  # Or if it asks the other ranks for the rest; see whole_tensors.py.
-        if auxiliary := getattr(optimizer, "aux_optimizer", None):
-            check_shardable(auxiliary, allow_untested)
-        return
-    kind = type(optimizer)
-    if kind in _TRUSTED or (isinstance(optimizer, OnePassOptimizer) and kind.__module__.startswith("deepspeed.")):
-        return
-    lineage = [cls.__name__.lower() for cls in kind.__mro__]
-    is_known_to_fail = any(word in ancestor for ancestor in lineage for word in _NEED_WHOLE_TENSORS)
-    verdict = Verdict.DIFFERENT if is_known_to_fail else try_splitting(optimizer)
-    if verdict is Verdict.DIFFERENT and allow_untested and not is_known_to_fail:
-        # Optimizers that quantize their state by blocks differ in this way, and train well on pieces.
-        warn_once(f"{kind.__name__} treats each tensor as a whole, so ZeRO's flat pieces change its result")
-    elif verdict in (Verdict.DIFFERENT, Verdict.COUPLED):
+    is_alone: this rank has all parameters, since there is no other.
+    """
+    name = type(optimizer).__name__
+    if is_known(optimizer):
+        # LAMB and Muon ask the other ranks for the rest of a parameter, but hand their ranges on to Adam as they are.
+        auxiliary = getattr(optimizer, "aux_optimizer", None) if isinstance(optimizer, WholeTensorOptimizer) else None
+        return auxiliary is not None and needs_whole_tensors(auxiliary, device, allow_untested, is_alone)
+    arguments = inspect.signature(optimizer.step).parameters
+    if "closure" in arguments and arguments["closure"].default is inspect.Parameter.empty:
+        raise ZeRORuntimeException(f"{name} needs a closure that evaluates the model again; engine.step() has none")
+    try:
+        verdict = try_splitting(optimizer, device)
+    except TrialFailed as failure:
+        finding = f"{name} is untested with ZeRO, and in a trial on scratch tensors it {failure}"
+        if not allow_untested:
+            raise ZeRORuntimeException(
+                f"{finding}. If its update of a parameter depends on no other parameter, set "
+                '"zero_allow_untested_optimizer": true in the config.'
+            ) from failure
+        warn_once(f"{finding}. Each rank gives it some whole parameters, so a sum over all of them would be wrong")
+        return True
+    if verdict is Verdict.EVERYTHING and not is_alone:
         raise ZeRORuntimeException(
-            f"{kind.__name__} computes on whole matrices, or on a sum over all parameters. ZeRO stages 1 to 3 and "
-            "tensor parallelism give it flat pieces of them, so its result would be wrong. Use stage 0 alone, an "
-            'element-wise optimizer such as AdamW, or the optimizer.type "Lamb" or "Muon" of the config.'
+            f"{name} computes a sum over all parameters, or communicates by itself. ZeRO stages 1 to 3 and tensor "
+            "parallelism give each rank's optimizer only a part of the model, so its result would be wrong. Use stage "
+            "0 alone, or an optimizer that updates each parameter by itself, such as AdamW, Adafactor or Muon."
         )
-    # Where a trial says nothing, the client's word decides, or else a descent from an element-wise optimizer.
-    is_descended = isinstance(optimizer, OnePassOptimizer) or any(name.lower() in lineage for name in _ELEMENTWISE)
-    if verdict is Verdict.UNKNOWN and not (allow_untested or is_descended):
-        raise ZeRORuntimeException(
-            f"{kind.__name__} is untested with ZeRO, which gives it flat pieces of the parameters. If it updates each "
-            'element independently, set "zero_allow_untested_optimizer": true in the config.'
-        )
+    if verdict is not Verdict.ELEMENT:
+        log_dist(f"{name} computes on whole tensors, so each parameter is updated whole on one rank", [0])
+    return verdict is not Verdict.ELEMENT

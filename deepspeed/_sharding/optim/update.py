@@ -1,12 +1,14 @@
 """The optimizer step: norm, overflow, clipping, the update of each rank's ranges, and their write-back.
 
 The client's optimizer is changed in place. Each trained parameter in its groups gives way to a *master*: the range
-that this rank owns, in fp32. In fp32 with no offload, the master is the weight's own memory.
+that this rank owns, in fp32. In fp32 with no offload, the master is the weight's own memory. An optimizer that cannot
+work on ranges gets whole copies beside the masters (whole_masters.py).
 """
 
+import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,9 +16,8 @@ from torch import Tensor
 
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.grid import counts_in_norm
-from deepspeed._utils.logging import log_dist
+from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.ops.norm import sum_of_squares
-from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
 
 from ..arrival import Arrivals
@@ -28,9 +29,12 @@ from ..offload.swap import is_swapped
 from ..parameter import ShardedParameter, check_loaded, record_of
 from ..passes import Passes
 from ..reducer import Reducer
-from .masters import Chunk, call_optimizer
-from .shardable import is_known
+from .dealing import LARGEST_HAND
+from .masters import Chunk, call_optimizer, client_attributes, is_known, is_one_pass, substitute
+from .own_methods import OwnMethods
+from .shardable import needs_whole_tensors
 from .sub_groups import SubGroupStep
+from .whole_masters import WholeMasters, joined_slices
 
 Gradients = dict[ShardedParameter, Tensor]
 
@@ -68,6 +72,16 @@ class Updater:
         self._weights: dict[Tensor, Tensor] = {}  # From a master to its 16-bit weights.
         self._originals: dict[Tensor, Tensor] = {}  # From a master to the parameter whose place it took.
         self._grouping: object = None
+        self._own_methods: OwnMethods | None = None
+        self.wholes: WholeMasters | None = None
+        config = model.config
+        if self._sharded or config.tensor_parallel.autotp_size > 1:
+            is_alone = self._transport.size == 1 and mpu is None
+            if needs_whole_tensors(optimizer, self._transport.device, config.zero_allow_untested_optimizer, is_alone):
+                hand = min(config.zero_config.reduce_bucket_size, LARGEST_HAND)
+                self.wholes = WholeMasters(self.masters, hand, on_host=bool(offload and offload.ratio))
+        if self.wholes and offload and offload.swap:
+            warn_once(f"{type(optimizer).__name__} needs whole tensors, so its state stays in host memory, not on NVMe")
 
     # Masters.
 
@@ -85,42 +99,89 @@ class Updater:
                 if param not in self._originals:
                     yield f"optimizer.{number}.{index}", param
 
+    @property
+    def optimized(self) -> dict[ShardedParameter, Tensor]:
+        """What stands in the optimizer's groups, and has its state: the masters, unless it needs whole tensors."""
+        return self.wholes.tensors if self.wholes else self.masters
+
+    def substitutes(self) -> list[Tensor]:
+        """The tensors in the optimizer's groups that are not the client's parameters."""
+        return [tensor for tensor in self.optimized.values() if tensor in self._originals]
+
     def enrol(self) -> None:
         """Put a master in the place of each trained parameter in the optimizer's groups."""
         self._coordinator.ledger.wait_for_weights()
-        marks = self._sharded and self.model.stage.weights is Placement.REPLICATED
-        for group in self.optimizer.param_groups:
-            group["params"][:] = map(self._master_for, group["params"])
-            for index, master in enumerate(group["params"]):
-                if marks and master in self._originals:  # axolotl tells stages 1 and 2 by this attribute.
-                    vars(self._originals[master])["param_idx_in_group"] = index
+        new = self._new_records()
+        for record in new:
+            self._make_master(record)
+        if self.wholes:
+            self.wholes.add(new)
+        for record in new:
+            self._take_place(record)
+        self._substitute({record.param: self.optimized[record] for record in new})
+        if self._sharded and self.model.stage.weights is Placement.REPLICATED:
+            for group in self.optimizer.param_groups:
+                for index, master in enumerate(group["params"]):
+                    if master in self._originals:  # axolotl tells stages 1 and 2 by this attribute.
+                        vars(self._originals[master])["param_idx_in_group"] = index
         # The optimizer's order may differ between ranks, so collectives follow the model's.
         self._chunks = {buffer: self._chunks[buffer] for buffer in self.model.members if buffer in self._chunks}
         self._grouping = self._current_grouping()
 
-    def _master_for(self, param: Tensor) -> Tensor:
-        record = record_of(param)
-        if record is None or record not in self.reducer.bucket_of or self.masters.get(record) is param:
-            return param
-        if record in self.masters:
-            raise ValueError(f"{record.name} is in the optimizer more than once")
+    def _new_records(self) -> list[ShardedParameter]:
+        new: dict[ShardedParameter, None] = {}
+        for group in self.optimizer.param_groups:
+            for param in group["params"]:
+                record = record_of(param)
+                if record is None or record not in self.reducer.bucket_of or self.optimized.get(record) is param:
+                    continue
+                if record in self.masters or (record in new and self._sharded):
+                    raise ValueError(f"{record.name} is in the optimizer more than once")
+                new[record] = None
+        return list(new)
+
+    def _make_master(self, record: ShardedParameter) -> None:
         chunk = self._chunk(record)
         chunk.records.append(record)
         shape = (record.stop - record.start,) if self._sharded else record.shape
         if not self._sharded and chunk.master is chunk.weights:
-            master = param
+            master = record.param
         else:
             master = torch.nn.Parameter(chunk.owned(record, chunk.master).view(shape))
-            self._originals[master] = param
         if chunk.master is not chunk.weights:
             self._weights[master] = chunk.owned(record, chunk.weights).view(shape)
+        self.masters[record] = master
+
+    def _take_place(self, record: ShardedParameter) -> None:
+        param = record.param
+        master = self.optimized[record]
+        if master is not param:
+            self._originals[master] = param
+            if not is_known(self.optimizer) or self.wholes:
+                vars(master).update(client_attributes(param))
         # The optimizer's constructor may have made state, and so may steps before initialize().
         if state := self.optimizer.state.pop(param, None):
-            self.optimizer.state[master] = {key: _own_part(value, record, master) for key, value in state.items()}
-            if chunk.swapped:
+            own_part = _kept_part if self.wholes else _own_part
+            self.optimizer.state[master] = {key: own_part(value, record, master) for key, value in state.items()}
+            if (chunk := self._chunk(record)).swapped and not self.wholes:
                 chunk.stow(record, self.optimizer.state[master])
-        self.masters[record] = master
-        return master
+
+    def _substitute(self, substitutes: dict[Tensor, Tensor]) -> None:
+        for group in self.optimizer.param_groups:
+            group["params"][:] = [substitutes.get(param, param) for param in group["params"]]
+        if not is_known(self.optimizer):
+            substitute(self.optimizer, substitutes, set())
+
+    def give_ranges(self) -> None:
+        """Let an optimizer that has had whole tensors go on with flat ranges, and with no state."""
+        assert self.wholes is not None
+        wholes = self.wholes.tensors
+        self.wholes = None
+        for record, whole in wholes.items():
+            del self._originals[whole]
+            self.optimizer.state.pop(whole, None)
+            self._take_place(record)
+        self._substitute({whole: self.masters[record] for record, whole in wholes.items()})
 
     def _chunk(self, record: ShardedParameter) -> Chunk:
         buffer = record.buffer
@@ -131,7 +192,7 @@ class Updater:
             cut = offload.cut(buffer.layout, buffer.rank) if offload else 0
             chunk = Chunk(buffer, 0, cut, offload) if hosted else Chunk(buffer, cut, len(buffer.shard), None)
             parts[hosted] = chunk
-            if chunk.swapped and isinstance(self.optimizer, OnePassOptimizer):
+            if chunk.swapped and is_one_pass(self.optimizer) and not self.wholes:
                 for key in self.optimizer.STATES:  # A disk that is too small then shows at the start.
                     chunk.state(key, chunk.master.dtype)
         return parts[hosted]
@@ -145,14 +206,14 @@ class Updater:
 
     def _in_sub_groups(self, chunk: Chunk) -> bool:
         """Other optimizers get one call a step where they can, as some keep totals over all parameters."""
-        if not chunk.offload or isinstance(self.optimizer, WholeTensorOptimizer):
+        if not chunk.offload or self.wholes or isinstance(self.optimizer, WholeTensorOptimizer):
             return False  # LAMB and Muon reach what is swapped through its mapping.
-        return chunk.swapped or (chunk.has_copy and isinstance(self.optimizer, OnePassOptimizer))
+        return chunk.swapped or (chunk.has_copy and is_one_pass(self.optimizer))
 
     def empty_state(self, master: Tensor, key: str, dtype: torch.dtype) -> Tensor:
         """Room for an element-wise state of a master, where it belongs."""
         record = record_of(self._originals.get(master))
-        if record and ((chunk := self._chunk(record)).swapped or self._in_sub_groups(chunk)):
+        if record and not self.wholes and ((chunk := self._chunk(record)).swapped or self._in_sub_groups(chunk)):
             return chunk.owned(record, chunk.state(key, dtype))
         with torch.inference_mode(False):
             return torch.empty(master.shape, dtype=dtype, device=master.device)
@@ -166,6 +227,47 @@ class Updater:
         self._streams.finish()
         for chunk in self.chunks:
             chunk.adopt()
+
+    def fetch_wholes(self) -> None:
+        """Collective. Bring the optimizer's whole copies, if it has any, up to date with the masters."""
+        if self.wholes:
+            self._streams.finish()
+            self.wholes.fetch()
+
+    # Edits that the optimizer makes outside a step.
+
+    def watch_own_methods(self, before: Callable[[], None]) -> None:
+        """`before` runs ahead of each call of a method that the optimizer's class has added."""
+        is_its_own_master = not (self._sharded or self.wholes or self.model.config.dtype)
+        if not is_known(self.optimizer) and not is_its_own_master:
+            self._own_methods = OwnMethods(self, before)
+
+    def begin_edit(self, place: str, writes: bool) -> bool:
+        """Collective. Return whether any rank writes to its masters. If so, all must call `end_edit` afterwards."""
+        self._coordinator.barrier(place)
+        if not any(self._transport.flags(writes)):
+            return False
+        self._check_not_gathered(place)
+        self._coordinator.flush(place)
+        self.model.release_retained()
+        self.adopt_edits()
+        self.fetch_wholes()
+        return True
+
+    @torch.no_grad()
+    def end_edit(self) -> None:
+        """Collective."""
+        self._write_back()
+        self._push(self.chunks)
+        for gather in [buffer.publish() for buffer in self._chunks]:
+            gather.wait()
+
+    def _write_back(self) -> None:
+        if self.wholes:
+            self.wholes.store()
+        for chunk in self.chunks:
+            if chunk.master is not chunk.weights:
+                chunk.weights.copy_(chunk.master)
 
     # The step.
 
@@ -186,7 +288,8 @@ class Updater:
             limit = self.model.config.gradient_clipping
             clipping = min(1.0, limit / (self.norm + 1e-6)) if limit else 1.0
             self.is_torn = True
-            self._apply(grads, clipping / scale)
+            with self._own_methods.lifted() if self._own_methods else contextlib.nullcontext():
+                self._apply(grads, clipping / scale)
             self.is_torn = False
         self.reducer.clear()
         self.scaler.update_scale(self.overflow)
@@ -196,14 +299,17 @@ class Updater:
         self.overflow = not math.isfinite(self._global_norm(self._gradients()))
         return self.overflow
 
-    def _gradients(self) -> Gradients:
-        """Parameters that the optimizer does not have count neither in the norm nor in the overflow check."""
+    def _check_not_gathered(self, place: str) -> None:
         for record in self._coordinator.explicit.pinned():
             if record.full is None and record in self.reducer.bucket_of:
                 raise RuntimeError(
                     f"{record.name} is still gathered, and would miss the update; leave GatheredParameters, or call "
-                    "partition() after all_gather(), before step()"
+                    f"partition() after all_gather(), before {place}"
                 )
+
+    def _gradients(self) -> Gradients:
+        """Parameters that the optimizer does not have count neither in the norm nor in the overflow check."""
+        self._check_not_gathered("step()")
         grads = {record: grad for record, grad in self.reducer.gradients().items() if record in self.masters}
         if not self._sharded:
             # The classes that we know either refuse a sparse gradient, or make of it what they make of its dense form.
@@ -259,16 +365,16 @@ class Updater:
         at_once = [chunk for chunk in chunks if chunk not in in_sub_groups]
         owned = [record for chunk in at_once for record in chunk.records if record.start < record.stop]
         by_master = {self.masters[record]: grads[record] for record in owned if record in grads}
-        if by_master or not in_sub_groups:
+        if self.wholes:
+            for chunk in chunks:
+                chunk.adopt()
+            self.wholes.fetch()
+            call_optimizer(self.optimizer, self.wholes.gradients(grads), {}, (), factor)
+            self._write_back()
+        elif by_master or not in_sub_groups:
             arrays = ((chunk.master, chunk.weights) for chunk in at_once)
             call_optimizer(self.optimizer, by_master, self._weights, arrays, factor)
-        copied = [chunk for chunk in at_once if chunk.has_copy]
-        for chunk in copied:
-            chunk.push()
-        if any(is_swapped(chunk.shard) for chunk in copied):
-            self._streams.finish()  # The next reader is the disk.
-        for chunk in copied:
-            chunk.join()
+        self._push(at_once)
         if not in_sub_groups:
             self._arrivals.publish({buffer: self.model.members[buffer] for buffer in self._chunks})
             return
@@ -279,6 +385,16 @@ class Updater:
                     step.update(chunk)
                     chunk.join()
                 buffer.publish().wait()  # This overlaps with the host's work on the next buffer.
+
+    def _push(self, chunks: list[Chunk]) -> None:
+        """Copy updated weights to the shards that lie in the other memory."""
+        copied = [chunk for chunk in chunks if chunk.has_copy]
+        for chunk in copied:
+            chunk.push()
+        if any(is_swapped(chunk.shard) for chunk in copied):
+            self._streams.finish()  # The next reader is the disk.
+        for chunk in copied:
+            chunk.join()
 
     def _report(self, grads: Gradients) -> None:
         """Name the parameters at fault. Overflows are routine under a dynamic scale, so they are not warnings."""
@@ -294,11 +410,13 @@ class Updater:
 
     def close(self) -> None:
         """Give the optimizer its parameters back. State that describes only a range of them is dropped."""
-        for group in self.optimizer.param_groups:
-            group["params"][:] = [self._originals.get(master, master) for master in group["params"]]
+        if self._own_methods:
+            self._own_methods.remove()
         for master, param in self._originals.items():
             self.optimizer.state.pop(master, None)
             vars(param).pop("param_idx_in_group", None)
+        self._substitute(self._originals)
+        self.wholes = None
         self.masters = {}
         self._chunks = {}
         self._weights = {}
@@ -307,6 +425,18 @@ class Updater:
 
 def _stored_values(grad: Tensor) -> Tensor:
     return grad.values() if grad.is_sparse else grad
+
+
+def _kept_part(value: Any, record: ShardedParameter, whole: Tensor) -> Any:
+    """One entry of a parameter's state, for its whole copy. That is empty on all ranks but its keeper."""
+    if not torch.is_tensor(value) or (not value.dim() and record.shape):
+        return value
+    dtype = whole.dtype if value.is_floating_point() else value.dtype
+    if not whole.numel():
+        return whole.new_empty(whole.shape, dtype=dtype)
+    if value.shape == record.shape:
+        value = joined_slices(record, value)
+    return value.to(whole.device, dtype)
 
 
 def _own_part(value: Any, record: ShardedParameter, master: Tensor) -> Any:
