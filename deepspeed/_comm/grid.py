@@ -4,6 +4,9 @@
 2 3      A column is a `data` group.
 4 5      `replicas` hold the same parameters, and ZeRO shards among them: a column if rows split the
 6 7      model, and all ranks if they split the sequence.
+
+With both at size 2, the rows split the model, and each sequence is shared by two rows: 0 with 2, and 1 with 3. A column
+is then the `replicas`, and `data` is every second rank of it.
 """
 
 import weakref
@@ -43,9 +46,10 @@ def neighbours(size: int, key: str, among: Group | None = None) -> Group:
     return group_of(dist.get_process_group_ranks(among)[first : first + size])
 
 
-def _across(row: Group) -> Group:
-    """This rank's column: the ranks that have the same position in their rows. Collective over all ranks."""
-    return group_of(rank for rank, place in enumerate(host_group().exchange(row.rank())) if place == row.rank())
+def _across(*rows: Group) -> Group:
+    """The ranks that have the same positions in their own such groups as this one. Collective over all ranks."""
+    mine = [row.rank() for row in rows]
+    return group_of(rank for rank, places in enumerate(host_group().exchange(mine)) if places == mine)
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,17 @@ class Grid:
     @classmethod
     def splitting_sequence(cls, row: Group) -> "Grid":
         return cls(_across(row), get_world_group(), sequence=row)
+
+    @classmethod
+    def splitting(cls, model: Group | None, sequence_size: int) -> "Grid":
+        """Collective. Consecutive ranks among those that hold the same part of the model share each sequence."""
+        if model is None:
+            return cls.splitting_sequence(neighbours(sequence_size, "sequence_parallel_size"))
+        if sequence_size < 2:
+            return cls.splitting_model(model)
+        replicas = _across(model)
+        sequence = neighbours(sequence_size, "sequence_parallel_size", among=replicas)
+        return cls(_across(model, sequence), replicas, sequence, model)
 
     def get_data_parallel_group(self) -> Group:
         return self.data

@@ -299,7 +299,7 @@ class DeepSpeedConfig(ParsedConfig):
             self.__setstate__(config.model_copy().__getstate__())
         else:
             self._load(config)
-        ranks_per_batch = max(self.tensor_parallel.autotp_size, self.sequence_parallel_size, 1)
+        ranks_per_batch = max(self.tensor_parallel.autotp_size, 1) * max(self.sequence_parallel_size, 1)
         self._world_size = world_size or _data_parallel_size(mpu, mesh_device, ranks_per_batch)
         # Without an mpu, clients count every rank of a tensor-parallel group, although those share one batch.
         self._resolve_batch_sizes(counts_all_ranks=mpu is None)

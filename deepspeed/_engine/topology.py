@@ -18,15 +18,18 @@ def choose_grid(config: ParsedConfig, tensor: TensorParallelConfig, mpu: Any, me
     data, sequence = mesh or (config.data_parallel_size, config.sequence_parallel_size)
     grid = Grid.of(mpu)
     model = tensor.autotp_size
-    if model > 1 and (sequence > 1 or grid.sequence):
-        raise NotImplementedError("tensor_parallel.autotp_size cannot be combined with sequence parallelism")
+    if model > 1 and grid.sequence and not grid.model:
+        raise DeepSpeedConfigError(
+            f"tensor_parallel.autotp_size is {model}, but the groups of sequence parallelism were made without it. "
+            f"Pass tensor_parallel_size={model} to register_with_transformers, or give an mpu that has both groups"
+        )
+    if grid.attention and grid.model and model < 2:
+        raise DeepSpeedConfigError("Ulysses was registered with tensor_parallel_size, but autotp_size is not set")
     if tensor.tp.tp_group and model < 2 and tensor.tp.tp_group.size() > 1:
         raise DeepSpeedConfigError("tensor_parallel.tp.tp_group is given, but autotp_size is not; set it to its size")
-    if mpu is None:
-        if model > 1:
-            grid = Grid.splitting_model(tensor.tp.tp_group or neighbours(model, "tensor_parallel.autotp_size"))
-        elif sequence > 1:
-            grid = Grid.splitting_sequence(neighbours(sequence, "sequence_parallel_size"))
+    if mpu is None and max(model, sequence) > 1:
+        row = (tensor.tp.tp_group or neighbours(model, "tensor_parallel.autotp_size")) if model > 1 else None
+        grid = Grid.splitting(row, sequence)
     for key, asked, found in (
         ("tensor_parallel.autotp_size", model if model > 1 else None, grid.get_tensor_model_parallel_world_size()),
         ("sequence_parallel_size", sequence if sequence > 1 else None, grid.get_sequence_parallel_world_size()),

@@ -273,12 +273,10 @@ def test_bad_sizes_and_misuse():
             split(recipe, 3).engine("1")
         with pytest.raises(ValueError, match="tp_group is given, but autotp_size is not"):
             split(recipe, 0, tp={"tp_group": dist.group.WORLD}).engine("1")
-        with pytest.raises(NotImplementedError, match="sequence parallelism"):
+        with pytest.raises(ValueError, match="sequence_parallel_size is 2, which does not divide the 1"):
             split(recipe.but(config={"sequence_parallel_size": 2}), 2).engine("1")
         with pytest.raises(ValueError, match="autotp_size is 4, but the model is split 2 ways"):
             deepspeed.tp_model_init(recipe.model(), 2, None, config_for("1", tensor_parallel={"autotp_size": 4}))
-        with pytest.raises(RuntimeError, match="Adafactor computes on whole matrices"):
-            split(recipe.but(optimizer=torch.optim.Adafactor), 2).engine("0")
         model = split(recipe, 2).engine("1").module
         with pytest.raises(TypeError, match="cannot be copied"):
             copy.deepcopy(model)

@@ -14,7 +14,7 @@ from deepspeed._comm import groups
 from deepspeed._comm.collectives import init_distributed
 from deepspeed._comm.grid import Grid, neighbours
 from deepspeed._utils.module_utils import Overlay
-from deepspeed._utils.slices import divide_heads
+from deepspeed._utils.slices import divide_heads, width
 from deepspeed._utils.torch_internals import in_backward, without_dynamo
 
 from .architectures import check_config, check_rotary, in_windows, window_of
@@ -147,10 +147,13 @@ class UlyssesSPAttentionHF(nn.Module):
         seq_length_is_variable: bool = True,
         disable_in_eval: bool = False,
         max_length: int | None = None,
+        *,
+        tensor_parallel_size: int = 1,
     ) -> Grid | None:
         """Collective. Put Ulysses around that attention, for all models in the process.
 
         Returns the `mpu` for `initialize`, or None at size 1. The lengths and the batch size are hints.
+        `tensor_parallel_size` is the config's `autotp_size`, with which the groups must be laid out.
         """
         if sequence_parallel_size == 1:
             return None
@@ -166,12 +169,16 @@ class UlyssesSPAttentionHF(nn.Module):
             raise ValueError(f"the model uses the attention {config._attn_implementation!r}, not {name!r}")
         check_config(config)
         init_distributed()
-        row = neighbours(sequence_parallel_size, "sequence_parallel_size")
-        grid = dataclasses.replace(Grid.splitting_sequence(row), attention=name)
+        model = neighbours(tensor_parallel_size, "tensor_parallel_size") if tensor_parallel_size != 1 else None
+        grid = dataclasses.replace(Grid.splitting(model, sequence_parallel_size), attention=name)
+        row = grid.get_sequence_parallel_group()
         heads = config.num_attention_heads
         before = ALL_ATTENTION_FUNCTIONS[name]
         core = getattr(before, "ulysses_core", before)
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        # Every share is checked on every rank, since a rank that failed alone would leave the others waiting.
+        for queries, keys in zip(*divide_heads(heads, kv_heads, tensor_parallel_size), strict=True):
+            divide_heads(width([queries]), width([keys]), sequence_parallel_size)
         layers = config.num_hidden_layers
         ulysses = cls(core, micro_batch_size, heads, 0, kv_heads, layers, row, disable_in_eval=disable_in_eval)
         parts = (getattr(whole, key, None) for key in getattr(whole, "sub_configs", ()))
