@@ -2,10 +2,11 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 JOBS ?= 2
 BENCH_ARGS ?=
+ONLY ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
 
-.PHONY: demo quick test test-gpu lint peer bench drift upstream-reports
+.PHONY: demo quick test test-gpu lint peer bench frameworks drift upstream-reports
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
@@ -30,6 +31,10 @@ peer: .venv-peer/.installed
 
 bench: .venv/.installed .venv-peer/.installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/python benchmarks/run.py $(BENCH_ARGS)
+
+# Trains with real frameworks, here and on upstream. ONLY="openrlhf stage3" picks the jobs that have those words.
+frameworks: .venv/.installed .venv-peer/.installed
+	.venv/bin/python tools/frameworks/run.py $(ONLY)
 
 # Where the newest release of upstream differs from this package, apart from what tools/drift/differences.txt records.
 drift: .venv/.installed .venv-drift/.installed

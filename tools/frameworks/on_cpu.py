@@ -1,0 +1,47 @@
+"""Runs a framework's module on a CPU rank: `on_cpu.py FRAMEWORK MODULE ARGUMENT...`.
+
+These are all the patches. Each stands in for hardware, none touches `deepspeed`, and both packages get the same.
+"""
+
+import importlib.machinery
+import runpy
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed.device_mesh
+
+
+def _absent(*names: str) -> None:
+    """Let packages that need CUDA be imported. The jobs use nothing from them."""
+    for name in names:
+        sys.modules[name] = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None))
+
+
+def _openrlhf() -> None:
+    import transformers.modeling_utils  # noqa: F401  # It looks for flash_attn now, and must not find the stand-in.
+
+    _absent("flash_attn", "flash_attn.bert_padding", "flash_attn.utils", "flash_attn.utils.distributed")
+    make_mesh = torch.distributed.device_mesh.init_device_mesh
+    mock.patch(f"{make_mesh.__module__}.init_device_mesh", lambda _, *a, **k: make_mesh("cpu", *a, **k)).start()
+    mock.patch.multiple(
+        torch.cuda, set_device=mock.Mock(), synchronize=mock.Mock(), current_device=lambda: "cpu"
+    ).start()
+
+
+def _llama_factory() -> None:
+    import transformers.modeling_utils  # noqa: F401  # As above, for torchaudio.
+
+    _absent("torchaudio")
+
+
+PATCHES = {"openrlhf": _openrlhf, "llama-factory": _llama_factory}
+
+if __name__ == "__main__":
+    framework = sys.argv.pop(1)
+    module = sys.argv.pop(1)
+    # Upstream refuses fp16 on a processor without instructions for it. torch computes it all the same.
+    torch.ops.mkldnn._is_mkldnn_fp16_supported._op = mock.Mock(return_value=True)
+    if framework in PATCHES:
+        PATCHES[framework]()
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
