@@ -1,0 +1,139 @@
+"""Follows the tutorial and the how-to for Trainer as a reader would: it writes their files and runs their commands."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+import torch
+from ranks import run_ranks
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def apply(diff, script):
+    """Each block of changes is one hunk, whose old lines occur once in the script."""
+    lines = diff.splitlines()
+    old = "".join(f"{line[1:]}\n" for line in lines if not line.startswith("+"))
+    new = "".join(f"{line[1:]}\n" for line in lines if not line.startswith("-"))
+    assert script.read_text().count(old) == 1, f"{script.name} does not have exactly one of:\n{old}"
+    script.write_text(script.read_text().replace(old, new))
+
+
+def run(words, script_flags):
+    """The ranks are forked, which takes milliseconds where the launcher's would import torch for seconds."""
+
+    def script(arguments):
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
+
+    def rank():
+        script([words[3], f"--local_rank={os.environ['LOCAL_RANK']}", *words[4:], *script_flags])
+
+    def installed_command():
+        sys.argv = words
+        [command] = entry_points(group="console_scripts", name=words[0])
+        assert not command.load()()
+
+    if words[:2] == ["deepspeed", "--num_gpus"]:
+        run_ranks(rank, world=int(words[2]), start=False)
+    elif words[0] == "python":
+        run_ranks(script, words[1:], world=1, start=False)
+    elif words[0] == "cp":
+        shutil.copy(*words[1:])
+    else:
+        run_ranks(installed_command, world=1, start=False)
+
+
+def follow(page, script_flags=()):
+    """Runs each command of a page in the current folder, and then yields the lines that the page shows for it."""
+    text = (DOCS / page).read_text(encoding="utf-8")
+    for block in re.finditer(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        kind, body = block.groups()
+        if kind in ("python", "json"):
+            file = Path(re.findall(r"Save this as `(.+?)`", text[: block.start()])[-1])
+            file.write_text(body)
+        elif kind == "diff":
+            apply(body, file)
+        elif kind == "console":
+            for entry in body.replace("\\\n", "").split("$ ")[1:]:
+                command, *shown = entry.splitlines()
+                run(shlex.split(command), script_flags)
+                yield shown
+
+
+def losses(text):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", text)}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")  # The pages show what CPU ranks print.
+
+
+def test_the_tutorial_prints_what_it_shows_and_ends_with_plain_pytorchs_weights(capfd):
+    plain = None
+    for shown in follow("tutorial.md"):
+        plain = plain or Path("train.py").read_text()
+        printed = "".join(capfd.readouterr())
+        for line in shown:
+            if expected := losses(line):
+                assert {step: losses(printed)[step] for step in expected} == pytest.approx(expected, abs=2e-3)
+            else:
+                assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
+
+    def compare():
+        names = {}
+        exec(plain.replace("range(30)", "range(60)"), names)
+        exported = names["make_model"]()
+        exported.load_state_dict(torch.load("exported/pytorch_model.bin"))
+        x, _ = names["make_batch"](100)
+        torch.testing.assert_close(exported(x), names["model"](x), atol=1e-3, rtol=0)
+
+    run_ranks(compare, world=1, start=False)
+
+
+def test_the_how_to_for_trainer_trains_resumes_and_exports():
+    import peft
+    import transformers
+    from tokenizers import ByteLevelBPETokenizer
+
+    _ = transformers.Trainer, transformers.GPT2LMHeadModel  # Imported once, ahead of the forks.
+    # transformers prefers a folder to a name on the Hub, so a tiny model stands in for the page's.
+    base = "distilbert/distilgpt2"
+    shutil.copy(DOCS / "trainer.md", "train.txt")
+
+    def make_model():
+        tokenizer = ByteLevelBPETokenizer()
+        tokenizer.train(["train.txt"], vocab_size=300, special_tokens=["<end>"], show_progress=False)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(base)
+        sizes = {"vocab_size": 300, "n_positions": 128, "n_embd": 16, "n_layer": 2, "n_head": 2}
+        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+        transformers.GPT2LMHeadModel(config).save_pretrained(base)
+
+    def load(folder):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        return model
+
+    def compare():
+        start = load(base).state_dict()
+        trained = load("run").state_dict()
+        assert not any(torch.equal(trained[name], start[name]) for name in start)
+        for folder in ("resumed", "fp32"):
+            torch.testing.assert_close(load(folder).state_dict(), trained, atol=0, rtol=0)
+        merged = peft.PeftModel.from_pretrained(load(base), "adapter").merge_and_unload().state_dict()
+        changed = {name for name in start if not torch.equal(merged[name], start[name])}
+        assert changed == {name for name in start if re.search(r"\.c_\w+\.weight", name)}
+
+    run_ranks(make_model, world=1, start=False)
+    assert len(list(follow("trainer.md", ["--use_cpu", "--ddp_backend", "gloo"]))) == 5
+    assert not Path("resumed/checkpoint-2").exists(), "the second run began at the start"
+    run_ranks(compare, world=1, start=False)
