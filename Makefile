@@ -6,7 +6,7 @@ ONLY ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
 
-.PHONY: demo quick test test-gpu lint peer bench frameworks drift upstream-reports
+.PHONY: cluster demo quick test test-gpu lint peer bench frameworks drift upstream-reports
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
@@ -21,6 +21,11 @@ quick:
 # On the GPUs in CUDA_VISIBLE_DEVICES. Each test gets a process of its own, since CUDA does not survive a fork.
 test-gpu: .venv/.installed
 	DS_ACCELERATOR=cuda $(MAKE) test PYTEST_ARGS="--forked $(PYTEST_ARGS)"
+
+# Real Slurm, MPIs, ssh and pdsh on two hosts in namespaces. Needs root, iproute2, debootstrap and micromamba.
+cluster: .venv/.installed
+	tests/cluster/install.sh .cluster
+	.venv/bin/python -m pytest tests/cluster $(PYTEST_ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check

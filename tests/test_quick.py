@@ -16,4 +16,4 @@ def test_every_entry_names_a_test():
 def test_every_folder_of_tests_has_an_entry():
     folders = {path.parent.name for path in TESTS.glob("*/test_*.py")}
     listed = {line.split("/")[1] for line in (TESTS / "quick.txt").read_text().splitlines()}
-    assert folders <= listed
+    assert folders - {"cluster"} <= listed  # Those need root, and run under `make cluster`.

@@ -9,8 +9,11 @@ import torch.distributed as dist
 from deepspeed._utils.logging import logger, warn_once
 from deepspeed._utils.timeouts import LONGEST_TIMEOUT, default_timeout
 from deepspeed.accelerator import get_accelerator
+from deepspeed.accelerator.real_accelerator import unused_accelerator
 
-from .discovery import discover_rank
+from .discovery import discover_rank, refuse_to_run_alone
+
+_named_index: int | None = None  # The device that the program has asked for by number, if any.
 
 
 def init_distributed(
@@ -26,6 +29,7 @@ def init_distributed(
 ) -> None:
     """Start the default group unless it is running. A process that no launcher started is a group of one.
 
+    Under mpirun or srun, the rank is taken from there. Under a starter that is not understood, this raises.
     `timeout` bounds every wait for another rank. It defaults to DEEPSPEED_TIMEOUT minutes, or else to 30.
     """
     if dist.is_initialized():
@@ -33,7 +37,9 @@ def init_distributed(
     if dist_init_required is False:
         raise RuntimeError("dist_init_required is False, but torch.distributed has not been initialised")
     if auto_mpi_discovery and init_method is None:
-        discover_rank(distributed_port)
+        discover_rank(distributed_port, required=world_size < 1)
+    elif world_size < 1:
+        refuse_to_run_alone()
     rank = rank if rank >= 0 else int(os.environ.get("RANK", -1))
     world_size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
     if rank < 0 and world_size > 1:
@@ -44,8 +50,11 @@ def init_distributed(
     if world_size == 1:  # Clients read these.
         for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
             os.environ.setdefault(name, value)
-    backend = dist_backend or _default_backend()
-    select_device()
+    backend = dist_backend or _default_backend(world_size)
+    device = select_device()
+    several_gpus = "nccl" in backend.lower() and world_size > 1 and device.type == "cuda"
+    if several_gpus:
+        _order_communicators()
     dist.init_process_group(
         backend,
         init_method=init_method,
@@ -53,15 +62,37 @@ def init_distributed(
         timeout=min(timeout or default_timeout(), LONGEST_TIMEOUT),
         rank=max(rank, 0),
         world_size=world_size,
+        device_id=device if several_gpus and _may_bind(device) else None,
     )
     if verbose:
         logger.debug("rank %d of %d started on %s", dist.get_rank(), world_size, backend)
 
 
-def _default_backend() -> str:
+def _may_bind(device: torch.device) -> bool:
+    """Whether to tie the groups to `device`, so that NCCL connects when a group is made and not in mid-step."""
+    if torch.__version__ < "2.7.1":  # Making a subgroup can then hang.
+        return False
+    # Without LOCAL_RANK, the device is only torch's default, which the program may yet change.
+    return "LOCAL_RANK" in os.environ and _named_index in (None, device.index)
+
+
+def _order_communicators() -> None:
+    """Kernels of several communicators overlap on one GPU, which NCCL promises to be safe only with this setting.
+
+    Before CUDA 12.3 the setting would make them run one at a time.
+    """
+    if torch.version.cuda and tuple(map(int, torch.version.cuda.split(".")[:2])) >= (12, 3):
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
+def _default_backend(world_size: int) -> str:
     accelerator = get_accelerator()
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     backend = accelerator.communication_backend_name()
+    # This node would wait in gloo for the sound ones, which wait in NCCL.
+    several_nodes = world_size > int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    if backend == "gloo" and several_nodes and (reason := unused_accelerator()):
+        raise RuntimeError(f"{reason}. To train on the CPUs of all nodes, set DS_ACCELERATOR=cpu")
     # Only the launcher can tell ranks that share a GPU from ranks that each see one of their own.
     if backend == "nccl" and os.environ.get("DS_SHARED_GPUS") == "1":
         warn_once(f"{ranks} ranks share {accelerator.device_count()} GPU(s), which NCCL refuses: using gloo, slowly")
@@ -74,10 +105,13 @@ def select_device(index: int | None = None) -> torch.device:
 
     Without an `index`, a device that the program has already made current is kept. Otherwise LOCAL_RANK decides.
     """
+    global _named_index
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         return torch.device("cpu")
-    if index is None:
+    if index is not None:
+        _named_index = index
+    else:
         # LOCAL_RANK can exceed the count when each rank sees only its own GPU, or when gloo ranks share one.
         index = accelerator.current_device() or int(os.environ.get("LOCAL_RANK", 0)) % accelerator.device_count()
     accelerator.set_device(index)

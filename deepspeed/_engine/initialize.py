@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from deepspeed._comm.collectives import init_distributed
+from deepspeed._comm.startup import select_device
 from deepspeed._config.training import DeepSpeedConfigError, parse_config
 from deepspeed._parallel.pipeline.module import PipelineModule
 
@@ -46,6 +47,8 @@ def initialize(
         raise DeepSpeedConfigError("there is no config: pass `config` to initialize(), or use --deepspeed_config")
     if any(other != given[0] for other in given[1:]):
         raise DeepSpeedConfigError("give only one of `config`, `config_params` and `args.deepspeed_config`")
+    if getattr(args, "device_rank", None) is not None:  # NCCL is about to connect from the current device.
+        select_device(args.device_rank)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     parsed = parse_config(given[0])
     kind: Any = DeepSpeedHybridEngine if parsed.hybrid_engine.enabled else DeepSpeedEngine

@@ -4,6 +4,7 @@ runner      turns the command line into a Job, and starts ranks here or starters
 starter     the ssh, pdsh, mpirun or srun process that reaches other nodes
 node        what a starter runs there: it starts its share of the Job's ranks
 guard       the forked half of a runner or node process; it outlives a SIGKILL of the other half to clean up
+messenger   a second run of a starter, which takes a signal to the nodes
 supervisor  the guard's loop: watch the children, and stop them all when one fails
 """
 

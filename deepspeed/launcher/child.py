@@ -8,6 +8,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+
+from .reports import Contact
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
@@ -28,8 +31,12 @@ class Child:
     # A starter's standard error carries reports, and it reads `feed` in place of the launcher's input.
     is_starter: bool = False
     feed: bytes = b""
-    # Runs a shell command on the starter's node, for starters that pass no signals on.
-    remote_shell: list[str] | None = None
+    # No starter passes every signal on unchanged. So a second run of it, the messenger, runs `kill` on the nodes.
+    # This makes one, for a signal's number and the tasks that are to get it.
+    messenger: "Callable[[int, list[Contact]], Child] | None" = None
+    tasks: int = 0
+    # MPI and Slurm end their tasks when they get SIGTERM themselves. ssh only hangs up.
+    ends_its_tasks: bool = False
 
     def start(self) -> "subprocess.Popen[bytes]":
         with contextlib.ExitStack() as files:
@@ -46,7 +53,7 @@ class Child:
                 env=self.env,
                 stdin=stdin,
                 stdout=stdout,
-                stderr=subprocess.PIPE if self.is_starter else stdout,
+                stderr=subprocess.PIPE if self.is_starter and not self.log else stdout,
                 close_fds=False,  # MPI hands a rank its connection as an inherited descriptor.
                 preexec_fn=self._prepare,
             )

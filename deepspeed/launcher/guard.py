@@ -1,8 +1,8 @@
 """Splits the launcher in two, so that whichever half is killed, the other ends the job.
 
 The front is the process that the user started; it only passes signals on. The guard is its fork, in a session of its
-own, and the parent of every child. It learns of the front's death from a pipe that closes. As a subreaper it inherits
-the workers of a dead rank, so it finds them even if they have left the session.
+own, and the parent of every child. A pipe, the lifeline, brings it the front's signals, and closes when the front dies.
+As a subreaper the guard inherits the workers of a dead rank, so it finds them even if they have left the session.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ def run_guarded(supervisor: Supervisor) -> int:
         _be_guard(supervisor, lifeline)
     os.close(lifeline)
     try:
-        with _forwarding_signals(guard):
+        with _forwarding_signals(guard, held_end):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             returncode = os.waitstatus_to_exitcode(os.waitpid(guard, 0)[1])
     finally:
@@ -59,10 +59,10 @@ def _be_guard(supervisor: Supervisor, lifeline: int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(guard: int) -> Iterator[None]:
+def _forwarding_signals(guard: int, lifeline: int) -> Iterator[None]:
     def forward(number: int, _frame: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(guard, number)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(lifeline, bytes([number]))
 
     def suspend(_number: int, _frame: object) -> None:
         # The terminal's Ctrl-Z does not reach the guard's session.

@@ -1,11 +1,13 @@
 """This machine's GPUs and cores, found without torch, and each rank's share of them."""
 
 import contextlib
+import functools
 import glob
 import math
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,15 +18,22 @@ from deepspeed._utils.logging import logger
 from .errors import LaunchError
 from .job import Node
 
-DEVICE_MASK = "CUDA_VISIBLE_DEVICES"
+DEVICE_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_DEVICES = Path("/dev")
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
 
+def mask_name(env: Mapping[str, str]) -> str:
+    """The variable that chooses among the GPUs. ROCm obeys CUDA's, unless its own is set."""
+    cuda, hip = DEVICE_MASKS
+    return hip if hip in env and (_DEVICES / "kfd").exists() else cuda
+
+
 def visible_devices(env: Mapping[str, str]) -> list[str]:
-    """The entries of CUDA_VISIBLE_DEVICES. As for CUDA, the list ends at the first that names no device."""
+    """The entries of that variable. As for CUDA, the list ends at the first that names no device."""
     devices = []
-    for entry in env.get(DEVICE_MASK, "").split(","):
+    for entry in env.get(mask_name(env), "").split(","):
         if not re.fullmatch(r"[0-9]+|(GPU|MIG)-.+", entry.strip()):
             break
         devices.append(entry.strip())
@@ -33,29 +42,52 @@ def visible_devices(env: Mapping[str, str]) -> list[str]:
 
 def gpu_count(env: Mapping[str, str]) -> int:
     """The machine's GPUs; 0 if the ranks are to run on the CPU."""
-    if env.get("DS_ACCELERATOR", "").lower() == "cpu" or (DEVICE_MASK in env and not visible_devices(env)):
+    if env.get("DS_ACCELERATOR", "").lower() == "cpu" or (mask_name(env) in env and not visible_devices(env)):
         return 0
+    return _installed_gpus()
+
+
+@functools.cache
+def _installed_gpus() -> int:
+    """nvidia-smi answers at once. Where there is a GPU's driver and no such answer, torch is asked, which is slower."""
+    if count := len(re.findall(r"^GPU \d+:", _output(["nvidia-smi", "-L"]), re.MULTILINE)):
+        return count
+    if not (glob.glob(f"{_DEVICES}/nvidia[0-9]*") or (_DEVICES / "kfd").exists() or (_DEVICES / "dxg").exists()):
+        return 0
+    question = "import torch; print('GPUs:', torch.cuda.device_count())"
+    answer = re.search(r"^GPUs: (\d+)$", _output([sys.executable, "-c", question]), re.MULTILINE)
+    if not answer:
+        raise LaunchError(
+            "this machine has a GPU's driver, but neither nvidia-smi nor torch can count the GPUs. "
+            "Run ds_report to see why, or set DS_ACCELERATOR=cpu to train on the CPU"
+        )
+    return int(answer[1])
+
+
+def _output(command: list[str]) -> str:
+    """What a program prints when it sees every GPU, or nothing if it cannot run."""
+    env = {name: value for name, value in os.environ.items() if name not in DEVICE_MASKS}
     try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+        return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=120).stdout
     except (OSError, subprocess.TimeoutExpired):
-        return len(glob.glob("/dev/nvidia[0-9]*"))
-    return len(re.findall(r"^GPU \d+:", listing, re.MULTILINE))
+        return ""
 
 
 def device_mask(node: Node, env: Mapping[str, str]) -> str | None:
-    """CUDA_VISIBLE_DEVICES for the node's ranks, never wider than it is in `env`; None leaves it as it is."""
+    """The value of `mask_name` for the node's ranks, never wider than it is in `env`; None leaves it as it is."""
+    mask = mask_name(env)
     gpus = gpu_count(env)
     wanted = [str(slot) for slot in node.slots]
-    if DEVICE_MASK not in env and not gpus:
+    if mask not in env and not gpus:
         return ",".join(wanted)
-    devices = visible_devices(env) if DEVICE_MASK in env else [str(index) for index in range(gpus)]
+    devices = visible_devices(env) if mask in env else [str(index) for index in range(gpus)]
     by_id = node.named and all(device.isdecimal() for device in devices)
     if by_id and set(wanted) <= set(devices):
         return ",".join(wanted)
     if not by_id and max(node.slots) < len(devices):
         return ",".join(devices[slot] for slot in node.slots)
     if gpus:
-        source = f"{DEVICE_MASK}={env[DEVICE_MASK]}" if DEVICE_MASK in env else f"{gpus} GPU(s)"
+        source = f"{mask}={env[mask]}" if mask in env else f"{gpus} GPU(s)"
         if node.named:
             raise LaunchError(f"slots {','.join(wanted)} were asked for, but {node.host} has {source}")
         logger.warning(f"{node.host} runs {len(wanted)} ranks with only {source}")

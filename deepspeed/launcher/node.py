@@ -12,14 +12,14 @@ from deepspeed._utils.logging import set_log_level_from_string
 
 from .errors import LaunchError
 from .guard import run_guarded
-from .hardware import DEVICE_MASK
+from .hardware import DEVICE_MASKS
 from .job import JOB_VARIABLE, Job
 from .ranks import plan_ranks
-from .reports import send_report
+from .reports import Contact, send_report
 from .supervisor import Supervisor
 
 # What a node says about itself. Accelerate copies the first node's whole environment into .deepspeed_env.
-_OWN = ("SLURM", "OMPI_", "PMI", "MPI_LOCAL", "MV2_COMM_", "HYDI_", "SSH_", "HOSTNAME", DEVICE_MASK)
+_OWN = ("SLURM", "OMPI_", "PMI", "MPI_LOCAL", "MV2_COMM_", "HYDI_", "SSH_", "HOSTNAME", "ROCR_VIS", *DEVICE_MASKS)
 
 
 def _run(argument: str) -> int:
@@ -33,7 +33,8 @@ def _run(argument: str) -> int:
         node_rank = next(index for index in range(len(job.nodes)) if only in job.ranks_of(index))
     own = {name: value for name, value in os.environ.items() if name.startswith(_OWN)}
     children = plan_ranks(job, node_rank, {**os.environ, **job.exports, **own}, only)
-    return run_guarded(Supervisor(children, job.nodes[node_rank].host, remote=True))
+    contact = Contact(node_rank if only is None else only, os.getpid(), os.environ.get("SLURM_JOB_ID", ""))
+    return run_guarded(Supervisor(children, job.nodes[node_rank].host, contact=contact))
 
 
 def main() -> int:

@@ -76,8 +76,9 @@ class Peers:
                         logger.debug(f"heard from node {sender}'s launcher at {address[0]}")
                     self._addresses[sender] = address
                     if news and not heard:
-                        status, message, requested = news
-                        heard = Failure(status if status in range(1, 256) else 1, str(message), bool(requested))
+                        status, message, requested, delivered = news
+                        status = status if status in range(1, 256) else 1
+                        heard = Failure(status, str(message), bool(requested), bool(delivered))
         return heard
 
 

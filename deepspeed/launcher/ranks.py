@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from .child import Child
 from .errors import LaunchError
-from .hardware import DEVICE_MASK, device_mask, gpu_count, share_cores, thread_count
+from .hardware import device_mask, gpu_count, mask_name, share_cores, thread_count
 from .job import Job
 
 
@@ -37,10 +37,12 @@ def plan_ranks(job: Job, node_rank: int, env: Mapping[str, str], only: int | Non
         "CROSS_RANK": str(node_rank),
         "CROSS_SIZE": str(len(job.nodes)),
     }
-    if (mask := device_mask(node, env)) is not None:
-        shared[DEVICE_MASK] = mask
-    elif len(job.nodes) == 1 and gpu_count(env):  # Too few GPUs. NCCL refuses two ranks on one, so they use gloo.
-        shared.setdefault("DS_SHARED_GPUS", "1")
+    # With --gpus-per-task=1, Slurm has already given each rank a GPU of its own.
+    if only is None or env.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] != "1":
+        if (mask := device_mask(node, env)) is not None:
+            shared[mask_name(env)] = mask
+        elif len(job.nodes) == 1 and gpu_count(env):  # Too few GPUs. NCCL refuses two ranks on one, so they use gloo.
+            shared.setdefault("DS_SHARED_GPUS", "1")
     shares = share_cores(len(ranks), job.core_list) if job.bind_cores else None
     children = []
     for local_rank, rank in enumerate(ranks):

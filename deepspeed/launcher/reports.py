@@ -18,12 +18,22 @@ class Failure:
     status: int  # The launcher's exit status.
     message: str
     requested: bool = False  # Someone asked the job to stop, so its ranks are sound and may want to save.
+    delivered: bool = False  # Slurm sends the request to every rank itself, so no launcher passes it on.
 
     @classmethod
     def of_process(cls, name: str, returncode: int, log: str | None = None) -> "Failure":
         how = f"exit status {returncode}" if returncode > 0 else f"killed by {signal_name(-returncode)}"
         where = f"; its output is in {log}" if log else ""
         return cls(returncode if returncode > 0 else 128 - returncode, f"{name} failed first: {how}{where}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contact:
+    """Where to send a signal for one of a starter's tasks."""
+
+    task: int
+    pid: int  # On the task's own node. It is 0 once the task has ended, as another process may then get the number.
+    slurm_job: str = ""
 
 
 def signal_name(number: int) -> str:

@@ -4,13 +4,14 @@ import argparse
 import os
 import re
 import socket
+import subprocess
 
 from deepspeed._utils.logging import logger
 
 from .arguments import DEFAULT_HOSTFILE
 from .errors import LaunchError
 from .files import read_hostfile
-from .hardware import gpu_count, visible_devices
+from .hardware import gpu_count, mask_name, visible_devices
 from .job import Node
 
 
@@ -19,6 +20,10 @@ def choose_nodes(args: argparse.Namespace) -> list[Node]:
     chosen = _parse_filter(flag, spec)
     if os.path.exists(args.hostfile):
         pool = _pool_from_hostfile(args)
+    elif args.launcher == "slurm" and "SLURM_JOB_NODELIST" in os.environ and not args.no_ssh:
+        if args.hostfile != DEFAULT_HOSTFILE:
+            logger.warning(f"there is no hostfile at {args.hostfile}, so the nodes of Slurm's allocation are used")
+        pool = _pool_from_allocation(args)
     else:
         if args.hostfile != DEFAULT_HOSTFILE:
             logger.warning(f"there is no hostfile at {args.hostfile}, so only this machine is used")
@@ -34,9 +39,22 @@ def _pool_from_hostfile(args: argparse.Namespace) -> list[Node]:
     shared_mask = not (args.no_ssh or args.launcher == "slurm")
     limit = len(visible_devices(os.environ)) if shared_mask else 0
     if 0 < limit < max(hosts.values()) and not (args.num_gpus or ":" in args.include + args.exclude):
-        logger.warning(f"CUDA_VISIBLE_DEVICES limits each node to {limit} of its slots")
+        logger.warning(f"{mask_name(os.environ)} limits each node to {limit} of its slots")
         hosts = {host: min(slots, limit) for host, slots in hosts.items()}
     return [Node(host, list(range(slots))) for host, slots in hosts.items()]
+
+
+def _pool_from_allocation(args: argparse.Namespace) -> list[Node]:
+    """The nodes that Slurm has given the job. Each is taken to have as many GPUs as this one."""
+    try:
+        hosts = subprocess.check_output(["scontrol", "show", "hostnames"], text=True).split()
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise LaunchError(f"cannot list the nodes of Slurm's allocation, so give a --hostfile: {error}") from None
+    # The shell of salloc often runs on a login node, whose GPUs say nothing about the allocation's.
+    if not args.num_gpus and os.environ.get("SLURMD_NODENAME") not in hosts:
+        raise LaunchError("this machine is not in Slurm's allocation, so give the ranks a node with --num_gpus")
+    slots = args.num_gpus or len(visible_devices(os.environ)) or gpu_count(os.environ) or 1
+    return [Node(host, list(range(slots))) for host in hosts]
 
 
 def _pool_without_hostfile(args: argparse.Namespace, named: list[int]) -> list[Node]:
@@ -92,7 +110,7 @@ def _filter(pool: list[Node], flag: str, chosen: dict[str, list[int]]) -> list[N
 
 def _take_first(pool: list[Node], num_nodes: int | None, num_gpus: int | None) -> list[Node]:
     if num_nodes and num_nodes > len(pool):
-        raise LaunchError(f"--num_nodes is {num_nodes}, but the hostfile has only {len(pool)}")
+        raise LaunchError(f"--num_nodes is {num_nodes}, but there are only {len(pool)}")
     nodes = pool[:num_nodes]
     if not num_gpus:
         return nodes

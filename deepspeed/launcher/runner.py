@@ -16,7 +16,7 @@ from .arguments import DEFAULT_PORT, parse_args
 from .errors import LaunchError
 from .files import read_environment_file
 from .guard import run_guarded
-from .hardware import DEVICE_MASK, parse_core_list
+from .hardware import DEVICE_MASKS, parse_core_list
 from .job import Job, Node
 from .peers import Peers
 from .ranks import plan_ranks, port_is_taken
@@ -47,7 +47,11 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def _plan(args: argparse.Namespace) -> Supervisor:
     job = _describe_job(args, choose_nodes(args))
-    if args.no_ssh or (len(job.nodes) == 1 and not args.force_multi):
+    # The shell of salloc may run on a login node, where no rank belongs.
+    off_the_allocation = (
+        args.launcher == "slurm" and "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" not in os.environ
+    )
+    if args.no_ssh or (len(job.nodes) == 1 and not args.force_multi and not off_the_allocation):
         return _plan_this_node(args, job)
     return _plan_cluster(args, job)
 
@@ -95,6 +99,11 @@ def _plan_this_node(args: argparse.Namespace, job: Job) -> Supervisor:
     if args.venv_script:
         for child in children:
             child.command = ["bash", "-c", f"{source_line(args.venv_script)} && exec {shlex.join(child.command)}"]
+    if alone and (copies := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and "SLURM_PTY_PORT" not in os.environ:
+        logger.warning(
+            f"srun has started {copies} launchers, and each runs a separate job. "
+            "For one job, run `deepspeed --launcher slurm` without srun"
+        )
     _log_start(job, f"{len(children)} of {job.world_size} rank(s) on this machine")
     return Supervisor(children, job.nodes[node_rank].host, peers=None if alone else Peers(job, node_rank))
 
@@ -104,7 +113,7 @@ def _plan_cluster(args: argparse.Namespace, job: Job) -> Supervisor:
     through_shell = starters.kind in REMOTE_SHELLS
     if through_shell and len(job.nodes) > 1 and not (args.master_addr or args.no_ssh_check):
         job = dataclasses.replace(job, master_addr=starters.ask_address(job.nodes[0].host))
-    exports = {name: value for name, value in os.environ.items() if name.startswith((*EXPORT_ENVS, DEVICE_MASK))}
+    exports = {name: value for name, value in os.environ.items() if name.startswith((*EXPORT_ENVS, *DEVICE_MASKS))}
     exports.update(job.exports)
     exports["PYTHONPATH"] = os.pathsep.join(filter(None, [job.folder, exports.get("PYTHONPATH")]))
     # Scripts that run under MPI or Slurm do not expect --local_rank.

@@ -1,20 +1,18 @@
-import json
-import random
+"""Several nodes, through ssh on loopback or a mock of it. tests/cluster has every starter, on two hosts."""
+
 import sys
 
 import pytest
 
 AWKWARD = ["a b", "", "it's", '"q"', "$HOME", "`id`", "*", "--", ":", "é\n;", "%h\\"]
 VALUE = """it's "x" $HOME `id` a=b %n;\\"""
-KINDS = ["ssh", "pdsh", "openmpi", "mpich", "slurm"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_nodes_get_everything_as_typed(lab, cluster, kind):
+def test_nodes_get_everything_as_typed(lab, cluster):
     lab.write(".deepspeed_env", f"FROM_FILE={VALUE}\nNCCL_BOTH=file\nSLURM_PROCID=0\nRANK=9\n")
     lab.write("activate", "export FROM_VENV=yes")
     lab.env.update(NCCL_TYPED=VALUE + "\n two", NCCL_BOTH="shell", PRIVATE="stays here")
-    lab.run(*cluster(kind, (2, 1)), "--venv_script", "activate", "script.py", *AWKWARD)
+    lab.run(*cluster((2, 1)), "--venv_script", "activate", "script.py", *AWKWARD)
     expected = {
         "RANK": "012",
         "LOCAL_RANK": "010",
@@ -27,36 +25,19 @@ def test_nodes_get_everything_as_typed(lab, cluster, kind):
         "NCCL_TYPED": [VALUE + "\n two"] * 3,
         "NCCL_BOTH": ["file"] * 3,
         "FROM_VENV": ["yes"] * 3,
-        "ARRIVED_BY_SSH": [None] * 3 if kind == "slurm" else "111",
+        "ARRIVED_BY_SSH": "111",
         "DS_LAUNCHER_JOB": [None] * 3,
-        **{
-            "openmpi": {"OMPI_COMM_WORLD_RANK": "012", "OMPI_COMM_WORLD_LOCAL_RANK": "010"},
-            "mpich": {"PMI_RANK": "012", "MPI_LOCALRANKID": "010"},
-            "slurm": {"SLURM_PROCID": "012"},
-        }.get(kind, {"PRIVATE": [None] * 3}),
+        "PRIVATE": [None] * 3,
     }
     assert {name: lab.column(name) for name in expected} == {name: list(values) for name, values in expected.items()}
     for seen in lab.records():
-        flag = [f"--local_rank={seen['env']['LOCAL_RANK']}"] if kind in ("ssh", "pdsh") else []
+        flag = [f"--local_rank={seen['env']['LOCAL_RANK']}"]
         assert (seen["argv"], seen["cwd"]) == (flag + AWKWARD, str(lab.folder))
 
 
-@pytest.mark.parametrize("kind", ["ssh", "pdsh"])
-def test_node_that_cannot_start_is_named(lab, cluster, kind):
-    launch = lab.run(*cluster(kind), "--bind_core_list", "99999", "script.py", status=1)
-    assert "core 99999" in launch.last_line
+def test_node_that_cannot_start_is_named(lab, cluster):
     lab.write("activate", "exit 7")
-    assert (
-        f"{kind} to 127.0.0." in lab.run(*cluster(kind), "--venv_script", "activate", "script.py", status=7).last_line
-    )
-
-
-@pytest.mark.parametrize("kind", ["ssh", "pdsh", "openmpi", "mpich"])
-def test_large_environment(lab, cluster, kind):
-    value = random.Random(0).randbytes(20_000).hex()
-    lab.write(".deepspeed_env", f"LARGE={value}")
-    lab.run(*cluster(kind), "script.py")
-    assert lab.column("LARGE") == [value] * 2
+    assert "ssh to 127.0.0." in lab.run(*cluster(), "--venv_script", "activate", "script.py", status=7).last_line
 
 
 def test_force_multi_and_a_client_that_extends_the_exports(lab, cluster):
@@ -64,27 +45,9 @@ def test_force_multi_and_a_client_that_extends_the_exports(lab, cluster):
     program = (
         "from deepspeed.launcher import runner; runner.EXPORT_ENVS = runner.EXPORT_ENVS + ['ARCTIC']; runner.main()"
     )
-    flags = [*cluster("ssh"), "-H", "hostfile", "--master_port", lab.port, "--force_multi", "--include", "127.0.0.3"]
+    flags = [*cluster(), "-H", "hostfile", "--master_port", lab.port, "--force_multi", "--include", "127.0.0.3"]
     lab.spawn(sys.executable, "-c", program, *flags, "script.py").finish()
     assert lab.column("ARCTIC_SETTING") == ["on"] and lab.column("ARRIVED_BY_SSH") == ["1"]
-
-
-def test_accelerate_launches_through_pdsh(lab, cluster):
-    pytest.importorskip("accelerate")
-    cluster("pdsh")
-    # The console script and the package's metadata, as an installation would provide them.
-    folder = lab.env["PATH"].split(":")[0]
-    lab.mock("deepspeed", "from deepspeed.launcher.runner import main; sys.exit(main())")
-    lab.env["PATH"] = f"{folder}:{lab.folder / 'bin'}:{lab.env['PATH']}"
-    (lab.folder / "deepspeed-0.20.3.dist-info").mkdir()
-    lab.write("deepspeed-0.20.3.dist-info/METADATA", "Name: deepspeed\nVersion: 0.20.3\n")
-    lab.spawn(
-        *[sys.executable, "-m", "accelerate.commands.launch", "--use_deepspeed", "--zero_stage", 2],
-        *["--num_machines", 2, "--machine_rank", 0, "--num_processes", 2, "--deepspeed_hostfile", "hostfile"],
-        *["--main_process_ip", "127.0.0.1", "--main_process_port", lab.port, "script.py", "a b"],
-    ).finish()
-    assert lab.column("ACCELERATE_DEEPSPEED_ZERO_STAGE") == ["2", "2"] and lab.column("ARRIVED_BY_SSH") == ["1", "1"]
-    assert [seen["argv"] for seen in lab.records()] == [["a b"]] * 2
 
 
 # Runs the command here, as a node with two addresses that was reached at the second.
@@ -113,22 +76,6 @@ def test_failed_login_is_named(lab):
     flags = ["--launcher", "SSH", "--launcher_args", "-i 'my key'", "--ssh_port", 2222]
     last = lab.run(*flags, "script.py", status=1).last_line
     assert "cannot log in to node-a" in last and "['-i', 'my key', '-p', '2222']" in last
-
-
-@pytest.mark.parametrize("kind", ["impi", "mvapich"])
-def test_other_hydra_launchers(lab, kind):
-    lab.write("hostfile", "node-a slots=1\nnode-b slots=2")
-    lab.mock(
-        "mpirun",
-        """
-        json.dump(sys.argv[1:5], open("options", "w"))
-        for n in range(int(sys.argv[2])):
-            subprocess.run(sys.argv[sys.argv.index("bash"):], env={**os.environ, "PMI_RANK": str(n)}, check=True)
-        """,
-    )
-    lab.run("--launcher", kind, "script.py")
-    assert json.loads((lab.folder / "options").read_text()) == ["-n", "3", "-hosts", "node-a:1,node-b:2"]
-    assert lab.column("LOCAL_RANK") == ["0", "0", "1"] and lab.column("MASTER_ADDR") == ["node-a"] * 3
 
 
 def test_missing_program_is_named(lab):

@@ -1,5 +1,4 @@
 import os
-import shutil
 import sys
 
 import pytest
@@ -32,6 +31,7 @@ def use(monkeypatch, settings):
         (f"{SRUN} MASTER_ADDR=mine MASTER_PORT=5 LOCAL_RANK=0", "9 11 0 3 mine 5"),
         (f"{SRUN} {HYDRA} MASTER_ADDR=mine", "3 4 1 2 mine 1234"),
         (MVAPICH, "1 2 1 2 127.0.0.1 1234"),
+        ("PMI_RANK=5 PMI_SIZE=8 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=4 PALS_RANKID=5 MASTER_ADDR=mine", "5 8 1 4 mine 1234"),
     ],
 )
 def test_rank_is_found(monkeypatch, settings, expected):
@@ -46,7 +46,9 @@ def test_rank_is_found(monkeypatch, settings, expected):
         "",
         SBATCH,
         f"{SRUN} SLURM_STEP_ID=4294967290",
-        f"{SRUN} SLURM_PTY_PORT=1 SLURM_JOB_NAME=bash",
+        f"{SRUN} SLURM_PTY_PORT=1 SLURM_JOB_NAME=bash PMIX_RANK=0",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 PMIX_RANK=0",
+        "PMIX_RANK=1 WORLD_SIZE=1",
         f"{SRUN} RANK=0 WORLD_SIZE=2",
     ],
 )
@@ -64,17 +66,19 @@ def test_unknown_master_is_an_error(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "mpirun",
-    ["mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none", "mpiexec.hydra -launcher fork"],
+    "settings",
+    [
+        "PMI_RANK=0 PMI_SIZE=2",
+        "PMIX_RANK=0",
+        "PALS_RANKID=3",
+        "FLUX_TASK_RANK=0 FLUX_JOB_SIZE=16",
+        "JSM_NAMESPACE_RANK=1 JSM_NAMESPACE_SIZE=6",
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2",
+        "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2",
+    ],
 )
-def test_under_real_mpirun(lab, mpirun):
-    if not shutil.which(mpirun.split()[0]):
-        pytest.skip(f"needs {mpirun.split()[0]}")
-    lab.script("""
-        from deepspeed.comm.discovery import discover_rank
-        assert discover_rank(1234)
-        record("rank" + os.environ["RANK"])
-    """)
-    lab.spawn(*mpirun.split(), "-n", 2, sys.executable, "script.py").finish()
-    expected = [[rank, "2", rank, "2", "127.0.0.1", "1234"] for rank in "01"]
-    assert [[seen["env"][name] for name in NAMES] for seen in lab.records()] == expected
+def test_a_starter_that_is_not_understood_is_an_error(monkeypatch, settings):
+    before = use(monkeypatch, settings)
+    with pytest.raises(RuntimeError, match=f"{settings.split()[0]} shows .* set WORLD_SIZE=1"):
+        discover_rank(1234)
+    assert os.environ == before

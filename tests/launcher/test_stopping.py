@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-KINDS = ["local", "ssh", "pdsh", "openmpi", "mpich", "slurm"]
+KINDS = ["local", "ssh"]
 BUSY = "start_worker(); record(); time.sleep(300)"
 RANK_1_ENDS = """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("rank 0 complains afterwards"))
@@ -30,7 +30,7 @@ SAVES = """
 def start(lab, cluster):
     def start(kind, script, processes=4):
         lab.script(script)
-        launch = lab.start(*(["--num_gpus", 2] if kind == "local" else cluster(kind)), "script.py")
+        launch = lab.start(*(["--num_gpus", 2] if kind == "local" else cluster()), "script.py")
         lab.await_processes(processes)
         return launch
 
@@ -46,7 +46,7 @@ def test_rank_exits(lab, start, kind):
     lab.until(lambda: not lab.survivors())
 
 
-@pytest.mark.parametrize("kind", ["local", "ssh", "pdsh"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_rank_is_killed(lab, start, kind):
     launch = start(kind, RANK_1_ENDS.format("os.kill(os.getpid(), signal.SIGKILL)"))
     lab.write("go", "")
@@ -72,18 +72,33 @@ def test_terminal_signals(lab, start, number):
     assert number.name in launch.finish(128 + number).last_line and not lab.survivors()
 
 
-@pytest.mark.parametrize("kind", ["local", "ssh", "pdsh"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_signalled_ranks_have_time_to_save(start, kind):
     launch = start(kind, SAVES, processes=2)
     launch.terminate()
     assert "saved 0" in launch.finish(143).output and "saved 1" in launch.output
 
 
-@pytest.mark.parametrize("kind", ["local", "ssh"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_user_signal_reaches_the_ranks(start, kind):
     launch = start(kind, "signal.signal(signal.SIGUSR1, lambda *_: sys.exit()); record(); time.sleep(300)", 2)
     launch.send_signal(signal.SIGUSR1)
     launch.finish(0)
+
+
+def test_under_slurm_a_signal_arrives_once_whether_it_was_sent_to_all_or_to_the_launcher(lab, start):
+    lab.env["SLURM_JOB_ID"] = "1"
+    script = """
+        heard = []
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit(print(f"rank {rank} heard {len(heard)}")))
+        record(); time.sleep(300)
+    """
+    launch = start("local", script, processes=2)
+    for process in [psutil.Process(launch.pid), *psutil.Process(launch.pid).children(recursive=True)]:
+        process.send_signal(signal.SIGUSR1)
+    launch.send_signal(signal.SIGUSR2)
+    assert "rank 0 heard 1" in launch.finish().output and "rank 1 heard 1" in launch.output
 
 
 def test_rank_that_ignores_signals_is_killed(lab, start):
@@ -102,7 +117,7 @@ def test_suspended_job_resumes_and_can_be_killed(lab, start):
     lab.until(lambda: not lab.survivors())
 
 
-@pytest.mark.parametrize("kind", ["local", "ssh"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_guard_is_killed(lab, start, kind):
     launch = start(kind, "record(f'worker{rank}', subprocess.Popen(['sleep', '300']).pid); record(); time.sleep(300)")
     os.kill(lab.records()[1]["parent"], signal.SIGKILL)
@@ -110,9 +125,8 @@ def test_guard_is_killed(lab, start, kind):
     lab.until(lambda: not lab.survivors())
 
 
-@pytest.mark.parametrize("kind", ["ssh", "pdsh", "openmpi", "mpich"])
-def test_nodes_stop_when_everything_on_the_launchers_machine_dies(lab, start, kind):
-    launch = start(kind, BUSY)
+def test_nodes_stop_when_everything_on_the_launchers_machine_dies(lab, start):
+    launch = start("ssh", BUSY)
     doomed = [psutil.Process(launch.pid), *psutil.Process(launch.pid).children(recursive=True)]
     for process in doomed:
         process.suspend()
