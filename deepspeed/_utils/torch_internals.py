@@ -77,9 +77,35 @@ def own_storage(view: torch.Tensor) -> torch.Tensor:
         return view.detach()
     first = int(view.storage_offset())
     extent = 1 + sum([(size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True)])
-    storage = view.untyped_storage()[first * view.itemsize : (first + extent) * view.itemsize]
+    storage = _slice_of(view.untyped_storage(), first * view.itemsize, extent * view.itemsize)
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
+
+def _slice_of(whole: torch.UntypedStorage, start: int, nbytes: int) -> torch.UntypedStorage:
+    """A part of a storage. torch.multiprocessing knows nothing of parts, so both are taught how to be sent."""
+    part = whole[start : start + nbytes]
+    vars(part)["_share_cuda_"] = functools.partial(_share_part_on_gpu, whole, start, nbytes)
+    for method in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        if method not in vars(whole):
+            vars(whole)[method] = functools.partial(_share_copy, weakref.ref(whole), method)
+    return part
+
+
+def _share_part_on_gpu(whole: torch.UntypedStorage, start: int, nbytes: int) -> tuple[Any, ...]:
+    """CUDA's allocator makes a handle only for the address at which an allocation begins."""
+    device, handle, _, offset, *bookkeeping = whole._share_cuda_()
+    return device, handle, nbytes, offset + start, *bookkeeping
+
+
+def _share_copy(reference: "weakref.ref[torch.UntypedStorage]", method: str) -> Any:
+    """torch shares host memory by moving it, which would leave the parts of this storage on freed memory."""
+    whole = reference()
+    assert whole is not None
+    copy = whole.clone()
+    # torch goes on to count the receiver as a user of the memory. This also keeps the copy until it has been sent.
+    vars(whole)["_shared_incref"] = copy._shared_incref
+    return getattr(copy, method)()
 
 
 def referent(reference: "weakref.ref[_T]") -> _T | None:
@@ -143,8 +169,11 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
     """Let every tensor on a storage keep its values, whatever happens to the memory. False if this torch cannot."""
+    if storage.device.type == "cpu" and storage.is_shared():  # It moved when it was sent to another process.
+        return True
     if swap := getattr(storage, "_swap_data_ptr_", None):
         swap(storage.clone())
+        vars(storage).pop("_share_cuda_", None)
     return swap is not None
 
 
