@@ -92,10 +92,13 @@ setup(
     entry_points={
         "console_scripts": [
             "deepspeed = deepspeed.launcher.runner:main",
+            "deepspeed.pt = deepspeed.launcher.runner:main",
             "ds = deepspeed.launcher.runner:main",
             "ds_checkpoint = deepspeed.checkpoint.cli:main",
             "ds_plan = deepspeed._planning.cli:main",
             "ds_report = deepspeed.env_report:cli_main",
+            "ds_ssh = deepspeed.launcher.ssh_all:main",
+            "dsr = deepspeed.env_report:cli_main",
         ]
     },
     cmdclass={"build_py": BuildWithKernels},

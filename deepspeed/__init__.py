@@ -2,15 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from . import _absent, _paths
+from . import _paths
 from ._lazy import lazy_names
 from ._version import __version__
 
 version = __version__
 __version_major__, __version_minor__, __version_patch__ = map(int, __version__.partition("+")[0].split("."))
-__git_hash__ = __git_branch__ = "unknown"
+__git_hash__ = __git_branch__ = git_hash = git_branch = "unknown"
 
-_absent.install()
 _paths.install()
 
 # Editors and type checkers read these imports. A running program loads the same names from the table below.
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from deepspeed._comm.collectives import init_distributed as init_distributed
     from deepspeed._config.inference import DeepSpeedInferenceConfig as DeepSpeedInferenceConfig
     from deepspeed._config.inference import default_inference_config as default_inference_config
+    from deepspeed._config.training import MUON_OPTIMIZER as MUON_OPTIMIZER
     from deepspeed._config.training import DeepSpeedConfig as DeepSpeedConfig
     from deepspeed._config.training import DeepSpeedConfigError as DeepSpeedConfigError
     from deepspeed._engine.arguments import add_config_arguments as add_config_arguments
@@ -60,7 +60,7 @@ __getattr__, __dir__ = lazy_names(
         "._config.inference": "DeepSpeedInferenceConfig default_inference_config",
         "._inference.engine": "InferenceEngine init_inference",
         "._engine.arguments": "add_config_arguments",
-        "._config.training": "DeepSpeedConfig DeepSpeedConfigError",
+        "._config.training": "DeepSpeedConfig DeepSpeedConfigError MUON_OPTIMIZER",
         "._engine.dataloader": "DeepSpeedDataLoader",
         "._engine.engine": "DeepSpeedEngine",
         "._engine.optimizer_wrappers": "DeepSpeedOptimizer",

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ._absent import why_absent
+
 
 def lazy_names(package: str, sources: dict[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """A package's `__getattr__` and `__dir__`. `sources` maps a module to the names in it; submodules load too."""
@@ -21,7 +23,7 @@ def lazy_names(package: str, sources: dict[str, str]) -> tuple[Callable[[str], A
         elif name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{package}.{name}"):
             value = importlib.import_module(f"{package}.{name}")
         else:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            raise AttributeError(why_absent(f"{package}.{name}") or f"module {package!r} has no attribute {name!r}")
         setattr(sys.modules[package], name, value)
         return value
 

@@ -8,6 +8,9 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from . import _absent
+from ._lazy import lazy_names
+
 Class = TypeVar("Class", bound=type)
 
 # Modules that have no file, but that a saved pickle or an installed command may name, with the module that answers for
@@ -66,22 +69,31 @@ def _home_of(path: str) -> str | None:
 
 
 class _Finder:
-    """Imports the modules of `MOVED`. It comes after Python's own finders, so a real file always wins."""
+    """Answers for the modules of `MOVED` and of absent features. It comes last, so a real file always wins."""
 
     def find_spec(self, path: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
         if not path.startswith("deepspeed."):
             return None
-        is_package = f"{path.removeprefix('deepspeed.')}." in MOVED
-        if not is_package and _home_of(path) is None:
-            return None
-        return importlib.machinery.ModuleSpec(path, self, is_package=is_package)  # type: ignore[arg-type]
+        is_package = f"{path.removeprefix('deepspeed.')}." in MOVED or _absent.always_imports(path)
+        if is_package or _home_of(path):
+            return importlib.machinery.ModuleSpec(path, self, is_package=is_package)  # type: ignore[arg-type]
+        # `importlib.util.find_spec` is a probe, and must get None. Finders are told nothing of who asks, but the
+        # caller's caller shows it. The error has no `name`, or `from package import module` would replace its text.
+        is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        if is_import and (reason := _absent.why_absent(path)):
+            raise ModuleNotFoundError(reason)
+        return None
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
         """An ordinary module will do."""
 
     def exec_module(self, module: types.ModuleType) -> None:
-        if home := _home_of(module.__name__):
-            alias(module.__name__, home)
+        path = module.__name__
+        if home := _home_of(path):
+            alias(path, home)
+        elif _absent.always_imports(path):
+            load, listing = lazy_names(path, {})
+            vars(module).update(_absent.stand_ins(path), __getattr__=load, __dir__=listing)
 
 
 def install() -> None:

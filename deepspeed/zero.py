@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from deepspeed.runtime.zero.partition_parameters import GatheredParameters as GatheredParameters
     from deepspeed.runtime.zero.partition_parameters import Init as Init
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus as ZeroParamStatus
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamType as ZeroParamType
     from deepspeed.runtime.zero.partition_parameters import gather_rows as gather_rows
     from deepspeed.runtime.zero.partition_parameters import register_external_parameter as register_external_parameter
     from deepspeed.runtime.zero.partition_parameters import unwrap_model_for_generation as unwrap_model_for_generation

@@ -71,6 +71,7 @@ once per update. A rate or momentum may be a list with one value for each parame
 | --- | --- |
 | works | It does what the table says. |
 | hint | It tunes upstream's implementation. It is checked and accepted, and has no effect here. |
+| speedup | It asks for a faster way that is not here. The plain way runs, with one warning. |
 | refused | Switching it on is an error that names the key. Switched off, it loads. |
 """
 
@@ -112,7 +113,7 @@ def table(section: type[Section]) -> list[str]:
             rows.append(f"| {spelt(name, field)} | {default_of(field)} | {status.value} | {field.description} |")
     blocks = ["\n".join(["| Key | Default | Status | Meaning |", "| --- | --- | --- | --- |", *rows])] if rows else []
     if idle:
-        blocks.append(f"Accepted, but only of use to a refused feature: {', '.join(idle)}.")
+        blocks.append(f"Accepted, but only of use to a feature that is not here: {', '.join(idle)}.")
     return blocks
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .builder import OpBuilder
 from .cpu import CPUAdagradBuilder, CPUAdamBuilder, CPULionBuilder
-from .cuda import FusedAdamBuilder, FusedLionBuilder
+from .cuda import FusedAdamBuilder, FusedLambBuilder, FusedLionBuilder
 from .toolchain import BuildError
 
 ALL_OPS: dict[str, OpBuilder] = {
@@ -23,6 +23,7 @@ __all__ = [
     "CPUAdamBuilder",
     "CPULionBuilder",
     "FusedAdamBuilder",
+    "FusedLambBuilder",
     "FusedLionBuilder",
     "OpBuilder",
 ]

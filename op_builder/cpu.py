@@ -4,6 +4,9 @@ from pathlib import Path
 
 from .builder import CSRC, OpBuilder
 
+# This is a package upstream. With a path, an import of a module below it gets the error that says why it is absent.
+__path__: list[str] = []
+
 
 class CPUKernelsBuilder(OpBuilder):
     NAME = LIBRARY = "cpu_kernels"

@@ -91,3 +91,9 @@ class FusedAdamBuilder(_FusedBuilder):
 
 class FusedLionBuilder(_FusedBuilder):
     NAME = "fused_lion"
+
+
+class FusedLambBuilder(_FusedBuilder):
+    """LAMB is written in torch's operations and needs no build. This loads the library of the other optimizers."""
+
+    NAME = "fused_lamb"

@@ -14,7 +14,7 @@ PACKAGE = Path(deepspeed.__file__).parent
 # Programs reach this package as `deepspeed.zero`, so that is where its names are declared.
 DECLARED_IN = {"runtime/zero/__init__.py": "zero.py"}
 # These have no source that a checker could read.
-ABSENT_NAMES = {name for modules in ABSENT.values() for names in modules.values() for name in names.split()}
+ABSENT_NAMES = {name for each in ABSENT for names in each.names.values() for name in names.split()}
 
 
 def syntax(file):

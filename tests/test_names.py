@@ -6,8 +6,10 @@ import importlib.util
 import operator
 import pickle
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy
 import pytest
@@ -112,7 +114,7 @@ PUBLIC = {
         get_model_state_file get_optim_files load_state_dict_from_zero_checkpoint""",
     "zero": "GatheredParameters Init TiledLinear gather_rows load_pretrained register_external_parameter",
 }
-MISSING = [(feature, path, names.split()) for feature, part in ABSENT.items() for path, names in part.items()]
+MISSING = [(each.feature, path, names.split()) for each in ABSENT for path, names in each.names.items()]
 
 
 def test_attribute_chains_resolve_after_a_bare_import():
@@ -146,8 +148,35 @@ def test_absent_features_import_and_refuse_use(feature, path, names):
         absent = getattr(module, name)
         assert not isinstance(nn.Identity(), absent) and pickle.loads(pickle.dumps(absent)) is absent
         for use in (absent, absent.apply, type("Subclass", (absent, nn.Module), {})):
-            with pytest.raises(NotImplementedError, match=f"{name} belongs to {feature}"):
+            with pytest.raises(NotImplementedError, match=re.escape(f"{name} belongs to {feature}")):
                 use(1, option=2)
+
+
+def test_a_probe_for_an_absent_module_fails_and_an_import_names_the_feature():
+    for statement in ("import deepspeed.linear.config", "from deepspeed import linear"):
+        with pytest.raises(ModuleNotFoundError, match="belongs to LoRA .* docs/support.md"):
+            exec(statement)
+    with pytest.raises(ImportError, match="belongs to data efficiency"):
+        import deepspeed.runtime.data_pipeline.config as _
+    with pytest.raises(AttributeError, match="belongs to LoRA"):
+        _ = deepspeed.linear
+    assert importlib.util.find_spec("deepspeed.linear") is None
+
+
+@pytest.mark.peer
+def test_every_module_of_upstream_imports_or_says_why_not():
+    roots = list(Path(__file__).parents[1].glob(".venv-peer/lib/*/site-packages/deepspeed"))
+    if not roots:
+        pytest.skip("upstream is not in .venv-peer")
+    files = (file.relative_to(roots[0].parent).with_suffix("") for file in roots[0].rglob("*.py"))
+    modules = {".".join(file.parts).removesuffix(".__init__") for file in files}
+    unexplained = []
+    for module in sorted(each for each in modules if "._" not in each):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            unexplained += [module] * ("docs/support.md" not in str(error))
+    assert len(modules) > 500 and unexplained == []
 
 
 def test_getters_give_the_config(tmp_path):

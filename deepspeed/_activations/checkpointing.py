@@ -131,6 +131,37 @@ def _printing_time(function: Callable[..., Any], phase: str) -> Iterator[None]:
         print_dist(f"checkpoint of {name} time (ms) | {phase}: {timer.elapsed():.2f}", [0])
 
 
+class CheckpointFunction:
+    """`checkpoint`, in the form of upstream's autograd function."""
+
+    @staticmethod
+    def apply(run_function: Callable[..., Any], all_outputs: list[Any], *args: Any) -> Any:
+        """Add the results of `run_function(*args)` to `all_outputs`, and return the tensors among them."""
+        result = non_reentrant_checkpoint(run_function, *args)
+        if torch.is_tensor(result):
+            all_outputs.append(result)
+            return result
+        all_outputs.extend(result)
+        return tuple(filter(torch.is_tensor, result))
+
+
+def partition_activations_in_checkpoint(partition_activation: bool) -> None:
+    """A hint without effect, as `partition_activations` is in `configure`."""
+
+
+def set_num_layers(nlayers: int) -> None:
+    """A hint without effect, as `num_checkpoints` is in `configure`."""
+
+
+# GPT-NeoX imports these three.
+_CUDA_RNG_STATE_TRACKER = _tracker
+_MODEL_PARALLEL_RNG_TRACKER_NAME = MODEL_PARALLEL_STREAM
+
+
+def _set_cuda_rng_state(new_state: torch.Tensor, device: Any = -1) -> None:
+    get_accelerator().set_rng_state(new_state, None if device == -1 else device)
+
+
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
     return _tracker
 

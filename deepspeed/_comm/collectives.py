@@ -1,14 +1,21 @@
 """Stands in for torch.distributed: any name that is not defined here is torch's own."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from deepspeed._utils.logging import logger
+from deepspeed.accelerator import get_accelerator
+
+from .discovery import discover_rank
 from .keywords import with_upstreams_keywords
 from .logger import OPERATIONS, comms_logger, logged
 from .startup import init_distributed as init_distributed
+
+TORCH_DISTRIBUTED_DEFAULT_PORT = 29500
 
 # Newer torch warns about the names on the left, which clients still use.
 _RENAMED = {
@@ -96,3 +103,96 @@ def get_global_rank(group: dist.ProcessGroup | None = None, group_rank: int = 0)
 
 def get_all_ranks_from_group(group: dist.ProcessGroup | None = None) -> list[int]:
     return dist.get_process_group_ranks(group or get_world_group())
+
+
+class _Works(list):
+    """The handle of several collectives."""
+
+    def wait(self) -> bool:
+        return all([work.wait() for work in self])
+
+
+def all_gather_coalesced(
+    output_tensors: Sequence[Any],
+    input_tensors: Sequence[Any],
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+) -> Any:
+    """Gather each input into one flat output. Outputs that are lists, one for each rank, go to torch's function."""
+    if any(isinstance(output, list) for output in output_tensors):
+        return dist.all_gather_coalesced(output_tensors, input_tensors, group, async_op)
+    pairs = list(zip(output_tensors, input_tensors, strict=True))
+    works = _Works(allgather_fn(output, each, group=group, async_op=async_op) for output, each in pairs)
+    return works if async_op else None
+
+
+def all_reduce_coalesced(
+    tensors: Sequence[Any],
+    op: Any = dist.ReduceOp.SUM,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    prof: bool = False,
+    log_name: str = "all_reduce",
+    debug: Any = None,
+) -> Any:
+    """Reduce each tensor in place. `prof` and `log_name` go to the comms logger, and `debug` has no effect."""
+    reduce = _LOGGED["all_reduce"]
+    works = _Works(reduce(each, op, group, async_op, prof=prof, log_name=log_name) for each in tensors)
+    return works if async_op else None
+
+
+def initialize_mesh_device(mesh_shape: Sequence[int], mesh_dim_names: Sequence[str]) -> DeviceMesh:
+    """Collective. torch's device mesh of all ranks, on this job's kind of device."""
+    get_world_group()
+    return init_device_mesh(get_accelerator().device_name(), tuple(mesh_shape), mesh_dim_names=tuple(mesh_dim_names))
+
+
+def mpi_discovery(distributed_port: int = TORCH_DISTRIBUTED_DEFAULT_PORT, verbose: bool = True) -> None:
+    """Under mpirun or srun, set the variables that torch.distributed reads. With `verbose`, log what was found."""
+    discover_rank(distributed_port)
+    if "RANK" not in os.environ:
+        raise RuntimeError("mpi_discovery() found no rank: this process was started by neither mpirun nor srun")
+    if verbose:
+        logger.info(f"this is rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}")
+
+
+def _from_launcher(name: str, under_mpi: str, alone: int) -> int:
+    return int(os.environ.get(name) or os.environ.get(under_mpi) or alone)
+
+
+def get_local_rank_from_launcher() -> int:
+    """The rank within the node. Like the two below, it needs no process group."""
+    return _from_launcher("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", 0)
+
+
+def get_world_rank_from_launcher() -> int:
+    """The rank within the job."""
+    return _from_launcher("RANK", "OMPI_COMM_WORLD_RANK", 0)
+
+
+def get_world_size_from_launcher() -> int:
+    """The number of ranks in the job."""
+    return _from_launcher("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", 1)
+
+
+class TorchBackend:
+    """This module as an object. Making one starts the default process group, if there is none."""
+
+    def __init__(
+        self, backend: str, timeout: Any, init_method: Any, rank: int = -1, world_size: int = -1, name: str = "torch"
+    ) -> None:
+        self.name = name
+        init_distributed(backend, timeout=timeout, init_method=init_method, rank=rank, world_size=world_size)
+
+    def __getattr__(self, name: str) -> Any:
+        return globals().get(name) or __getattr__(name)
+
+    @staticmethod
+    def get_all_gather_function() -> Callable[..., Any]:
+        """The all-gather into one flat tensor."""
+        return allgather_fn
+
+    @staticmethod
+    def get_reduce_scatter_function() -> Callable[..., Any]:
+        """The reduce-scatter of one flat tensor."""
+        return reduce_scatter_fn

@@ -68,6 +68,18 @@ class ExpertList(nn.ModuleList):
     # This rank's position in its row. A pickle keeps it, so that the experts cannot be mistaken for another rank's.
     position: int | None = None
 
+    def join(self, groups: ExpertGroups) -> None:
+        """Take this rank's place in the groups."""
+        if self.position not in (None, groups.parallel.rank()):
+            raise ValueError(
+                f"this model has the experts of rank {self.position} of a group, and is now on its rank "
+                f"{groups.parallel.rank()}. To move experts between ranks, save and load a checkpoint"
+            )
+        self.groups = groups if self.ep_size > 1 else None
+        self.position = groups.parallel.rank()
+        for param in self.parameters():  # An adapter may have added parameters since the experts were built.
+            vars(param).update(allreduce=False, group_name=group_name(self.ep_size))
+
     def check_joined(self) -> None:
         if self.ep_size > 1 and self.groups is None:
             raise RuntimeError(

@@ -142,6 +142,12 @@ class Grid:
     def get_model_parallel_rank(self) -> int:
         return self.model.rank() if self.model else 0
 
+    def get_tensor_model_parallel_src_rank(self) -> int:
+        """The global rank of the first member of this rank's tensor-parallel group."""
+        if self.get_tensor_model_parallel_world_size() == 1:
+            return dist.get_rank()
+        return dist.get_global_rank(self.get_tensor_model_parallel_group(), 0)
+
     get_tensor_model_parallel_group = get_model_parallel_group
     get_tensor_model_parallel_world_size = get_model_parallel_world_size
     get_tensor_model_parallel_rank = get_model_parallel_rank

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from . import experts
+from .collectives import get_world_group
 from .grid import Grid, Group
 
 mpu: Any = None  # Clients may set it themselves. Its getters take precedence over those of `grid`.
@@ -32,6 +33,35 @@ def _create_expert_data_and_model_parallel(
 ) -> None:
     """Collective. Afterwards the getters below know the group named "ep_size_<size>"."""
     experts.divide(Grid.of(behind(mpu)).replicas, expert_parallel_size_, use_data_before_expert_parallel_)
+
+
+def _create_expert_and_data_parallel(
+    expert_parallel_size_: int,
+    mp_size: int | None = None,
+    pp_size: int | None = None,
+    mp_mode: str = "tp",
+    use_data_before_expert_parallel_: bool = False,
+    folding_spec: Any = None,
+) -> None:
+    """Collective. The same, among the data-parallel ranks of `mpu` or of the latest engine. The sizes are checked."""
+    if folding_spec is not None:
+        raise NotImplementedError("`folding_spec` is not supported: experts are divided among data-parallel ranks")
+    replicas = Grid.of(behind(mpu) or grid).replicas
+    apart = (pp_size or 1) * ((mp_size or 1) if mp_mode == "tp" else 1)
+    if (mp_size or pp_size) and apart * replicas.size() != get_world_group().size():
+        raise ValueError(
+            f"mp_size is {mp_size} and pp_size {pp_size}, but {replicas.size()} of {get_world_group().size()} ranks "
+            "are data-parallel; set deepspeed.utils.groups.mpu first"
+        )
+    experts.divide(replicas, expert_parallel_size_, use_data_before_expert_parallel_)
+
+
+def _get_expert_parallel_group_dict() -> dict[str, Group]:
+    return {name: each.parallel for name, each in experts.latest_groups().items()}
+
+
+def _get_expert_data_parallel_group_dict() -> dict[str, Group]:
+    return {name: each.replicas for name, each in experts.latest_groups().items()}
 
 
 def _expert_groups(name: str) -> experts.ExpertGroups:

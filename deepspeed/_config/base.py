@@ -1,6 +1,6 @@
 """What config sections are made of: the base model, the kinds of key and the value types.
 
-A key is declared with the function that says what it does here: `works`, `hint`, `idle` or `refused`.
+A key is declared with the function that says what it does here: `works`, `hint`, `speedup`, `idle` or `refused`.
 Checks, suggestions and docs/config.md all follow from that, so a feature is let in by changing `refused` to `works`.
 """
 
@@ -25,7 +25,8 @@ class DeepSpeedConfigError(ValueError):
 class Status(enum.Enum):
     WORKS = "works"
     HINT = "hint"  # The key cannot change results, and nothing reads it.
-    IDLE = "idle"  # The key belongs to a feature whose switch is refused.
+    SPEEDUP = "speedup"  # The key asks for a faster way that is not here. The plain way runs, with a warning.
+    IDLE = "idle"  # The key belongs to a feature that is not here.
     REFUSED = "refused"
 
 
@@ -49,6 +50,10 @@ def works(default: Any, text: str, *aliases: str) -> Any:
 
 def hint(default: Any, text: str = "", *aliases: str) -> Any:
     return _field(default, text, Key(Status.HINT, aliases))
+
+
+def speedup(default: Any, text: str, *aliases: str, on: Callable[[Any], bool] | None = None) -> Any:
+    return _field(default, text, Key(Status.SPEEDUP, aliases, on))
 
 
 def idle(default: Any, text: str = "", *aliases: str) -> Any:
@@ -130,6 +135,24 @@ class Section(BaseModel):
             is_on = test(value) if test else value != field.default
             if is_on:
                 yield name, value, field.description or ""
+
+
+class DeepSpeedConfigModel(BaseModel):
+    """A base for a client's own config classes. Unless `strict` is set, "auto" stands for a field's default."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        defer_build=True,
+        arbitrary_types_allowed=True,
+        populate_by_name=True,
+        protected_namespaces=(),
+        use_enum_values=True,
+        validate_assignment=True,
+        validate_default=True,
+    )
+
+    def __init__(self, strict: bool = False, **data: Any) -> None:
+        super().__init__(**{name: value for name, value in data.items() if strict or not is_auto(value)})
 
 
 class EverydaySection(Section):

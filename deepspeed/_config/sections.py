@@ -5,7 +5,22 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator, Field, model_validator
 
-from .base import Amount, Arguments, Count, Dtype, Integer, Names, Section, Size, hint, idle, lower, refused, works
+from .base import (
+    Amount,
+    Arguments,
+    Count,
+    Dtype,
+    Integer,
+    Names,
+    Section,
+    Size,
+    hint,
+    idle,
+    lower,
+    refused,
+    speedup,
+    works,
+)
 
 ClassName = Annotated[str, BeforeValidator(lambda name: name.strip() if isinstance(name, str) else name or "")]
 
@@ -92,7 +107,7 @@ class CheckpointConfig(Section):
     async_save: bool = works(False, "Write in the background while training goes on. Upstream has no such key.")
     parallel_write: ParallelWriteConfig = hint(ParallelWriteConfig, "Every rank always writes its own part.")
     checkpoint_serialization: bool = refused(True, "Saving in torch's format from before 1.6.")
-    writer: dict[str, Any] | None = refused(None, "Choosing a writer; see `async_save`.")
+    writer: dict[str, Any] | None = speedup(None, "Choosing a writer; see `async_save`.")
 
 
 class ActivationCheckpointingConfig(Section):
@@ -107,8 +122,10 @@ class ActivationCheckpointingConfig(Section):
 class CompileConfig(Section):
     disable: bool = hint(False, "The model is compiled only when `engine.compile()` is called.")
     backend: str = hint("inductor", "`engine.compile()` takes the backend as an argument.")
-    deepcompile: bool = refused(False, "DeepCompile; `engine.compile()` works without it.")
-    passes: list[str] | None = idle(None)
+    deepcompile: bool = speedup(False, "DeepCompile; `engine.compile()` works without it.")
+    passes: list[str] | None = refused(
+        None, 'The pass "autosp", which splits sequences; use Ulysses.', on=lambda passes: "autosp" in (passes or ())
+    )
     autoep_non_moe: bool = idle(False)
     free_activation: bool = idle(False)
     free_activation_threshold: Size = idle(10 << 20)

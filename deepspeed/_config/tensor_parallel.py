@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from deepspeed._paths import pickled_as
 
-from .base import Count, Dtype, Integer, Names, Section, hint, lower, refused, works
+from .base import Count, Dtype, Integer, Names, Section, hint, lower, refused, speedup, works
 
 
 def _compiles(patterns: list[str]) -> list[str]:
@@ -67,7 +67,7 @@ class TensorParallelConfig(Section):
     vocab_parallel_ce_backend: str = hint("torch", "The logits are always gathered.")
     keep_module_on_host: bool = hint(False)
     injection_policy_tuple: Any = refused(None, "Inference's injection policies; use `partition_config`.", on=bool)
-    replace_with_kernel_inject: bool = refused(False, "Inference kernels.", "kernel_inject")
+    replace_with_kernel_inject: bool = speedup(False, "Inference kernels.", "kernel_inject")
 
     @model_validator(mode="after")
     def _one_size(self) -> "TensorParallelConfig":

@@ -22,11 +22,11 @@ from .base import (
     Interval,
     Positive,
     Real,
-    Section,
     Size,
     hint,
     lower,
     refused,
+    speedup,
     works,
 )
 from .files import read_config
@@ -35,6 +35,7 @@ from .pipeline import PipelineConfig
 from .spelling import meant
 from .tensor_parallel import TensorParallelConfig
 from .validation import MOST_EXPLAINED, unknown_key, validate_into
+from .views import ConfigViews
 from .zero import DeepSpeedZeroConfig
 
 # No client has this many settings of its own. Such a file is something else, a vocabulary for instance.
@@ -49,6 +50,17 @@ MUADAM_OPTIMIZER = "muadam"
 MUADAMW_OPTIMIZER = "muadamw"
 MUON_OPTIMIZER = "muon"
 MUSGD_OPTIMIZER = "musgd"
+DEEPSPEED_OPTIMIZERS = [
+    ADAGRAD_OPTIMIZER,
+    ADAM_OPTIMIZER,
+    ADAMW_OPTIMIZER,
+    LAMB_OPTIMIZER,
+    MUADAM_OPTIMIZER,
+    MUADAMW_OPTIMIZER,
+    MUSGD_OPTIMIZER,
+    LION_OPTIMIZER,
+    MUON_OPTIMIZER,
+]
 TORCH_ADAM_PARAM = "torch_adam"
 ADAM_W_MODE = "adam_w_mode"
 ADAM_W_MODE_DEFAULT = True
@@ -60,7 +72,7 @@ def _retired(feature: str, remedy: str = "") -> Any:
     return refused(None, f"{feature}, which upstream has retired too{remedy}.", on=is_enabled)
 
 
-class ParsedConfig(Section):
+class ParsedConfig(ConfigViews):
     """Every key under its JSON name, checked and typed. Made by `parse_config`."""
 
     train_batch_size: Positive | None = works(None, "Samples in one update, over all ranks.")
@@ -108,11 +120,11 @@ class ParsedConfig(Section):
     memory_breakdown: bool = works(False, "After each update, print the memory in use after each of those.")
     dump_state: bool = works(False, "At start-up, print the value of every key that has an effect.")
 
-    managed_gradient_accumulation: bool = refused(
-        True, "Updating on every `step()`; call `set_gradient_accumulation_boundary` instead."
+    managed_gradient_accumulation: bool = works(
+        True, "If false, every `step()` updates, after as many backward passes as the program has run."
     )
-    gradient_allreduce_op: Annotated[Literal["mean", "sum"], BeforeValidator(lower)] = refused(
-        "mean", "Summing gradients over ranks; scale the loss instead."
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], BeforeValidator(lower)] = works(
+        "mean", 'How the data-parallel ranks\' gradients are joined: "mean" or "sum".'
     )
     deterministic_mode: bool = refused(False, "Deterministic kernels; call `torch.use_deterministic_algorithms`.")
     use_data_before_expert_parallelism: bool = works(
@@ -133,7 +145,7 @@ class ParsedConfig(Section):
     autotuning: Block = refused(None, "The autotuner.", on=is_enabled)
     quantization: Block = refused(None, "Quantized matrix products.", on=is_enabled)
     weight_quantization: Block = refused(None, "Quantized weights for inference.", on=bool)
-    datastates_ckpt: Block = refused(
+    datastates_ckpt: Block = speedup(
         None, "DataStates; see `checkpoint.async_save`.", on=lambda block: block not in (None, False)
     )
     sparse_attention: Block = refused(None, "Sparse attention, which upstream has retired too.", on=bool)
@@ -146,7 +158,6 @@ class ParsedConfig(Section):
     eigenvalue: Block = _retired("Quantization by eigenvalue")
     progressive_layer_drop: Block = _retired("Layer dropping")
 
-    _raw: Any = None
     _zero_enabled: bool | None = None
 
     @model_validator(mode="after")
@@ -184,14 +195,6 @@ class ParsedConfig(Section):
         return self.zero_optimization
 
     @property
-    def float16_config(self) -> sections.FP16Config:
-        return self.fp16
-
-    @property
-    def bfloat16_config(self) -> sections.BF16Config:
-        return self.bf16
-
-    @property
     def optimizer_name(self) -> str | None:
         return self.optimizer.type.lower() if self.optimizer else None
 
@@ -210,10 +213,6 @@ class ParsedConfig(Section):
     @property
     def monitor_config(self) -> tools.DeepSpeedMonitorConfig:
         return tools.DeepSpeedMonitorConfig.of(self)
-
-    @property
-    def flops_profiler_config(self) -> tools.FlopsProfilerConfig:
-        return self.flops_profiler
 
     @property
     def zero_optimization_stage(self) -> int:

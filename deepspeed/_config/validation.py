@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from deepspeed._utils.logging import warn_once
 from deepspeed._utils.spelling import did_you_mean
 
 from .base import Section, Status
@@ -28,6 +29,8 @@ def validate_into(config: Section, values: Mapping[str, Any], advice: str = "") 
         if len(findings) > MOST_EXPLAINED:
             problems.append(f"and {len(findings) - MOST_EXPLAINED:,} more bad keys or values")
         return problems
+    for name, _, text in config.switched_on(Status.SPEEDUP):
+        warn_once(f"{name} has no effect, and the plain path runs. This implementation does not have: {text}")
     return [
         f"{name} is {value!r:.80}, which asks for something unsupported: {text}"
         for name, value, text in config.switched_on(Status.REFUSED)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from deepspeed._paths import pickled_as
 
-from .base import Count, Integer, Names, Section, Size, hint, idle, refused, works
+from .base import Count, Integer, Names, Section, Size, hint, idle, refused, speedup, works
 from .offload import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 
 ZERO_OPTIMIZATION = "zero_optimization"
@@ -124,12 +124,12 @@ class DeepSpeedZeroConfig(Section):
     enable_sanity_checks: bool = hint(False)
     save_muon_momentum_buffer_in_memory: bool = hint(False)
 
-    zero_quantized_weights: bool = refused(False, "ZeRO++ quantized gathers.")
-    zero_quantized_nontrainable_weights: bool = refused(False, "ZeRO++ quantized frozen weights.")
-    zero_quantized_gradients: bool = refused(False, "ZeRO++ quantized reduction.")
-    zeropp_loco_param: dict[str, Any] | None = refused(None, "LoCo error feedback, which upstream has retired too.")
-    zenflow: dict[str, Any] | None = refused(None, "ZenFlow's selective updates; use `offload_optimizer` alone.")
-    reflow: dict[str, Any] | None = refused(None, "Reflow; use `offload_optimizer` alone.")
+    zero_quantized_weights: bool = speedup(False, "ZeRO++ quantized gathers.")
+    zero_quantized_nontrainable_weights: bool = speedup(False, "ZeRO++ quantized frozen weights.")
+    zero_quantized_gradients: bool = speedup(False, "ZeRO++ quantized reduction.")
+    zeropp_loco_param: dict[str, Any] | None = speedup(None, "LoCo error feedback, which upstream has retired too.")
+    zenflow: dict[str, Any] | None = speedup(None, "ZenFlow's selective updates.")
+    reflow: dict[str, Any] | None = speedup(None, "Reflow's overlap of the offloaded update.")
     mics_shard_size: Integer = refused(-1, "MiCS, which upstream has retired too.", on=lambda size: size > 0)
     mics_hierarchical_params_gather: bool = idle(False)
 

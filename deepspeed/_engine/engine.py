@@ -11,16 +11,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from deepspeed._absent import refuse
 from deepspeed._comm import groups
 from deepspeed._comm.collectives import get_local_rank, init_distributed
 from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import select_device
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._config.training import DeepSpeedConfig, parse_config
-from deepspeed._parallel.expert.layer import join_experts
+from deepspeed._parallel.expert.layer import MoE, join_experts
 from deepspeed._parallel.expert.utils import has_moe_layers
 from deepspeed._parallel.pipeline.module import PipelineModule
 from deepspeed._parallel.tensor import autotp
+from deepspeed._parallel.utils import DummyOptim
 from deepspeed._sharding import GatheredParameters, Sharding, sharding_of
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.checkpoint import consolidate, loading, saving
@@ -28,19 +30,27 @@ from deepspeed.checkpoint.state import COUNTERS
 from deepspeed.checkpoint.training_state import TrainingState
 
 from . import summary
+from .checkpoint_engine import CheckpointEngine, TorchCheckpointEngine
 from .data_position import EpochSampler
 from .dataloader import DeepSpeedDataLoader, position_of
-from .lr_schedules import build_scheduler
+from .lr_schedules import build_scheduler, step_scheduler
 from .optimizer_wrappers import DeepSpeedOptimizer
 from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .reports import Reports
 from .topology import check_attention, choose_grid
+from .turns import in_turn
 
 Path = str | os.PathLike
+DeepSpeedOptimizerCallable = Callable[[Any], torch.optim.Optimizer]
+DeepSpeedSchedulerCallable = Callable[[torch.optim.Optimizer], Any]
+
+# Upstream's engine has no such attributes, so a model's own come first. The engine keeps each under a private name.
+_AFTER_THE_MODELS = ("grid", "sharding", "updater")
 
 
 def autocast_if_enabled(engine: "DeepSpeedEngine") -> contextlib.AbstractContextManager:
+    """The `torch.autocast` that the engine's `torch_autocast` section asks for, or a context that does nothing."""
     dtype = engine.torch_autocast_dtype()
     return torch.autocast(engine.device.type, dtype) if dtype else contextlib.nullcontext()
 
@@ -56,8 +66,27 @@ def _place_buffers(root: nn.Module, device: torch.device, dtype: torch.dtype | N
 
 
 class DeepSpeedEngine(Queries, nn.Module):
-    """Made by `deepspeed.initialize`. Attributes that it lacks are looked up on `module`."""
+    """Wraps a model for training. `deepspeed.initialize` makes it, and describes most of the arguments.
 
+    A step of training is `loss = engine(batch)`, `engine.backward(loss)` and `engine.step()`. All ranks must call
+    alike the methods that say that they are collective. Attributes that the engine lacks are looked up on `module`.
+    Threads that call engines take turns.
+
+    Args:
+        config_class: A `DeepSpeedConfig`, which is used if `config` is None.
+        mesh_device: A device mesh with the dimensions "data_parallel" and "sequence_parallel", for `mesh_param`.
+        dont_change_device: Raise, in place of moving a model that is not on this rank's device.
+
+    Attributes:
+        module: The model.
+        optimizer: What `initialize` returns in place of the client's optimizer, which is `basic_optimizer`.
+        lr_scheduler: The scheduler that `step` advances, or None.
+        device: This rank's device.
+        global_steps: The updates so far, with the `skipped_steps` whose gradients were not finite.
+        global_samples: The samples in those updates, over all ranks.
+    """
+
+    @in_turn
     def __init__(
         self,
         args: Any,
@@ -70,6 +99,9 @@ class DeepSpeedEngine(Queries, nn.Module):
         dist_init_required: bool | None = None,
         collate_fn: Callable[..., Any] | None = None,
         config: Any = None,
+        config_class: DeepSpeedConfig | None = None,
+        mesh_device: Any = None,
+        dont_change_device: bool = False,
         *,
         mesh_param: Any = None,
     ) -> None:
@@ -88,33 +120,40 @@ class DeepSpeedEngine(Queries, nn.Module):
         self.world_size = dist.get_world_size()
         self.local_rank = get_local_rank()
         self.device = select_device(getattr(args, "device_rank", None))
-        parsed = parse_config(config)
+        if dont_change_device and any(param.device != self.device for param in model.parameters()):
+            raise ValueError(f"dont_change_device is set, but the model is not all on this rank's {self.device}")
+        parsed = parse_config(config_class if config is None else config)
+        if mesh_device is not None:
+            mesh_param = [mesh_device[name].size() for name in ("data_parallel", "sequence_parallel")]
+        self._mesh_device = mesh_device
         tensor_parallel = autotp.wanted_for(model, parsed.tensor_parallel)
         mpu = groups.behind(mpu or tensor_parallel.tp.mpu)
         self._join(choose_grid(parsed, tensor_parallel, mpu, mesh_param), mpu)
-        check_attention(model, self.grid)
+        check_attention(model, self._grid)
         settled = parsed.model_copy(update={"tensor_parallel": tensor_parallel})
         self._config = DeepSpeedConfig(settled, mpu, world_size=self.dp_world_size)
         self._config.sequence_parallel_size = self.sequence_parallel_size
-        if self.grid.sequence and not parsed.communication_data_type:
+        if self._grid.sequence and not parsed.communication_data_type:
             self._config.communication_data_type = parsed.seq_parallel_communication_data_type
         self.config = self._config.raw
         self._reports = Reports(self._config, model)
         self.global_steps = self.global_samples = self.skipped_steps = 0
         self._step_applied = self.is_compiled = False
+        self._backwards = 0  # Since the last update.
+        self._checkpoint_engine: CheckpointEngine = TorchCheckpointEngine()
 
         self.basic_optimizer = self._make_optimizer(optimizer, model_parameters)
         if self.autotp_size() > 1:
-            autotp.split_model(model, tensor_parallel, self.grid, self.device, self.basic_optimizer)
-        join_experts(model, self.grid, parsed.use_data_before_expert_parallelism)
+            autotp.split_model(model, tensor_parallel, self._grid, self.device, self.basic_optimizer)
+        join_experts(model, self._grid, parsed.use_data_before_expert_parallelism)
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
         saving.prepare_to_save(self._training_state())
-        log_dist(summary.describe(self.sharding, self._config, self.grid, self.device), [0])
+        log_dist(summary.describe(self._sharding, self._config, self._grid, self.device), [0])
 
     def _join(self, grid: Grid, mpu: Any) -> None:
-        self.grid = grid
+        self._grid = grid
         groups.grid = None if grid == Grid.of(None) else grid  # The default would keep a destroyed group alive.
         self.mpu = groups.mpu = mpu or (grid if grid.model or grid.sequence else None)
         self.data_parallel_group = grid.data
@@ -127,7 +166,7 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     def _make_optimizer(self, given: Any, params: Any) -> torch.optim.Optimizer | None:
         zero = self._config.zero_config
-        if given is None and self._config.optimizer is None:
+        if isinstance(given, DummyOptim) or (given is None and self._config.optimizer is None):
             return None
         if hasattr(given, "param_groups"):
             optimizer = given.optimizer if isinstance(given, DeepSpeedOptimizer) else given
@@ -150,17 +189,17 @@ class DeepSpeedEngine(Queries, nn.Module):
                 warn_once(f"zero_optimization.{key} has no effect below stage {lowest}")
         _place_buffers(self.module, self.device, self._config.dtype)
         optimizer = self.basic_optimizer
-        mpu = self.mpu if self.grid.model else None
-        self.sharding = Sharding(self.module, optimizer, self._config, self.grid.replicas, self.device, mpu)
-        self.updater = self.sharding.updater
-        self.optimizer = client_view(self.sharding, self._config)
-        self._lease = self.sharding.lease()
+        mpu = self.mpu if self._grid.model else None
+        self._sharding = Sharding(self.module, optimizer, self._config, self._grid.replicas, self.device, mpu)
+        self._updater = self._sharding.updater
+        self.optimizer = client_view(self._sharding, self._config)
+        self._lease = self._sharding.lease()
         # At stage 0 in fp32 the client gets its own optimizer back, and torch's `zero_grad` reaches the gradients.
         if optimizer is not None:
             is_wrapped = self.optimizer is not optimizer
             if is_wrapped:
                 vars(self.optimizer)["_lease"] = self._lease
-            self.sharding.intercept(takes_over=is_wrapped)
+            self._sharding.intercept(takes_over=is_wrapped)
 
     def _make_scheduler(self, given: Any) -> Any:
         section = self._config.scheduler
@@ -176,52 +215,87 @@ class DeepSpeedEngine(Queries, nn.Module):
         except AttributeError:
             if "module" not in vars(self).get("_modules", ()):
                 raise
-            return getattr(self.module, name)
+        if name in _AFTER_THE_MODELS and not hasattr(self.module, name):
+            return getattr(self, f"_{name}")
+        return getattr(self.module, name)
+
+    @property
+    def moe_layers(self) -> list[MoE]:
+        """The model's `MoE` layers."""
+        return [layer for layer in self.module.modules() if isinstance(layer, MoE)]
+
+    @property
+    def num_experts(self) -> list[int]:
+        """The number of experts in each of `moe_layers`."""
+        return [layer.num_experts for layer in self.moe_layers]
 
     def __getstate__(self) -> Any:
         raise TypeError("an engine cannot be copied or pickled; copy its `.module`, or use save_checkpoint()")
 
     # Training.
 
+    @in_turn
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model with these arguments, under `torch_autocast` or `fp16.auto_cast` if the config asks."""
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
             )
-        with self.sharding.forward(), self._reports.phase("fwd"), autocast_if_enabled(self):
+        with self._sharding.forward(), self._reports.phase("fwd"), autocast_if_enabled(self):
             return self.module(*args, **kwargs)
 
+    @in_turn
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True, create_graph: bool = False
     ) -> torch.Tensor:
-        """Add the gradients of `loss`, averaged over ranks. Returns the loss divided by the accumulation steps."""
+        """Add the gradients of `loss`, averaged over ranks, or summed if `gradient_allreduce_op` says so.
+
+        Args:
+            loss: This rank's loss for one micro-batch. The engine applies the loss scale.
+            retain_graph: Keep the graph for another backward, as in torch.
+            scale_wrt_gas: Divide the loss by `gradient_accumulation_steps`.
+            create_graph: Record the backward, as in torch.
+
+        Returns:
+            The loss after that division.
+        """
         window = self._trainer("backward").window
         if scale_wrt_gas and window.size > 1:
             loss = loss / window.size
         self._reports.note_loss(loss)
-        with self._reports.phase("bwd"), self.sharding.backward():
+        self._backwards += 1
+        with self._reports.phase("bwd"), self._sharding.backward():
             self._scaled(loss).backward(retain_graph=retain_graph or create_graph, create_graph=create_graph)
         return loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """Apply the loss scale, ahead of a plain `.backward()`."""
+        """Multiply `loss` by the loss scale, ahead of a plain `.backward()` on the result."""
+        self._backwards += 1
         scaled = self._scaled(loss)
         if scaled is not loss and scaled.requires_grad:
-            scaled.register_hook(self.sharding.window.note_scaled_backward)
+            scaled.register_hook(self._sharding.window.note_scaled_backward)
         return scaled
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
-        scale = self.sharding.window.loss_factor
+        scale = self._sharding.window.loss_factor
         return loss if scale == 1 else loss.float() * scale
 
+    @in_turn
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """End a micro-batch. At the end of an accumulation window: clip, update, clear, and step the scheduler."""
+        """End a micro-batch. At the end of an accumulation window: clip, update, clear, and step the scheduler.
+
+        With `managed_gradient_accumulation` false, every call ends a window. A call that ends one is collective.
+
+        Args:
+            lr_kwargs: Keywords for the scheduler's `step`. Without them, a scheduler that needs an argument gets
+                the number of samples in the update.
+        """
         window = self._trainer("step").window
-        boundary = window.at_boundary()
+        boundary = window.at_boundary() or not self._config.managed_gradient_accumulation
         self._step_applied = False
         if boundary:
             with self._reports.phase("step"):
-                self.sharding.step(then=functools.partial(self._count_update, lr_kwargs or {}))
+                self._sharding.step(then=functools.partial(self._count_update, lr_kwargs or {}))
         else:
             window.advance(updated=False)
         self._reports.end_step(self, boundary)
@@ -229,59 +303,96 @@ class DeepSpeedEngine(Queries, nn.Module):
     def _count_update(self, lr_kwargs: dict[str, Any], applied: bool) -> None:
         self._step_applied = applied
         self.global_steps += 1
-        self.global_samples += self.train_batch_size()
+        samples = self.train_batch_size()
+        if self._backwards and not self._config.managed_gradient_accumulation:
+            samples = self._backwards * self.train_micro_batch_size_per_gpu() * self.dp_world_size
+        self._backwards = 0
+        self.global_samples += samples
         self.skipped_steps += not applied
         if applied and self.lr_scheduler is not None:
-            self.lr_scheduler.step(**lr_kwargs)
-        self.sharding.window.advance(updated=True)
+            step_scheduler(self.lr_scheduler, samples, lr_kwargs)
+        self._sharding.window.advance(updated=True)
 
     def _trainer(self, action: str) -> Sharding:
-        if self.updater is None:
+        if self._updater is None:
             raise RuntimeError(f"{action}() needs an optimizer: pass one to initialize(), or name one in the config")
-        self.sharding.checked_updater()
-        return self.sharding
+        self._sharding.checked_updater()
+        return self._sharding
 
     def was_step_applied(self) -> bool:
+        """Whether the last `step()` changed the weights: it ended a window, and the gradients were finite."""
         return self._step_applied
 
+    @in_turn
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self.updater:
-            self.sharding.zero_grad()
+        """Drop the gradients so far, unless `step()` has accepted them all into a window that is still open.
+
+        Args:
+            set_to_none: As in torch, for an engine with no optimizer. The gradients of any other always become None.
+        """
+        if self._updater:
+            self._sharding.zero_grad()
+            self._backwards = 0
         else:
             self.module.zero_grad(set_to_none)
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Say whether the next `step()` updates, in place of the count. It holds until it is set again."""
-        self.sharding.window.boundary = is_boundary
+        """Say whether the next `step()` updates, in place of the count. It holds until it is set again.
+
+        Args:
+            is_boundary: None goes back to the count. With `managed_gradient_accumulation` false every `step()` updates,
+                and True only lets stages 0 and 1 reduce during the backward.
+        """
+        self._sharding.window.boundary = is_boundary
 
     def no_sync(self) -> contextlib.AbstractContextManager:
         """Keep gradients on this rank, whole, until the next backward or update outside the block."""
-        return self.sharding.window.hold()
+        return self._sharding.window.hold()
+
+    @property
+    def enable_backward_allreduce(self) -> bool:
+        """While this is set to False, gradients stay on this rank until `allreduce_gradients()` or an update."""
+        return self._sharding.window.reduces_in_backward
+
+    @enable_backward_allreduce.setter
+    def enable_backward_allreduce(self, enabled: bool) -> None:
+        self._sharding.window.reduces_in_backward = enabled
 
     @contextlib.contextmanager
     def coalesce_grad_reduction(self) -> Iterator[None]:
         """Reduce the gradients of all the backward passes in the block once, at its end."""
         with self.no_sync():
             yield
-        if not self.sharding.window.holding:
+        if not self._sharding.window.holding:
             self._trainer("coalesce_grad_reduction").reduce("the end of coalesce_grad_reduction()")
 
+    @in_turn
     def allreduce_gradients(self, bucket_size: int = 500_000_000) -> None:
         """Collective. `bucket_size` is a hint without effect: `reduce_bucket_size` has laid the buckets out."""
         self._trainer("allreduce_gradients").reduce("allreduce_gradients()")
 
+    @in_turn
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the number of accumulation steps."""
+        """Change the number of accumulation steps.
+
+        Args:
+            train_batch_size: The samples in an update: a multiple of those in a micro-batch of all ranks.
+        """
         each = self.train_micro_batch_size_per_gpu() * self.dp_world_size
         if train_batch_size <= 0 or train_batch_size % each:
             raise ValueError(f"train_batch_size {train_batch_size} is no multiple of micro-batch x ranks ({each})")
-        window = self.sharding.window
+        window = self._sharding.window
         done = window.micro_steps % window.size
         self._config.train_batch_size = train_batch_size
         self._config.gradient_accumulation_steps = train_batch_size // each
         window.micro_steps += (min(done, window.size - 1) - window.micro_steps) % window.size  # Keep the phase.
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Change the batch size that the engine counts and reports. Loaders that exist already keep theirs.
+
+        Args:
+            micro_batch_size: The samples in one forward on one rank. The number of accumulation steps stays.
+        """
         self._config.train_micro_batch_size_per_gpu = micro_batch_size
         self._config.train_batch_size = micro_batch_size * self.gradient_accumulation_steps() * self.dp_world_size
 
@@ -295,7 +406,17 @@ class DeepSpeedEngine(Queries, nn.Module):
         collate_fn: Callable[..., Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> DeepSpeedDataLoader:
-        """A loader of this rank's share of `dataset`. The routes "eval" and "predict" do not shuffle."""
+        """A loader of this rank's share of a dataset.
+
+        Args:
+            dataset: A torch dataset.
+            batch_size: By default the micro-batch size.
+            route: "train" shuffles; "eval" and "predict" do not.
+            pin_memory: Put batches in pinned memory, if the device is a GPU.
+            data_sampler: Chooses this rank's samples, in place of the engine's sampler.
+            collate_fn: Makes a batch of samples; by default the one given to `initialize`.
+            num_local_io_workers: The number of worker processes.
+        """
         rank = self.get_data_parallel_rank()
         if data_sampler is None and route != "train" and hasattr(dataset, "__len__"):
             data_sampler = EpochSampler(dataset, self.dp_world_size, rank, shuffle=False)
@@ -311,9 +432,13 @@ class DeepSpeedEngine(Queries, nn.Module):
             dataloader_drop_last=self.dataloader_drop_last(),
         )
         position = position_of(loader)
-        if position is not None and self.updater is not None:
-            position.window = self.sharding.window
+        if position is not None and self._updater is not None:
+            position.window = self._sharding.window
         return loader
+
+    def set_data_post_process_func(self, post_process_func: Callable[..., Any]) -> None:
+        """Refused: `post_process_func` would adapt each batch to the difficulty of curriculum learning."""
+        refuse("set_data_post_process_func", "data efficiency (curriculum learning and token dropping)")
 
     def compile(
         self,
@@ -322,20 +447,29 @@ class DeepSpeedEngine(Queries, nn.Module):
         schedule: Any = None,
         compiled_autograd_enabled: bool = False,
     ) -> None:
-        """Compile the module in place. Gathers and reductions stay outside the graphs."""
+        """Compile the module in place. Gathers and reductions stay outside the graphs.
+
+        Args:
+            backend: The backend of `torch.compile`.
+            compile_kwargs: Its other keywords.
+            schedule: DeepCompile's passes, which have no effect here but a warning.
+            compiled_autograd_enabled: Likewise without effect.
+        """
         for name, value in (("schedule", schedule), ("compiled_autograd_enabled", compiled_autograd_enabled)):
             if value:
-                raise NotImplementedError(f"engine.compile() does not support `{name}`")
+                warn_once(f"`{name}` of engine.compile() has no effect, and plain torch.compile runs")
         if not self.is_compiled:
             self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
             self.is_compiled = True
 
+    @in_turn
     def empty_partition_cache(self) -> None:
         """Collective. Let go of gathered parameters and idle buffers."""
-        self.sharding.empty_caches()
+        self._sharding.empty_caches()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    @in_turn
     def offload_states(
         self,
         include: Iterable[OffloadStateTypeEnum] | None = None,
@@ -343,39 +477,50 @@ class DeepSpeedEngine(Queries, nn.Module):
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        """Collective. Move the kinds of state in `include`, or all, from the device to the host."""
-        self.sharding.offload_states(include, device, pin_memory, non_blocking)
+        """Collective. Move state from the device to the host. It comes back with `reload_states`, or when it is needed.
 
+        Args:
+            include: The kinds of state to move; by default all.
+            device: Where to: "cpu", or "none" to move nothing.
+            pin_memory: Use pinned host memory, which is quicker to copy.
+            non_blocking: Return before the copies have ended.
+        """
+        self._sharding.offload_states(include, device, pin_memory, non_blocking)
+
+    @in_turn
     def reload_states(self, non_blocking: bool = False) -> None:
-        self.sharding.reload_states(non_blocking)
+        """Bring back what `offload_states` moved. With `non_blocking`, return before the copies have ended."""
+        self._sharding.reload_states(non_blocking)
 
+    @in_turn
     def destroy(self) -> None:
         """Free gradients, masters and optimizer state, and take the hooks off. The model may be wrapped again."""
         saving.wait_for_save(self)
-        self.sharding.destroy()
+        self._sharding.destroy()
 
     # Checkpoints. All are collective; docs/checkpoints.md describes them.
 
     def _training_state(self) -> TrainingState:
         model_parallel_rank = None
         if self.mpu is not None:
-            grid = self.grid
+            grid = self._grid
             model_parallel_rank = grid.get_tensor_model_parallel_rank() if grid.pipe else self.get_model_parallel_rank()
         position = position_of(self.training_dataloader)
         return TrainingState(
             module=self.module,
-            sharding=self.sharding,
+            sharding=self._sharding,
             scheduler=self.lr_scheduler,
             counters={name: int(getattr(self, name)) for name in COUNTERS},
             config=self._config,
             client_config=self.config,
-            grid=self.grid,
+            grid=self._grid,
             model_parallel_rank=model_parallel_rank,
             is_tensor_parallel=self.autotp_size() > 1,
             owner=self,
             loader=position.saved() if position else None,
         )
 
+    @in_turn
     def save_checkpoint(
         self,
         save_dir: Path,
@@ -384,9 +529,24 @@ class DeepSpeedEngine(Queries, nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
+        """Collective. Save all that a run needs to go on, in a form that loads at any stage and number of ranks.
+
+        A save that fails leaves earlier checkpoints as they were.
+
+        Args:
+            save_dir: The folder that holds the run's checkpoints.
+            tag: The name of this one's folder in it; by default "global_step" and the number of updates.
+            client_state: The program's own values, which `load_checkpoint` returns.
+            save_latest: Write the tag to the file `latest`, where a load without a tag looks.
+            exclude_frozen_parameters: Leave out the parameters that need no gradient.
+
+        Returns:
+            True. A failure raises.
+        """
         state = self._training_state()
         return saving.save_checkpoint(state, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
 
+    @in_turn
     def load_checkpoint(
         self,
         load_dir: Path,
@@ -398,6 +558,21 @@ class DeepSpeedEngine(Queries, nn.Module):
         custom_load_fn: Callable[..., Any] | None = None,
         load_client_state: bool = True,
     ) -> tuple[str | None, dict[str, Any] | None]:
+        """Collective. Go on from a checkpoint that this package or upstream saved.
+
+        Args:
+            load_dir: The folder that was given to `save_checkpoint`.
+            tag: Which checkpoint in it; by default the latest.
+            load_module_strict: Raise if the checkpoint's names and the model's differ.
+            load_optimizer_states: Restore the optimizer too.
+            load_lr_scheduler_states: Restore the scheduler too.
+            load_module_only: Restore the weights and nothing else.
+            custom_load_fn: Is called as `custom_load_fn(src=state_dict, dst=module)`, and loads the weights itself.
+            load_client_state: Read the values that the program saved.
+
+        Returns:
+            The checkpoint's path and its client state, or (None, None) if the folder has no checkpoint.
+        """
         state = self._training_state()
         loaded = loading.load_checkpoint(
             state,
@@ -419,13 +594,25 @@ class DeepSpeedEngine(Queries, nn.Module):
             position.load(state.loader, self.gradient_accumulation_steps() if takes_window else 1)
         return loaded
 
+    @in_turn
     def save_16bit_model(
         self, save_dir: Path, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
+        """Collective. Write the whole weights, in the dtype in which they train, to one file.
+
+        Args:
+            save_dir: The folder, which is made if need be.
+            save_filename: The file's name in it.
+            exclude_frozen_parameters: Leave out the parameters that need no gradient.
+
+        Returns:
+            Whether the file was written.
+        """
         return consolidate.save_16bit_model(self._training_state(), save_dir, save_filename, exclude_frozen_parameters)
 
     save_fp16_model = save_16bit_model
 
+    @in_turn
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         return consolidate.consolidated_state_dict(self._training_state(), exclude_frozen_parameters)
 
@@ -439,25 +626,62 @@ class DeepSpeedEngine(Queries, nn.Module):
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
+        """The module's own `state_dict()`, with this rank's part of whatever is divided among ranks.
+
+        Args:
+            destination: As in torch, like `prefix` and `keep_vars`.
+            exclude_frozen_parameters: Leave out the parameters that need no gradient.
+        """
         state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
         for name, param in self.module.named_parameters(remove_duplicate=False):
             if exclude_frozen_parameters and not param.requires_grad:
                 state.pop(prefix + name, None)
         return state
 
+    @in_turn
     def load_module_state_dict(
         self,
         checkpoint: dict[str, Any],
         strict: bool = True,
         custom_load_fn: Callable[..., Any] | None = None,
         fetch_z3_params: bool = False,
+        z3_params_to_fetch: Iterable[nn.Parameter] | None = None,
+        allowed_missing_keys: Iterable[str] | None = None,
     ) -> None:
-        """Load the whole weights in `checkpoint["module"]`. With `fetch_z3_params`, stage 3 takes the first rank's."""
-        if sharded := self.sharding.stage == 3:
-            self.sharding.flush("load_module_state_dict()")  # Ranks that lag still read this one's shards.
-        gathers = sharded and (fetch_z3_params or custom_load_fn is not None)
-        with GatheredParameters(self.module.parameters(), 0 if fetch_z3_params else None, enabled=gathers):
-            if custom_load_fn is None:
-                self.module.load_state_dict(checkpoint["module"], strict=strict)
-            else:
+        """Load whole weights into the module. It is collective at stage 3.
+
+        Args:
+            checkpoint: A dict with the state dict under "module".
+            strict: Raise if its names and the model's differ.
+            custom_load_fn: Is called as `custom_load_fn(src=state_dict, dst=module)`, and loads the weights itself.
+            fetch_z3_params: At stage 3, take the first rank's values.
+            z3_params_to_fetch: The same, for these parameters.
+            allowed_missing_keys: Names that may be missing although `strict` is set.
+        """
+        if sharded := self._sharding.stage == 3:
+            self._sharding.flush("load_module_state_dict()")  # Ranks that lag still read this one's shards.
+        fetched = list(self.module.parameters() if fetch_z3_params else z3_params_to_fetch or ())
+        if custom_load_fn is not None:
+            fetched = list(self.module.parameters())
+        source = 0 if fetch_z3_params or z3_params_to_fetch else None
+        with GatheredParameters(fetched, source, enabled=sharded):
+            if custom_load_fn is not None:
                 custom_load_fn(src=checkpoint["module"], dst=self.module)
+                return
+            excused = set(allowed_missing_keys or ())
+            found = self.module.load_state_dict(checkpoint["module"], strict=strict and not excused)
+        if strict and excused:
+            missing = [name for name in found.missing_keys if name not in excused]
+            if missing or found.unexpected_keys:
+                raise RuntimeError(f"the state dict lacks {missing}, and has the unknown {found.unexpected_keys}")
+
+    @property
+    def checkpoint_engine(self) -> CheckpointEngine:
+        """Saves and loads files of the program's own. The engine's checkpoints do not go through it."""
+        return self._checkpoint_engine
+
+    @checkpoint_engine.setter
+    def checkpoint_engine(self, given: CheckpointEngine) -> None:
+        if type(given) is not TorchCheckpointEngine:
+            warn_once(f"save_checkpoint() writes its own files, and will not call the {type(given).__name__}")
+        self._checkpoint_engine = given

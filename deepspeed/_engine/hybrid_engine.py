@@ -10,11 +10,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from deepspeed._sharding import Sharding
+from deepspeed._sharding import GatheredParameters, Sharding
 from deepspeed._utils.logging import warn_once
 from deepspeed.accelerator import get_accelerator
 
 from .engine import DeepSpeedEngine
+from .turns import in_turn
 
 
 class _Generate:
@@ -28,6 +29,7 @@ class _Generate:
         self._section = section
         self._can_sync = "synced_gpus" in inspect.signature(generate).parameters
 
+    @in_turn
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             if self._section.release_inference_cache:
@@ -50,7 +52,7 @@ class DeepSpeedHybridEngine(DeepSpeedEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         section = self._config.hybrid_engine
-        if section.inference_tp_size > 1 and section.pin_parameters and self.sharding.stage == 3:
+        if section.inference_tp_size > 1 and section.pin_parameters and self._sharding.stage == 3:
             warn_once(
                 "hybrid_engine.inference_tp_size has no effect: each rank generates with all of the model. "
                 "If that does not fit, set hybrid_engine.pin_parameters to false"
@@ -59,7 +61,23 @@ class DeepSpeedHybridEngine(DeepSpeedEngine):
             if inspect.isfunction(getattr(type(module), "generate", None)) or callable(vars(module).get("generate")):
                 generate: Any = module.generate
                 plain = generate.__wrapped__ if isinstance(generate, _Generate) else generate
-                vars(module)["generate"] = _Generate(plain, self.sharding, section)
+                vars(module)["generate"] = _Generate(plain, self._sharding, section)
 
     def generate(self, *inputs: Any, **kwargs: Any) -> Any:
+        """The model's own `generate`, with these arguments."""
         return self.module.generate(*inputs, **kwargs)  # type: ignore[operator]
+
+    def fuse_lora_weight(self) -> None:
+        """Collective. Call the method of this name on each layer that has it, as DeepSpeed-Chat's LoRA layers do."""
+        self._on_lora_layers("fuse_lora_weight")
+
+    def unfuse_lora_weight(self) -> None:
+        """Collective. Undo `fuse_lora_weight`, through each layer's method of this name."""
+        self._on_lora_layers("unfuse_lora_weight")
+
+    @in_turn
+    def _on_lora_layers(self, method: str) -> None:
+        for layer in self.module.modules():
+            if hasattr(type(layer), method):
+                with GatheredParameters(layer.parameters()):
+                    getattr(layer, method)()

@@ -380,6 +380,20 @@ def build_scheduler(name: str, optimizer: Any, params: Mapping[str, Any] | None 
     return kinds[name](_innermost(optimizer), **params)
 
 
+def step_scheduler(scheduler: Any, samples: int, keywords: Mapping[str, Any]) -> None:
+    """Advance any scheduler after an update. One that needs an increment, as Megatron's does, gets `samples`."""
+    if not keywords and isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        warn_once("the engine does not step ReduceLROnPlateau: call its step(metric), or give engine.step() lr_kwargs")
+        return
+    try:
+        scheduler.step(**keywords)
+    except TypeError as error:
+        # The signature would not tell, since wrappers pass on `*args`.
+        if keywords or "step() missing 1 required positional argument" not in str(error):
+            raise
+        scheduler.step(samples)
+
+
 # These defaults are upstream's, and differ from those of the classes. A step size or count of -1 means "not given".
 _FLAGS: dict[str, Any] = {
     LR_RANGE_TEST_MIN_LR: 0.001,
@@ -425,3 +439,59 @@ def get_config_from_args(args: argparse.Namespace) -> tuple[dict[str, Any] | Non
         return None, f"--{LR_SCHEDULE} must be one of {', '.join(VALID_LR_SCHEDULES)}, not {name!r}"
     given = {key: getattr(args, key, None) for key in _parameters(_SCHEDULES[name])}
     return {"type": name, "params": {key: value for key, value in given.items() if value not in (None, -1)}}, None
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    """The flags of `add_tuning_arguments` in this process's command line, and the words that are left."""
+    return add_tuning_arguments(argparse.ArgumentParser()).parse_known_args()
+
+
+def _override(kind: type, args: argparse.Namespace, params: dict[str, Any]) -> None:
+    given = {key: getattr(args, key, None) for key in _parameters(kind) if key in _FLAGS}
+    params.update({key: value for key, value in given.items() if value is not None})
+
+
+def override_lr_range_test_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
+    """Copy the flags of `LRRangeTest` from `args` into `params`."""
+    _override(LRRangeTest, args, params)
+
+
+def override_1cycle_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
+    """Copy the flags of `OneCycle` from `args` into `params`. Whether momentum cycles is left to `params`."""
+    _override(OneCycle, argparse.Namespace(**{**vars(args), "cycle_momentum": None}), params)
+
+
+def override_warmupLR_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
+    """Copy the flags of `WarmupLR` from `args` into `params`."""
+    _override(WarmupLR, args, params)
+
+
+def override_warmupCosineLR_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
+    """Copy the flags of `WarmupCosineLR` from `args` into `params`."""
+    _override(WarmupCosineLR, args, params)
+
+
+def override_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
+    """Copy the flags of every schedule from `args` into `params`."""
+    override_lr_range_test_params(args, params)
+    override_1cycle_params(args, params)
+    override_warmupLR_params(args, params)
+    override_warmupCosineLR_params(args, params)
+
+
+_RATE_KEYS = {
+    LR_RANGE_TEST: LR_RANGE_TEST_MIN_LR,
+    ONE_CYCLE: CYCLE_MAX_LR,
+    WARMUP_LR: WARMUP_MAX_LR,
+    WARMUP_DECAY_LR: WARMUP_MAX_LR,
+}
+
+
+def get_lr_from_config(config: Mapping[str, Any]) -> tuple[Any, str]:
+    """Returns (the rate that a scheduler section names, ""), or (None, the reason why it names none)."""
+    key = _RATE_KEYS.get(config.get("type", ""))
+    if key is None:
+        return None, f"only {', '.join(_RATE_KEYS)} name a learning rate, and the type is {config.get('type')!r}"
+    if key not in config.get("params", ()):
+        return None, f"the scheduler's params have no {key}"
+    return config["params"][key], ""

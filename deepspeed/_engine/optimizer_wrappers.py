@@ -12,8 +12,12 @@ from torch import nn
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._sharding import LossScaler, Sharding, Updater
 
+from .turns import in_turn
+
 
 class DeepSpeedOptimizer:
+    """The client's optimizer, which is `optimizer`, with the loss scale, the clipping and the sharding around it."""
+
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
 
@@ -23,10 +27,12 @@ class DeepSpeedOptimizer:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The torch optimizer. Its groups hold this rank's fp32 ranges of the parameters."""
         return self._updater.optimizer
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The torch optimizer's groups."""
         return self._updater.optimizer.param_groups
 
     @param_groups.setter
@@ -35,6 +41,7 @@ class DeepSpeedOptimizer:
 
     @property
     def state(self) -> Any:
+        """The torch optimizer's state."""
         return self._updater.optimizer.state
 
     @state.setter
@@ -43,6 +50,7 @@ class DeepSpeedOptimizer:
 
     @property
     def defaults(self) -> dict[str, Any]:
+        """The torch optimizer's defaults."""
         return self._updater.optimizer.defaults
 
     @property
@@ -52,42 +60,103 @@ class DeepSpeedOptimizer:
 
     @property
     def loss_scaler(self) -> LossScaler:
+        """The object that holds the loss scale."""
         return self._updater.scaler
 
     @property
     def cur_scale(self) -> float:
+        """The loss scale."""
         return self._updater.scaler.cur_scale
 
     loss_scale = cur_scale
 
     @property
     def dynamic_loss_scale(self) -> bool:
+        """Whether the loss scale follows the overflows."""
         return self._updater.scaler.dynamic
 
+    @property
+    def _global_grad_norm(self) -> float:
+        return self._updater.norm or 0.0
+
+    @property
+    def bit16_groups(self) -> tuple[tuple[torch.Tensor, ...], ...]:
+        """The model's own parameters in each group, in whose place `param_groups` has this rank's fp32 ranges."""
+        params = {master: record.param for record, master in self._updater.masters.items()}
+        return tuple(tuple(params[each] for each in group["params"] if each in params) for group in self.param_groups)
+
+    fp16_groups = bit16_groups
+
+    @property
+    def fp32_partitioned_groups_flat(self) -> tuple[torch.Tensor, ...]:
+        """A copy of this rank's fp32 ranges in each group, end to end. `safe_set_local_fp32_param` sets them."""
+        self._sharding.adopt_edits()
+        masters = set(self._updater.masters.values())
+        flats = []
+        with torch.inference_mode():  # A write to the copy would be lost, and torch refuses one to such a tensor.
+            for group in self.param_groups:
+                ranges = [each.flatten() for each in group["params"] if each in masters] or [torch.empty(0)]
+                flats.append(torch.cat([each.to(ranges[0].device) for each in ranges]))
+        return tuple(flats)
+
+    single_partition_of_fp32_groups = fp32_partitioned_groups_flat
+
+    def override_loss_scale(self, loss_scale: float) -> None:
+        """Use this loss scale from now on, whatever overflows. Call it between an update and the next backward."""
+        self._sharding.fix_loss_scale(loss_scale)
+
+    @in_turn
+    def refresh_fp32_params(self) -> None:
+        """Make the fp32 masters follow the weights that the program has changed. Every update does so anyway."""
+        self._sharding.adopt_edits()
+
+    @in_turn
+    def backward(
+        self, loss: torch.Tensor, create_graph: bool = False, retain_graph: bool = False, **kwargs: Any
+    ) -> None:
+        """`engine.backward`, without the division by the accumulation steps. `kwargs` go to torch's `backward`."""
+        sharding = self._sharding
+        sharding.checked_updater()
+        with sharding.backward():
+            scaled = loss.float() * sharding.window.loss_factor
+            scaled.backward(retain_graph=retain_graph or create_graph, create_graph=create_graph, **kwargs)
+
+    @in_turn
+    def destroy(self) -> None:
+        """Free gradients, masters and optimizer state, and take the hooks off."""
+        self._sharding.destroy()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train more parameters, as with torch's method. All ranks must add the same."""
         self._updater.optimizer.add_param_group(param_group)
 
     def get_lr(self) -> float:
-        """The first group's."""
+        """The first group's learning rate."""
         return self.param_groups[0]["lr"]
 
     def set_lr(self, lr: float) -> None:
+        """Give every group the learning rate `lr`."""
         for group in self.param_groups:
             group["lr"] = lr
 
+    @in_turn
     def check_overflow(self, partition_gradients: bool = True) -> bool:
         """Collective. Whether the gradients so far would make the update be skipped, however they are partitioned."""
         return self._sharding.has_overflow()
 
+    @in_turn
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """`engine.zero_grad`."""
         self._sharding.zero_grad()
 
+    @in_turn
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         """Update at once. `engine.step()` also counts micro-batches and steps the scheduler."""
         if closure is not None:
             raise NotImplementedError("the engine's optimizer takes no closure; call engine.backward(), then step")
         self._sharding.step()
 
+    @in_turn
     def offload_states(
         self,
         include: Iterable[OffloadStateTypeEnum] | None = None,
@@ -95,11 +164,15 @@ class DeepSpeedOptimizer:
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
+        """`engine.offload_states`."""
         self._sharding.offload_states(include, device, pin_memory, non_blocking)
 
+    @in_turn
     def reload_states(self, non_blocking: bool = False) -> None:
+        """`engine.reload_states`."""
         self._sharding.reload_states(non_blocking)
 
+    @in_turn
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, for the same layout only. `engine.save_checkpoint` resumes anywhere."""
         updater = self._updater
@@ -111,17 +184,54 @@ class DeepSpeedOptimizer:
             "loss_scaler": updater.scaler.state_dict(),
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Masters come back only where they round to the weights, so load the model's weights as well."""
+    @in_turn
+    def load_state_dict(
+        self,
+        state_dict: Any = None,
+        load_optimizer_states: bool = True,
+        load_from_fp32_weights: bool = False,
+        checkpoint_folder: Any = None,
+        load_serial: Any = None,
+        param_shapes: Any = None,
+        *,
+        state_dict_list: Any = None,
+    ) -> None:
+        """Go on from what `state_dict()` gave in the same layout.
+
+        Args:
+            state_dict: This rank's, or a list with that of each data-parallel rank. `state_dict_list` is the same.
+            load_optimizer_states: Restore the optimizer's own state, and not only the masters and the loss scale.
+            load_from_fp32_weights: Set the weights from the masters, which is collective. Stage 3 does so for any
+                list. Otherwise a master comes back only where it rounds to the weight, so load the weights too.
+            checkpoint_folder: Refused: `engine.load_checkpoint` reads folders.
+            load_serial: A hint without effect, as is `param_shapes`.
+        """
+        if checkpoint_folder:
+            raise ValueError("checkpoint_folder is not supported here; use engine.load_checkpoint() instead")
         updater = self._updater
-        if not isinstance(state_dict, dict) or state_dict.get("ranges") != self._ranges():
+        sharding = self._sharding
+        state = state_dict_list if state_dict is None else state_dict
+        if isinstance(state, list | tuple):
+            load_from_fp32_weights |= sharding.stage == 3
+            transport = sharding.coordinator.transport
+            state = state[transport.rank] if len(state) == transport.size else None
+        if not isinstance(state, dict) or state.get("ranges") != self._ranges():
             raise ValueError("this state is not from this rank in this layout; use engine.load_checkpoint() instead")
-        self._sharding.coordinator.transport.streams.finish()
-        updater.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
-        updater.scaler.load_state_dict(state_dict["loss_scaler"])
+        if load_from_fp32_weights:
+            sharding.flush("load_state_dict()")
+        sharding.coordinator.transport.streams.finish()
+        if load_optimizer_states:
+            updater.optimizer.load_state_dict(state["optimizer_state_dict"])
+        updater.scaler.load_state_dict(state["loss_scaler"])
         for record, master in updater.masters.items():
+            saved = state["masters"][record.name]
+            if load_from_fp32_weights:
+                record.shard.copy_(saved.reshape(-1))
+                record.mark_written()
             if master.dtype != record.dtype:
-                master.detach().copy_(state_dict["masters"][record.name])
+                master.detach().copy_(saved)
+        if load_from_fp32_weights:
+            sharding.publish()
 
     def _ranges(self) -> dict[str, list[int]]:
         return {record.name: [record.start, record.stop] for record in self._updater.masters}
@@ -129,6 +239,21 @@ class DeepSpeedOptimizer:
 
 class BF16_Optimizer(DeepSpeedOptimizer):
     """What stage 0 returns in bf16."""
+
+    def load_state_dict(  # type: ignore[override]
+        self,
+        state_dict: Any = None,
+        checkpoint_folder: Any = None,
+        load_optimizer_states: bool = True,
+        load_from_fp32_weights: bool = False,
+        load_serial: Any = None,
+        param_shapes: Any = None,
+        *,
+        state_dict_list: Any = None,
+    ) -> None:
+        """As for the other stages, with the arguments in the order that upstream has for this class."""
+        state = state_dict_list if state_dict is None else state_dict
+        super().load_state_dict(state, load_optimizer_states, load_from_fp32_weights, checkpoint_folder)
 
 
 class FP16_Optimizer(DeepSpeedOptimizer):
@@ -140,8 +265,11 @@ class FP16_UnfusedOptimizer(DeepSpeedOptimizer):
 
 
 class DeepSpeedZeroOptimizer(DeepSpeedOptimizer):
+    """What stages 1 and 2 return."""
+
     @property
     def partition_gradients(self) -> bool:
+        """Whether the stage is 2."""
         return self._sharding.stage == 2
 
 
@@ -165,6 +293,7 @@ class DeepSpeedZeRoOffload:
 
     def __init__(self, model: Sharding) -> None:
         self._hooks = model.hooks
+        self._sharding = model
         self.module = model.model.module
         self.backward_hooks: list[Any] = []  # Backward needs no module hooks.
         # Clients ask for the list. It is empty because a parameter gathers wherever it is used.
@@ -181,8 +310,23 @@ class DeepSpeedZeRoOffload:
     def _register_deepspeed_module(self, module: nn.Module) -> None:
         self._hooks.attach()
 
+    def setup_zero_stage3_hooks(self) -> None:
+        """Put the hooks back on the model."""
+        self._hooks.attach()
+
+    @in_turn
+    def empty_partition_cache(self) -> None:
+        """Collective. Let go of gathered parameters and idle buffers."""
+        self._sharding.empty_caches()
+
 
 class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
+    """What stage 3 returns."""
+
     def __init__(self, updater: Updater, model: Sharding) -> None:
         super().__init__(updater)
         self.parameter_offload = DeepSpeedZeRoOffload(model)
+
+    def empty_partition_cache(self) -> None:
+        """Collective. Let go of gathered parameters and idle buffers."""
+        self.parameter_offload.empty_partition_cache()

@@ -21,6 +21,7 @@ from deepspeed._utils.logging import warn_once
 
 from .dataloader import RepeatingLoader
 from .engine import DeepSpeedEngine
+from .turns import in_turn
 
 
 class _Missing(enum.Enum):
@@ -88,6 +89,7 @@ class PipelineEngine(DeepSpeedEngine):
         # A stage with nothing to train needs an optimizer all the same, to take part in the step.
         trained = list(model.parameters() if model_parameters is None else model_parameters) or [{"params": []}]
         super().__init__(args, model, model_parameters=trained, mpu=model.mpu(), config=config, **others)
+        self.grid = model.mpu()
         self.stage_id = model.stage_id
         self.num_stages = model.num_stages
         self.prev_stage = self.stage_id - 1
@@ -99,14 +101,24 @@ class PipelineEngine(DeepSpeedEngine):
         self.batch_fn: Callable[[Any], Any] | None = None
         self.data_iterator: Iterator[Any] | None = None
         self.agg_train_loss: Any = None
+        self.agg_loss: Any = None  # The same.
+        self.total_loss: Any = None  # On the last stage, the sum of this rank's losses in the last batch.
         self.agg_additional_losses: dict[str, Tensor] | None = None
         if training_data is not None:  # In order, as upstream's is.
             self.set_dataloader(RepeatingLoader(self.deepspeed_io(training_data, route="eval")))
 
     # Batches. Both are collective.
 
+    @in_turn
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
-        """One update, from `gradient_accumulation_steps` items of `(inputs, labels)`. Returns the mean loss."""
+        """Collective. One update, from `gradient_accumulation_steps` items of `(inputs, labels)`.
+
+        Args:
+            data_iter: Gives the items, on the first and the last stage. It stays for later calls that pass none.
+
+        Returns:
+            The mean loss, on every rank.
+        """
         self._trainer("train_batch")
         if not torch.is_grad_enabled():
             raise PipelineError("train_batch() was called with gradients switched off; use eval_batch()")
@@ -117,6 +129,7 @@ class PipelineEngine(DeepSpeedEngine):
         self._exec_schedule(schedule.TrainSchedule(self.micro_batches, self.num_stages, self.stage_id))
         return self.agg_train_loss
 
+    @in_turn
     def eval_batch(
         self,
         data_iter: Iterator[Any] | None,
@@ -126,10 +139,15 @@ class PipelineEngine(DeepSpeedEngine):
         bcast_loss: bool = True,
         num_micro_batches: int | None = None,
     ) -> Any:
-        """The losses, or without `compute_loss` the outputs: their mean, or with `reduce_output=None` a list.
+        """Collective. Run forward passes alone.
 
-        Only the last stage gets outputs, and losses too without `bcast_loss`; the others get None.
-        return_logits: return a pair, whose second is the last stage's output for the last micro-batch.
+        Args:
+            data_iter: Gives the items of `(inputs, labels)`, on the first and the last stage.
+            return_logits: Return a pair, whose second is the last stage's output for the last micro-batch.
+            compute_loss: Give losses. Otherwise the last stage gets its outputs, and the others None.
+            reduce_output: "avg" for the mean over the micro-batches and ranks, or None for a list of this rank's.
+            bcast_loss: Give the losses to every stage, and not to the last alone.
+            num_micro_batches: By default `gradient_accumulation_steps`.
         """
         count = self.micro_batches if num_micro_batches is None else num_micro_batches
         if count < 1:
@@ -276,7 +294,7 @@ class PipelineEngine(DeepSpeedEngine):
         batch.backwards += 1
         # The last backward reduces as it goes, unless tied gradients are still to come.
         self.set_gradient_accumulation_boundary(batch.backwards == batch.size and not self.module.ties)
-        with self._reports.phase("bwd"), self.sharding.backward():
+        with self._reports.phase("bwd"), self._sharding.backward():
             torch.autograd.backward(list(roots), list(roots.values()))
 
     def _exec_send_activations(self, buffer_id: int) -> None:
@@ -312,14 +330,16 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_reduce_grads(self) -> None:
         self._end_passes()
-        self.sharding.send_gradients()
+        self._sharding.send_gradients()
 
     def _exec_optimizer_step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         self._end_passes()
         batch = self._batch
         means = self._from_last_stage((self._mean(batch.results), self._mean(batch.additional)))
         self.agg_train_loss, self.agg_additional_losses = means
-        self._reports.note_loss(self.agg_train_loss)
+        self.agg_loss = self.agg_train_loss
+        self.total_loss = sum(batch.results) if batch.results else None
+        self._reports.note_loss(self.agg_train_loss, in_progress_line=True)
         self.micro_steps += batch.size - 1
         self.set_gradient_accumulation_boundary(True)
         DeepSpeedEngine.step(self, lr_kwargs)
@@ -338,6 +358,7 @@ class PipelineEngine(DeepSpeedEngine):
     }
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """A pipeline runs whole batches: call `train_batch` or `eval_batch`."""
         raise PipelineError("a pipeline has no forward(), backward() or step(); call train_batch() or eval_batch()")
 
     forward = backward = step = _refuse
@@ -345,10 +366,12 @@ class PipelineEngine(DeepSpeedEngine):
     # Data, and queries.
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
+        """Take the items of later batches from `loader`."""
         self.training_dataloader: Any = loader
         self.data_iterator = iter(loader) if self.is_first_stage() or self.is_last_stage() else None
 
     def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
+        """Take the items of later batches from `iterator`."""
         self.training_dataloader, self.data_iterator = None, self._checked(iterator)
 
     @staticmethod
@@ -372,19 +395,24 @@ class PipelineEngine(DeepSpeedEngine):
         return self.agg_additional_losses
 
     def is_first_stage(self) -> bool:
+        """Whether this rank has the first layers."""
         return self.grid.is_first_stage
 
     def is_last_stage(self) -> bool:
+        """Whether this rank has the last layers, and computes the loss."""
         return self.grid.is_last_stage
 
     def get_pipeline_parallel_rank(self) -> int:
+        """This rank's stage."""
         return self.stage_id
 
     def get_tensor_parallel_rank(self) -> int:
+        """This rank's place among those that share its stage's layers."""
         return self.grid.get_slice_parallel_rank()
 
     @property
     def micro_batches(self) -> int:
+        """The number of micro-batches in a batch. It may be set."""
         return self.gradient_accumulation_steps()
 
     @micro_batches.setter

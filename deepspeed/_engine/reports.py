@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 
 from deepspeed._comm import collectives as comm
-from deepspeed._config.base import Status
 from deepspeed._config.tools import DeepSpeedMonitorConfig
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._monitor.base import Event
@@ -44,6 +43,7 @@ class Reports:
         self._measuring = config.wall_clock_breakdown or config.memory_breakdown
         self._memory: dict[str, int] = {}
         self._loss: torch.Tensor | None = None
+        self._shows_loss = False  # Only a pipeline knows the loss of all ranks, and so prints it.
         # This counts the updates until the one that is profiled. It is -1 afterwards, or if there is none.
         self._countdown = config.flops_profiler.profile_step if config.flops_profiler.enabled else -1
         self.timers = SynchronizedWallClockTimer()
@@ -53,12 +53,12 @@ class Reports:
         self.flops_profiler = FlopsProfiler(module, None, config.flops_profiler.recompute_fwd_factor)
         comm.configure(config)
         if config.dump_state:
-            lines = [f"{name} = {value!r}" for name, value, field in config.settings(Status.WORKS) if field.repr]
-            print_dist("\n  ".join(["DeepSpeed settings:", *lines]), [0])
+            print_dist(config.describe("DeepSpeed settings"), [0])
 
-    def note_loss(self, loss: torch.Tensor) -> None:
+    def note_loss(self, loss: torch.Tensor, in_progress_line: bool = False) -> None:
         """Add one micro-batch's share of the update's loss. The sum stays on the device until the update."""
-        if self.monitor.enabled:
+        self._shows_loss = in_progress_line
+        if self.monitor.enabled or in_progress_line:
             share = loss.detach().to(torch.float32, copy=True).mean()
             self._loss = share if self._loss is None else self._loss + share
 
@@ -103,7 +103,8 @@ class Reports:
             _print_row(f"step {step} memory (MiB)", {name: size / 2**20 for name, size in sizes.items()})
         if config.steps_per_print and step % config.steps_per_print == 0:
             speed = f", {rate:.1f} samples/s" if (rate := self.throughput.avg_samples_per_sec()) else ""
-            log_dist(f"step {step}: lr {engine.get_lr()}, {engine.skipped_steps} skipped{speed}", [0])
+            loss = f"loss: {self._loss.item():.4f}, " if self._shows_loss and self._loss is not None else ""
+            log_dist(f"step {step}: {loss}lr {engine.get_lr()}, {engine.skipped_steps} skipped{speed}", [0])
         if self.monitor.enabled and engine.global_rank == 0:
             self.monitor.write_events(list(self._events(engine)))
         if self._countdown == 0:

@@ -71,6 +71,7 @@ class InferenceEngine(nn.Module):
         self._times: list[float] | None = None
         device = select_device()
         section = config.tensor_parallel
+        self.mpu = section.mpu
         self.mp_group = _choose_group(section)
         self._grid = self.mp_group and Grid.splitting_model(self.mp_group)
         layers = policies.section_for(model, section.partition_config, config.injection_policy)

@@ -29,6 +29,8 @@ def _number_cell(value: Any) -> Any:
 class csvMonitor(Monitor):
     def __init__(self, csv_config: Any) -> None:
         super().__init__(csv_config)
+        self.output_path = csv_config.output_path
+        self.job_name = csv_config.job_name
         self.log_dir = make_folder(csv_config) if self.writes else None
 
     def write_events(self, event_list: Iterable[Event]) -> None:

@@ -16,6 +16,8 @@ def _close(writer: Any, owner: int) -> None:
 class TensorBoardMonitor(Monitor):
     def __init__(self, tensorboard_config: Any) -> None:
         super().__init__(tensorboard_config)
+        self.output_path = tensorboard_config.output_path
+        self.job_name = tensorboard_config.job_name
         self.summary_writer: Any = None
         if self.writes:
             writer = library("torch.utils.tensorboard", "tensorboard", "tensorboard").SummaryWriter
@@ -23,7 +25,8 @@ class TensorBoardMonitor(Monitor):
             # The writer's thread and file would outlast the engine. If the program still uses it, it opens a new file.
             weakref.finalize(self, _close, self.summary_writer, os.getpid())
 
-    def get_summary_writer(self) -> Any:
+    def get_summary_writer(self, base: str | None = None) -> Any:
+        """The writer, on rank 0. `base` has no effect: `output_path` and `job_name` have chosen its folder."""
         return self.summary_writer
 
     def write_events(self, event_list: Iterable[Event], flush: bool = True) -> None:

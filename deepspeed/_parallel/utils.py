@@ -1,5 +1,6 @@
 """Helpers that clients import from this path: gradient norms across model-parallel ranks, partitions, memory."""
 
+import copy
 import itertools
 import math
 import random
@@ -12,13 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map
 
-from deepspeed._comm import collectives as comm
 from deepspeed._comm.experts import latest_groups
 from deepspeed._comm.grid import counts_in_norm
 from deepspeed._comm.splits import Split
+from deepspeed._parallel.norms import joined_norm
 from deepspeed._parallel.pipeline.partition import partition_uniform
-from deepspeed._sharding import holds_gradient
-from deepspeed._utils.logging import print_dist
+from deepspeed._sharding import ZeroParamStatus, holds_gradient
+from deepspeed._utils.logging import print_dist, warn_once
 from deepspeed._utils.timer import SynchronizedWallClockTimer
 from deepspeed.accelerator import get_accelerator
 
@@ -31,14 +32,7 @@ def clip_grad_norm_(
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if any(map(holds_gradient, params)):
         raise RuntimeError('ZeRO holds these gradients, not `.grad`; set "gradient_clipping" in the config instead')
-    largest = math.isinf(norm_type)
     device = get_accelerator().current_device_name()
-
-    def joined(norm: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-        total = (norm if largest else norm**norm_type).to(device)
-        comm.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group)
-        return total if largest else total ** (1 / norm_type)
-
     known = latest_groups() if dist.is_initialized() else {}
     # Gradients are sorted by the name of their expert group. Those of all other parameters are under "".
     grads: dict[str, list[torch.Tensor]] = {"": []}
@@ -49,10 +43,11 @@ def clip_grad_norm_(
             found.append(param.grad)
     norm = torch.nn.utils.get_total_norm(grads.pop(""), norm_type).float()
     for name in sorted(grads):
-        theirs = joined(torch.nn.utils.get_total_norm(grads[name], norm_type).float(), known[name].parallel)
+        own = torch.nn.utils.get_total_norm(grads[name], norm_type).float()
+        theirs = joined_norm(own, norm_type, known[name].parallel)
         norm = torch.stack([norm.to(device), theirs]).norm(norm_type)
     if mpu is not None:
-        norm = joined(norm, mpu.get_model_parallel_group())
+        norm = joined_norm(norm, norm_type, mpu.get_model_parallel_group())
     torch.nn.utils.clip_grads_with_norm_(params, max_norm, norm)
     return norm
 
@@ -76,6 +71,54 @@ def see_memory_usage(message: str, force: bool = False) -> None:
         used = f"host: {(host.total - host.available) / 2**20:.0f} of {host.total / 2**20:.0f}"
         print_dist(f"{message}: {SynchronizedWallClockTimer.memory_usage()} | {used}", [0])
         get_accelerator().reset_peak_memory_stats()
+
+
+def memory_status(msg: str, print_rank: int = -1, reset_max: bool = False) -> None:
+    """Print the device's memory on rank `print_rank`, or on all. With `reset_max`, start a new peak first."""
+    if reset_max:
+        get_accelerator().reset_peak_memory_stats()
+    print_dist(f"{msg}: {SynchronizedWallClockTimer.memory_usage()}", [print_rank])
+
+
+def empty_cache() -> None:
+    """Give the allocator's idle memory back to the device, and start a new peak."""
+    get_accelerator().empty_cache()
+    get_accelerator().reset_peak_memory_stats()
+
+
+def get_inactive_params(param_list: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The stage-3 parameters that are not gathered now."""
+    return [param for param in param_list if getattr(param, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE]
+
+
+def apply_to_tensors_only(
+    function: Callable[[torch.Tensor], Any], value: Any, warning_msg_fn: Callable[[Any], str] | None = None
+) -> Any:
+    """`value`, with `function` applied to each tensor in its nested containers.
+
+    warning_msg_fn: words a warning about an object that may hide tensors, since its class is no container.
+    """
+
+    def visit(leaf: Any) -> Any:
+        if torch.is_tensor(leaf):
+            return function(leaf)
+        if isinstance(leaf, dict):  # A subclass that torch does not know as a container.
+            mapped = copy.copy(leaf)
+            for key, item in leaf.items():
+                mapped[key] = tree_map(visit, item)
+            return mapped
+        if warning_msg_fn and type(leaf).__module__ != "builtins":
+            warn_once(warning_msg_fn(leaf))
+        return leaf
+
+    return tree_map(visit, value)
+
+
+class DummyOptim:
+    """Stands for no optimizer. An engine that is given one only evaluates."""
+
+    def __init__(self, params: Any) -> None:
+        self.param_groups = [{"params": params}]
 
 
 def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None) -> Any:

@@ -19,7 +19,7 @@ from .init import Init
 from .layout import runs
 from .mesh import STAGES, Placement
 from .optim.loss_scaler import DynamicLossScaler, LossScaler, autocast_dtype
-from .optim.shardable import ZeRORuntimeException, is_zero_param
+from .optim.shardable import ZERO_SUPPORTED_OPTIMIZERS, ZeRORuntimeException, is_zero_param
 from .optim.update import Updater
 from .parameter import (
     ShardedParameter,
@@ -36,6 +36,7 @@ from .window import Window
 
 __all__ = [
     "STAGES",
+    "ZERO_SUPPORTED_OPTIMIZERS",
     "DynamicLossScaler",
     "GatheredParameters",
     "Init",

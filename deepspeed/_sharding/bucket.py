@@ -85,10 +85,8 @@ class Bucket:
         self.width = sum(buffer.layout.width for buffer in buffers)
         self.replicated = first.replicated
         self.dtype = first.dtype
-        self._wire_dtype = first.dtype
         if not first.dtype.is_complex:
             self.dtype = settings.accumulation_dtype or first.dtype
-            self._wire_dtype = settings.wire_dtype or self.dtype
         # At stage 0 the mean goes back to `param.grad`, where the program may read, change or clear it.
         self.in_place = self.replicated and self.dtype == first.dtype
         self._transport = first.transport
@@ -100,9 +98,8 @@ class Bucket:
         ranks = ledger.transport.size
         divisor = self._transport.size if self.in_place else ranks
         self.arrival_factor = divisor / ranks
-        self._divisor = 1 if settings.divides_late else divisor
-        exact = torch.promote_types(first.dtype, torch.float32)
-        self._share = torch.tensor(1 / self._divisor, dtype=exact, device="cpu")
+        self._whole_divisor = divisor
+        self.configure(settings)
 
         self._bits = {record: 1 << index for index, record in enumerate(self.records)}
         self._columns: dict[FlatBuffer, int] = {}
@@ -132,6 +129,13 @@ class Bucket:
         self._moved = 0  # Its gradient is in the buffer now.
         self.sent = 0  # This rank has sent a gradient for it in this pass.
         self.used = 0  # Some rank has sent a gradient for it since the last update.
+
+    def configure(self, settings: Settings) -> None:
+        """Take the settings that may change between updates: the dtype on the wire, and where the division is done."""
+        self._wire_dtype = self.dtype if self.dtype.is_complex else settings.wire_dtype or self.dtype
+        self._divisor = 1 if settings.divides_late else self._whole_divisor
+        exact = torch.promote_types(self.records[0].dtype, torch.float32)
+        self._share = torch.tensor(1 / self._divisor, dtype=exact, device="cpu")
 
     def _find_targets(self, record: ShardedParameter, column: int) -> list[_Target]:
         pieces = cuts(record.buffer.layout, record.index, column, self.width)

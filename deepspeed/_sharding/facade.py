@@ -1,6 +1,7 @@
 """The facade of the core: all that an engine asks of ZeRO."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
@@ -164,6 +165,25 @@ class Sharding:
         self.reduce("check_overflow()")
         return self.checked_updater().check_overflow()
 
+    def set_wire_dtype(self, dtype: torch.dtype) -> None:
+        """Reduce gradients in another dtype from now on. All ranks must do so between the same two updates."""
+        self._check_between_updates("communication_data_type")
+        self.reducer.set_wire_dtype(dtype)
+
+    def fix_loss_scale(self, scale: float) -> None:
+        """Use this loss scale until it is set again, whatever overflows."""
+        scaler = self.window.scaler
+        if not 0 < scale < math.inf:
+            raise ValueError(f"a loss scale must be above 0 and finite, not {scale}")
+        if scale != scaler.cur_scale:
+            self._check_between_updates("the loss scale")
+        scaler.cur_scale = float(scale)
+        scaler.dynamic = False
+
+    def _check_between_updates(self, what: str) -> None:
+        if self.reducer.unread:
+            raise RuntimeError(f"{what} cannot change between a backward and its update")
+
     # Weights.
 
     def flush(self, place: str, wait_for_copies: bool = True) -> None:
@@ -251,6 +271,21 @@ class Sharding:
                 if not bucket.used and not bucket.in_place:
                     bucket.clear(free=True)
         self._states.offload(kinds, pin_memory, non_blocking)
+
+    def devices_of(self, kind: str) -> set[torch.device]:
+        """Where this rank has a kind of state now."""
+        kind = OffloadStateTypeEnum(kind)
+        updater = self.updater
+        masters = list(updater.masters.values()) if updater else []
+        tensors: list[Any] = masters
+        if kind is OffloadStateTypeEnum.lp_params:
+            tensors = [buffer.shard for buffer in self.model.members]
+        elif kind is OffloadStateTypeEnum.optim_states and updater:
+            states = (updater.optimizer.state.get(master, {}) for master in masters)
+            tensors = [value for state in states for key, value in state.items() if key != "step"]
+        elif kind is not OffloadStateTypeEnum.hp_params:
+            tensors = [total for bucket in self.reducer.buckets for total in bucket.totals_on_device()]
+        return {tensor.device for tensor in tensors if torch.is_tensor(tensor)}
 
     def reload_states(self, non_blocking: bool) -> None:
         self._states.reload(non_blocking)

@@ -112,7 +112,21 @@ def _partition(param: Tensor, param_list: Iterable[Tensor] | None = None, has_be
         access.release(coordinator, members, None)
 
 
-client_methods.update(all_gather=_all_gather, partition=_partition)
+class _Gathered:
+    """The handle of a gather that has ended."""
+
+    def wait(self, handle_dependency: bool = True) -> None:
+        """There is nothing left to wait for."""
+
+
+def _all_gather_coalesced(params: Iterable[Tensor], safe_mode: bool = False, quantize: bool = False) -> _Gathered:
+    """The two flags are hints: ranks always check that they agree, and the values are always exact."""
+    if listed := list(params):
+        _all_gather(listed[0], listed)
+    return _Gathered()
+
+
+client_methods.update(all_gather=_all_gather, all_gather_coalesced=_all_gather_coalesced, partition=_partition)
 
 
 def flush_parameters(params: Iterable[Tensor], place: str = "a read or write of shards") -> list[Coordinator]:

@@ -11,6 +11,7 @@ from deepspeed._comm.experts import ExpertList
 from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import init_distributed, select_device
 from deepspeed._config.training import parse_config
+from deepspeed._utils.logging import warn_once
 
 from . import torch_patches, transformers_patch
 from .coordinator import coordinator_for
@@ -52,13 +53,13 @@ class Init(contextlib.ContextDecorator):
     ) -> None:
         self._enabled = enabled
         self._skip = skip_init
+        self._paused = False
         if not enabled:
             return
-        _refuse(
-            zero_quantized_weights=zero_quantized_weights,
-            zero_quantized_nontrainable_weights=zero_quantized_nontrainable_weights,
-            param_swapper=param_swapper,
-        )
+        if zero_quantized_weights or zero_quantized_nontrainable_weights:
+            warn_once("zero.Init does not quantize weights, so they are kept and gathered exactly")
+        if param_swapper:
+            raise NotImplementedError("zero.Init does not support this value of `param_swapper`")
         source = config if config_dict_or_path is None else config_dict_or_path
         parsed = None if source is None else parse_config(source)
         section = parsed.zero_config.offload_param if parsed else None
@@ -118,7 +119,15 @@ class Init(contextlib.ContextDecorator):
             Init._active.pop()
             self._exits.pop().close()
 
+    @staticmethod
+    def pause(paused: bool) -> None:
+        """Stop or resume the sharding of new parameters by the open blocks."""
+        for block in Init._active:
+            block._paused = paused
+
     def _register(self, module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter | None:
+        if self._paused:
+            return None
         accept_full_weights(module)
         if record_of(param) or nn.parameter.is_lazy(param) or (param.is_meta and not self._skip):
             return None
@@ -172,9 +181,3 @@ class Init(contextlib.ContextDecorator):
 
 def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> Any:
     return Init._active[-1]._register(module, name, param)
-
-
-def _refuse(**arguments: Any) -> None:
-    for name, switched_on in arguments.items():
-        if switched_on:
-            raise NotImplementedError(f"zero.Init does not support this value of `{name}`")

@@ -46,7 +46,15 @@ from .mesh import STAGES, Mesh
 from .offload.placement import Offload
 
 _Class = TypeVar("_Class", bound=type)
-_OUR_ATTRIBUTES = ("_ds_record", "__reduce_ex__", "partition_numel", "all_gather", "partition", "param_idx_in_group")
+_OUR_ATTRIBUTES = (
+    "_ds_record",
+    "__reduce_ex__",
+    "partition_numel",
+    "all_gather",
+    "all_gather_coalesced",
+    "partition",
+    "param_idx_in_group",
+)
 _ids = itertools.count()
 
 
@@ -198,6 +206,7 @@ class ShardedParameter:
             ds_process_group=self.buffer.transport.group,
             partition_numel=lambda: -(-self.numel // self.buffer.transport.size),
             all_gather=functools.partial(client_methods["all_gather"], self.param),
+            all_gather_coalesced=client_methods["all_gather_coalesced"],
             partition=functools.partial(client_methods["partition"], self.param),
         )
 
@@ -404,7 +413,7 @@ class ShardedParameter:
 
 
 # The methods that clients call on a stage-3 parameter. They are explicit gathers, so gathered.py supplies them.
-client_methods: dict[str, Callable[..., None]] = {}
+client_methods: dict[str, Callable[..., Any]] = {}
 
 
 def record_of(param: object) -> ShardedParameter | None:

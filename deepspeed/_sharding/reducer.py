@@ -8,7 +8,7 @@ back (accumulation below stage 2, `no_sync`, `ds_grad_is_ready`) only means leav
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -78,6 +78,13 @@ class Reducer:
         ranks = self._coordinator.transport.size if self._settings.divides_late else 1
         return self._window.scaler.cur_scale * ranks
 
+    def set_wire_dtype(self, dtype: torch.dtype) -> None:
+        """Reduce in another dtype from now on. No gradient may be on its way."""
+        divides_late = self._settings.divides_late and dtype is not torch.float16
+        self._settings = replace(self._settings, wire_dtype=dtype, divides_late=divides_late)
+        for bucket in self.buckets:
+            bucket.configure(self._settings)
+
     # Buckets and hooks.
 
     def add(self, members: Mapping[FlatBuffer, Sequence[ShardedParameter]], order: Iterable[ShardedParameter]) -> None:
@@ -119,7 +126,9 @@ class Reducer:
         # The parameter holds its node only weakly, so the node is kept here.
         self._hooks[record] = (
             node,
-            node.register_prehook(functools.partial(self._rescale, bucket.arrival_factor)),
+            node.register_prehook(
+                functools.partial(self._rescale, bucket.arrival_factor * self._window.gradient_factor)
+            ),
             node.register_hook(functools.partial(self._arrived, bucket, record)),
         )
 

@@ -115,3 +115,11 @@ class TiledLinearReturnBias(TiledLinear):
     def _join(self, rows: list[Any]) -> Any:
         products, biases = zip(*rows, strict=True)
         return torch.cat(products, dim=-1), None if biases[0] is None else torch.cat(biases, dim=-1)
+
+
+def split_tensor_along_last_dim(
+    tensor: torch.Tensor, partitions: Any, contiguous_split_chunks: bool = False
+) -> tuple[torch.Tensor, ...]:
+    """`tensor.split(partitions, -1)`: `partitions` is the size of each piece, or a list of sizes."""
+    pieces = tensor.split(partitions, -1)
+    return tuple(piece.contiguous() for piece in pieces) if contiguous_split_chunks else pieces

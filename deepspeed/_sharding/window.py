@@ -17,6 +17,7 @@ class Window:
         self.boundary: bool | None = None  # The client's word, which overrides the count until it is set again.
         self.loss_was_scaled = False  # The running backward has come through the result of engine.scale().
         self.holding = 0
+        self.reduces_in_backward = True
         self.is_open = False  # The last step() did not update.
         self.fresh_gradients = False  # A backward has run since then.
 
@@ -29,8 +30,15 @@ class Window:
         """Reductions average over all replicas, but the ranks that share a sequence each have a part of one sum."""
         return self.scaler.cur_scale * max(self._config.sequence_parallel_size, 1)
 
+    @property
+    def gradient_factor(self) -> int:
+        """Multiplies each gradient as it arrives, so that the mean over the data-parallel ranks is their sum."""
+        return self._config.world_size if self._config.gradient_allreduce_op == "sum" else 1
+
     def at_boundary(self) -> bool:
-        return (self.micro_steps + 1) % self.size == 0 if self.boundary is None else self.boundary
+        if self.boundary is not None:
+            return self.boundary
+        return self._config.managed_gradient_accumulation and (self.micro_steps + 1) % self.size == 0
 
     def advance(self, updated: bool) -> None:
         self.micro_steps += 1
@@ -47,7 +55,7 @@ class Window:
         self.loss_was_scaled = False
 
     def reduces_now(self, every_backward: bool) -> bool:
-        return not self.holding and (every_backward or self.at_boundary())
+        return self.reduces_in_backward and not self.holding and (every_backward or self.at_boundary())
 
     def plain_backward_factor(self) -> float:
         return (1.0 if self.loss_was_scaled else self.loss_factor) / self.size

@@ -1,9 +1,12 @@
 """Leaf modules: stage 3 gathers each at once, with all its submodules. This changes speed and memory, never results."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
+
+_leaves: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Every module that was ever marked.
 
 
 def z3_leaf_module(model: nn.Module) -> bool:
@@ -12,6 +15,12 @@ def z3_leaf_module(model: nn.Module) -> bool:
 
 def set_z3_leaf_module(model: nn.Module, flag: bool) -> None:
     vars(model)["_z3_leaf"] = flag
+    _leaves.add(model)
+
+
+def z3_leaf_parameter(model: nn.Parameter) -> bool:
+    """Whether the parameter `model` lies in a leaf module."""
+    return any(param is model for leaf in _leaves if z3_leaf_module(leaf) for param in leaf.parameters())
 
 
 def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:

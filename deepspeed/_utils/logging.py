@@ -1,18 +1,33 @@
 """The package's one logger."""
 
 import functools
+import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-logger = logging.getLogger("DeepSpeed")
-logger.setLevel(logging.INFO)
-logger.propagate = False
-_handler = logging.StreamHandler(sys.stderr)
-_handler.setFormatter(logging.Formatter("[deepspeed %(levelname)s] %(message)s"))
-logger.addHandler(_handler)
+
+class LoggerFactory:
+    """Makes loggers that write as the package's does."""
+
+    @staticmethod
+    def create_logger(name: str | None = None, level: int = logging.WARNING) -> logging.Logger:
+        """The logger of that name, set to write messages of `level` and above to stderr."""
+        if name is None:
+            raise ValueError("a logger needs a name")
+        made = logging.getLogger(name)
+        made.setLevel(level)
+        made.propagate = False
+        if not made.handlers:
+            handler = logging.StreamHandler(sys.stderr)
+            handler.setFormatter(logging.Formatter(f"[{name.lower().replace('%', '%%')} %(levelname)s] %(message)s"))
+            made.addHandler(handler)
+        return made
+
+
+logger = LoggerFactory.create_logger("DeepSpeed", logging.INFO)
 
 
 def _rank() -> int:
@@ -29,6 +44,28 @@ def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logg
     """Log on the listed ranks; -1 stands for all."""
     if _is_among(ranks):
         logger.log(level, message)
+
+
+_logged: set[tuple[str, int]] = set()
+
+
+def log_dist_once(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
+    """`log_dist`, the first time that this message comes up."""
+    if _is_among(ranks) and (message, level) not in _logged:
+        _logged.add((message, level))
+        logger.log(level, message)
+
+
+def print_json_dist(message: dict[str, Any], ranks: Sequence[int] | None = None, path: str | None = None) -> None:
+    """On the listed ranks, write the dict and the "rank" as JSON: to the file `path`, or else to stdout."""
+    if not _is_among(ranks):
+        return
+    text = json.dumps({**message, "rank": _rank()})
+    if path is None:
+        print(text, flush=True)
+    else:
+        with open(path, "w") as file:
+            file.write(text)
 
 
 def print_dist(message: str, ranks: Sequence[int] | None = None) -> None:
@@ -54,8 +91,18 @@ def warning_once(*args: Any, **kwargs: Any) -> None:
 vars(logger)["warning_once"] = warning_once
 
 
-def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
-    level = logging.getLevelName(log_level_str.upper())
+def _level(name: str) -> int:
+    level = logging.getLevelName(name.upper())
     if not isinstance(level, int):
-        raise ValueError(f"{log_level_str!r} is not a log level; use debug, info, warning, error or critical")
-    (custom_logger or logger).setLevel(level)
+        raise ValueError(f"{name!r} is not a log level; use debug, info, warning, error or critical")
+    return level
+
+
+def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
+    """Set the level of the package's logger, or of `custom_logger`, by its name."""
+    (custom_logger or logger).setLevel(_level(log_level_str))
+
+
+def should_log_le(max_log_level_str: str) -> bool:
+    """Whether the package's logger writes messages of that level."""
+    return logger.getEffectiveLevel() <= _level(max_log_level_str)

@@ -186,3 +186,34 @@ class ThroughputTimer:
     def avg_samples_per_sec(self) -> float:
         """Zero until the warm-up is over."""
         return self._samples / self._seconds if self._samples else 0.0
+
+
+class NoopTimer:
+    """Takes the place of a `SynchronizedWallClockTimer` where timing is switched off. Every time is 0."""
+
+    class Timer:
+        """A timer that never runs."""
+
+        def _ignore(self, **kwargs: Any) -> None:
+            """Nothing is measured."""
+
+        def _zero(self, **kwargs: Any) -> float:
+            return 0
+
+        start = stop = reset = _ignore
+        elapsed = elapsed_total = mean = _zero
+
+    def __call__(self, name: str) -> "NoopTimer.Timer":
+        return self.Timer()
+
+    def get_timers(self) -> dict[str, Any]:
+        """There are none."""
+        return {}
+
+    def log(
+        self, names: Any, normalizer: float = 1.0, reset: bool = True, memory_breakdown: bool = False, ranks: Any = None
+    ) -> None:
+        """There is nothing to log."""
+
+    def get_mean(self, names: Any, normalizer: float = 1.0, reset: bool = True) -> None:
+        """There are no means."""

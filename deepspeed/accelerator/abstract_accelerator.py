@@ -1,8 +1,9 @@
 """The interface that clients use to stay independent of the device type."""
 
 import abc
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class DeepSpeedAccelerator(abc.ABC):
 
     _name: str
     _backend: str
+    _compile_backend = "inductor"
 
     BFloat16Tensor = _constructor(torch.bfloat16)
     ByteTensor = _constructor(torch.uint8)
@@ -77,7 +79,8 @@ class DeepSpeedAccelerator(abc.ABC):
     def lazy_call(self, callback: Callable[[], None]) -> None: ...
 
     @abc.abstractmethod
-    def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor: ...
+    def pin_memory(self, tensor: torch.Tensor, make_copy: bool = True, match_shape: bool = True) -> torch.Tensor:
+        """The tensor in pinned memory. It always has the values and the shape, which the flags only make optional."""
 
     @abc.abstractmethod
     def total_memory(self, device_index: int | None = None) -> int: ...
@@ -121,6 +124,39 @@ class DeepSpeedAccelerator(abc.ABC):
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16, *([torch.bfloat16] if self.is_bf16_supported() else [])]
+
+    def create_graph(self) -> Any:
+        """An empty CUDA graph. The CPU has no graphs, and gives None."""
+        return torch.cuda.CUDAGraph() if self._name == "cuda" else None
+
+    def capture_to_graph(self, graph: Any, pool: Any = None, stream: Any = None) -> contextlib.AbstractContextManager:
+        """Record the block's kernels in `graph`. Without a graph the block just runs."""
+        return contextlib.nullcontext() if graph is None else torch.cuda.graph(graph, pool, stream)
+
+    def replay_graph(self, graph: Any) -> None:
+        """Run what `capture_to_graph` recorded."""
+        if graph is not None:
+            graph.replay()
+
+    def get_compile_backend(self) -> str:
+        """The backend that programs pass to `engine.compile()`."""
+        return self._compile_backend
+
+    def set_compile_backend(self, backend: str) -> None:
+        """Choose what `get_compile_backend` returns."""
+        if backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+            raise ValueError(f"{backend!r} is no backend of torch.compile; choose from {', '.join(known)}")
+        self._compile_backend = backend
+
+    def visible_devices_envs(self) -> list[str]:
+        """The variables that choose a process's devices."""
+        return ["CUDA_VISIBLE_DEVICES"]
+
+    def set_visible_devices_envs(
+        self, current_env: MutableMapping[str, str], local_accelerator_ids: Iterable[int]
+    ) -> None:
+        """Set those variables in `current_env`."""
+        current_env.update(dict.fromkeys(self.visible_devices_envs(), ",".join(map(str, local_accelerator_ids))))
 
     def get_op_builder(self, class_name: str) -> type | None:
         # By name and on demand: ops depend on this package, not the reverse.

@@ -32,7 +32,7 @@ class CudaAccelerator(DeepSpeedAccelerator):
         torch.cuda.init()
         callback()
 
-    def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
+    def pin_memory(self, tensor: torch.Tensor, make_copy: bool = True, match_shape: bool = True) -> torch.Tensor:
         return tensor.pin_memory()
 
     def total_memory(self, device_index: int | None = None) -> int:
@@ -93,7 +93,7 @@ class CpuAccelerator(DeepSpeedAccelerator):
     def lazy_call(self, callback: Callable[[], None]) -> None:
         callback()
 
-    def pin_memory(self, tensor: torch.Tensor) -> torch.Tensor:
+    def pin_memory(self, tensor: torch.Tensor, make_copy: bool = True, match_shape: bool = True) -> torch.Tensor:
         return tensor
 
     def empty_cache(self) -> None:

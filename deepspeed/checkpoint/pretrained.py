@@ -40,7 +40,7 @@ def load_pretrained(
     Without `strict`, missing and unexpected names are returned. A weight that `zero.Init(skip_init=True)` left
     empty and that nothing has filled raises when it is used.
     """
-    module = model.get_submodule("module") if "sharding" in vars(model) else model  # An engine stands for its module.
+    module = model.get_submodule("module") if "_sharding" in vars(model) else model  # An engine stands for its module.
     params = list(module.parameters())
     hosts = [coordinator.transport.host for coordinator in flush_parameters(params)]
 

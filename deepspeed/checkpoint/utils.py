@@ -37,3 +37,13 @@ def get_model_ckpt_name_for_rank(base_folder: str | os.PathLike[str], mp_rank_st
             base_folder, manifest.parse(path.read_bytes(), path).parts[int(mp_rank_str)].ranks[0].client
         )
     return os.path.join(base_folder, f"mp_rank_{mp_rank_str}_model_states.pt")
+
+
+def get_zero_ckpt_name_for_rank(base_folder: str | os.PathLike[str], dp_rank: int, mp_rank: int) -> str:
+    """The optimizer file of a rank, in a tag folder that upstream wrote."""
+    return os.path.join(base_folder, f"zero_pp_rank_{dp_rank}_mp_rank_{mp_rank:02}_optim_states.pt")
+
+
+def get_layer_ckpt_name_for_rank(base_folder: str | os.PathLike[str], layer_id: str, tp_rank: int) -> str:
+    """Upstream's name for the file of a pipeline's layer, such as "layer_03", on a tensor-parallel rank."""
+    return os.path.join(base_folder, f"{layer_id}-model_{tp_rank:02}_model_states.pt")

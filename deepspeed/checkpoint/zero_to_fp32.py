@@ -92,6 +92,15 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
     return str(path)
 
 
+def get_model_state_files(checkpoint_dir: PathLike) -> list[str]:
+    """The model files of a tag folder, in the order of their ranks."""
+    folder = Path(checkpoint_dir)
+    names = [name for name in names_in(folder) if name.endswith("_model_states.pt")]
+    if not names:
+        return [get_model_state_file(folder, 0)]
+    return [str(folder / name) for name in sorted(names, key=lambda name: [*map(int, re.findall(r"\d+", name))])]
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint_dir", help="the folder given to save_checkpoint, or a tag folder in it")

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import sys
 from collections.abc import Callable, Sequence
 
 DEFAULT_HOSTFILE = "/job/hostfile"
@@ -100,9 +101,9 @@ def _split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[list[s
     return ours + rest[:1], rest[1:]
 
 
-def parse_args(args: Sequence[str]) -> argparse.Namespace:
+def parse_args(args: Sequence[str] | None = None) -> argparse.Namespace:
     parser = _build_parser()
-    ours, user_args = _split(parser, args)
+    ours, user_args = _split(parser, sys.argv[1:] if args is None else args)
     parsed = parser.parse_args(ours, argparse.Namespace(user_args=user_args))
     for first, second in _EXCLUSIVE:
         if getattr(parsed, first) and getattr(parsed, second):

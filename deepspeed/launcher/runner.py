@@ -12,13 +12,17 @@ from collections.abc import Iterator, Sequence
 
 from deepspeed._utils.logging import logger, set_log_level_from_string
 
-from .arguments import DEFAULT_PORT, parse_args
+from .arguments import DEFAULT_HOSTFILE, DEFAULT_PORT, parse_args
 from .errors import LaunchError
 from .files import read_environment_file
 from .guard import run_guarded
 from .hardware import DEVICE_MASKS, parse_core_list
 from .job import Job, Node
 from .peers import Peers
+from .pools import encode_world_info as encode_world_info
+from .pools import fetch_hostfile as fetch_hostfile
+from .pools import parse_inclusion_exclusion as parse_inclusion_exclusion
+from .pools import parse_resource_filter as parse_resource_filter
 from .ranks import plan_ranks, port_is_taken
 from .resources import choose_nodes
 from .starters import REMOTE_SHELLS, Starters, host_address, source_line
@@ -26,6 +30,7 @@ from .supervisor import Supervisor
 
 # Variables whose names start with one of these go to the other nodes. Clients extend the list before calling main().
 EXPORT_ENVS = ["MLFLOW", "PYTHON", "MV2", "UCX", "NCCL", "TORCH_NCCL", "GLOO", "DS_", "OMP_NUM_THREADS"]
+DLTS_HOSTFILE = DEFAULT_HOSTFILE
 DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
 
 

@@ -1,8 +1,8 @@
 """Upstream's path for `deepspeed._parallel.expert.sharded_moe`."""
 
-from deepspeed._parallel.expert.sharded_moe import MOELayer
+from deepspeed._parallel.expert.sharded_moe import MOELayer, TopKGate, top1gating, top2gating, topkgating
 from deepspeed._paths import alias
 
-__all__ = ["MOELayer"]
+__all__ = ["MOELayer", "TopKGate", "top1gating", "top2gating", "topkgating"]
 
 alias(__name__, "deepspeed._parallel.expert.sharded_moe")

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from deepspeed.ops import adagrad as adagrad
     from deepspeed.ops import adam as adam
     from deepspeed.ops import aio as aio
+    from deepspeed.ops import deepspeed4science as deepspeed4science
     from deepspeed.ops import lamb as lamb
     from deepspeed.ops import lion as lion
     from deepspeed.ops import muon as muon
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from deepspeed.ops import op_builder as op_builder
     from deepspeed.ops import optimizer as optimizer
 
-_PARTS = ("adagrad", "adam", "aio", "lamb", "lion", "muon", "norm", "op_builder", "optimizer")
+_PARTS = ("adagrad", "adam", "aio", "deepspeed4science", "lamb", "lion", "muon", "norm", "op_builder", "optimizer")
 
 
 def __getattr__(name: str) -> Any:

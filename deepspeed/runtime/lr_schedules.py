@@ -41,6 +41,13 @@ from deepspeed._engine.lr_schedules import (
     WarmupLR,
     add_tuning_arguments,
     get_config_from_args,
+    get_lr_from_config,
+    override_1cycle_params,
+    override_lr_range_test_params,
+    override_params,
+    override_warmupCosineLR_params,
+    override_warmupLR_params,
+    parse_arguments,
 )
 from deepspeed._paths import alias
 
@@ -85,6 +92,13 @@ __all__ = [
     "WarmupLR",
     "add_tuning_arguments",
     "get_config_from_args",
+    "get_lr_from_config",
+    "override_1cycle_params",
+    "override_lr_range_test_params",
+    "override_params",
+    "override_warmupCosineLR_params",
+    "override_warmupLR_params",
+    "parse_arguments",
 ]
 
 alias(__name__, "deepspeed._engine.lr_schedules")

@@ -1,5 +1,7 @@
 """Upstream's path for names of `deepspeed._sharding.fragments`."""
 
+import dataclasses
+
 from deepspeed._sharding.fragments import (
     safe_get_full_fp32_param,
     safe_get_full_grad,
@@ -17,6 +19,7 @@ from deepspeed._sharding.fragments import (
 )
 
 __all__ = [
+    "fragment_address",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
@@ -31,3 +34,11 @@ __all__ = [
     "safe_set_local_optimizer_state",
     "safe_update_full_grad_vectorized",
 ]
+
+
+@dataclasses.dataclass
+class fragment_address:
+    """Where a piece of a parameter lies in a flat group. Upstream's optimizer files hold pickles of it."""
+
+    numel: int
+    start: int

@@ -12,6 +12,7 @@ from deepspeed._utils.timer import (
     FORWARD_MICRO_TIMER,
     STEP_GLOBAL_TIMER,
     STEP_MICRO_TIMER,
+    NoopTimer,
     SynchronizedWallClockTimer,
     ThroughputTimer,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "BACKWARD_REDUCE_MICRO_TIMER",
     "FORWARD_GLOBAL_TIMER",
     "FORWARD_MICRO_TIMER",
+    "NoopTimer",
     "STEP_GLOBAL_TIMER",
     "STEP_MICRO_TIMER",
     "SynchronizedWallClockTimer",

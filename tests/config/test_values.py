@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ranks import run_ranks
 
+import deepspeed
 from deepspeed._config import spelling
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError, ParsedConfig, parse_config
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig, ZeroStageEnum
@@ -265,12 +266,9 @@ def test_contradictions(config, words):
 @pytest.mark.parametrize(
     "path, off, on",
     [
-        ("zero_optimization.zero_quantized_gradients", False, True),
         ("zero_optimization.mics_shard_size", -1, 4),
-        ("tensor_parallel.replace_with_kernel_inject", False, True),
-        ("compile.deepcompile", False, True),
+        ("compile.passes", ["z3"], ["autosp"]),
         ("deterministic_mode", "false", "true"),
-        ("gradient_allreduce_op", "Mean", "sum"),
         ("bf16.bf16_optimizer_states", False, True),
         ("data_types.keep_in_fp32_modules", [], ["norm"]),
         ("amp", {"enabled": "false"}, {"enabled": True}),
@@ -313,3 +311,16 @@ def test_thousands_of_unknown_keys_are_refused_after_a_few_guesses(monkeypatch, 
     keys = {f"{stem}{index}": 1 for index in range(count)}
     message = complaint(nested(section[:-1], keys) if section else keys)
     assert f"{stem}0" in message and len(message.splitlines()) < 60 and len(guessed) <= 50
+
+
+def test_a_switch_that_only_promises_speed_draws_one_warning(monkeypatch):
+    records = []
+    monkeypatch.setattr(deepspeed.logger, "handle", records.append)
+    warn_once.cache_clear()
+    config = {"train_batch_size": 1, "compile": {"deepcompile": True}, "zero_optimization": {"zenflow": {}}}
+    for _ in range(2):
+        deepspeed.DeepSpeedConfig(config)
+    assert [record.getMessage().split()[0] for record in records] == [
+        "zero_optimization.zenflow",
+        "compile.deepcompile",
+    ]

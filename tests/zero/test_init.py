@@ -235,6 +235,5 @@ def test_skipped_weights_are_an_error_until_they_are_filled():
 
 
 def test_unsupported_arguments_are_refused_by_name():
-    for name, value in (("zero_quantized_weights", True), ("param_swapper", object())):
-        with pytest.raises(NotImplementedError, match=name):
-            zero.Init(**{name: value})
+    with pytest.raises(NotImplementedError, match="param_swapper"):
+        zero.Init(param_swapper=object())

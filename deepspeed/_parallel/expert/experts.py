@@ -1,9 +1,11 @@
 """One rank's experts."""
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from deepspeed._comm.experts import ExpertList, group_name
@@ -21,8 +23,16 @@ def first_output(output: Any) -> Tensor:
 
 @pickled_as("deepspeed.moe.experts")
 class Experts(nn.Module):
-    def __init__(self, expert: nn.Module, num_local_experts: int = 1, *, ep_size: int = 1) -> None:
+    """This rank's copies of `expert`. An `expert_group_name` such as "ep_size_4" stands for that `ep_size`."""
+
+    def __init__(
+        self, expert: nn.Module, num_local_experts: int = 1, expert_group_name: str | None = None, *, ep_size: int = 1
+    ) -> None:
         super().__init__()
+        if expert_group_name is not None:
+            if not (named := re.fullmatch(r"ep_size_([1-9][0-9]*)", expert_group_name)):
+                raise ValueError(f'expert_group_name is {expert_group_name!r}, but must be "ep_size_" and the size')
+            ep_size = int(named[1])
         # zero.Init would shard the copies among ranks that must hold different experts. A copy of a gathered
         # parameter is an ordinary one, and so escapes that.
         with GatheredParameters(expert.parameters(), enabled=ep_size > 1):
@@ -39,10 +49,12 @@ class Experts(nn.Module):
                 marks = {name: value for name, value in vars(original).items() if name in _MARKS}
                 vars(param).update(marks, allreduce=False, group_name=group_name(ep_size))
 
-    def forward(self, batches: Sequence[Tensor]) -> list[Tensor]:
-        """Run each expert on its batch.
+    def forward(self, batches: Sequence[Tensor] | Tensor) -> Any:
+        """Run each expert on its batch. One tensor is cut among the experts along dimension 1, and joined again.
 
         An expert runs even if it has no tokens, so that all ranks issue the same gathers and reductions between the
         layer's two exchanges.
         """
+        if isinstance(batches, Tensor):
+            return torch.cat(self.forward(batches.tensor_split(self.num_local_experts, 1)), 1)
         return [first_output(expert(batch)) for expert, batch in zip(self.deepspeed_experts, batches, strict=True)]

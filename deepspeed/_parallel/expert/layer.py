@@ -72,8 +72,10 @@ class MoE(nn.Module):
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the output, the auxiliary loss, and the number of this rank's tokens that chose each expert."""
-        self.deepspeed_moe.experts.deepspeed_experts.check_joined()
-        output, aux_loss, counts = self.deepspeed_moe(hidden_states, used_token)
+        layer = self.deepspeed_moe
+        result = layer(hidden_states, used_token)
+        # A subclass may have put a layer here that was built in upstream's way.
+        output, aux_loss, counts = result if isinstance(result, tuple) else (result, layer.l_aux, layer.exp_counts)
         if self.use_residual:
             routed, dense = self.coefficient(hidden_states).softmax(-1).split(1, -1)
             output = output * routed + first_output(self.mlp(hidden_states)) * dense
@@ -88,16 +90,7 @@ def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
         sizes = sizes.union(*host_group().exchange(sizes))
     made = {size: divide(grid.replicas, size, data_first) for size in sorted(sizes)}
     for experts in lists:
-        found = made[experts.ep_size]
-        if experts.position not in (None, found.parallel.rank()):
-            raise ValueError(
-                f"this model has the experts of rank {experts.position} of a group, and is now on its rank "
-                f"{found.parallel.rank()}. To move experts between ranks, save and load a checkpoint"
-            )
-        experts.groups = found if experts.ep_size > 1 else None
-        experts.position = found.parallel.rank()
-        for param in experts.parameters():  # An adapter may have added parameters since the experts were built.
-            vars(param).update(allreduce=False, group_name=group_name(experts.ep_size))
+        experts.join(made[experts.ep_size])
     inside = {module for experts in lists for module in experts.modules()}
     for path, module in model.named_modules():
         if module not in inside:

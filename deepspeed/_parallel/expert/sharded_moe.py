@@ -7,34 +7,72 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deepspeed._comm import collectives as comm
-from deepspeed._comm.experts import fences
+from deepspeed._comm.experts import fences, latest_groups
 from deepspeed._comm.grid import Group
 from deepspeed._comm.splits import all_to_all
 from deepspeed._paths import pickled_as
 from deepspeed._utils.torch_internals import without_dynamo
 
 from .experts import Experts
-from .gating import TopKGate
+from .gating import Routing, TopKGate
+from .gating import top1gating as top1gating
+from .gating import top2gating as top2gating
+from .gating import topkgating as topkgating
 
 
 @pickled_as("deepspeed.moe.sharded_moe")
 class MOELayer(nn.Module):
-    """A gate and its experts. `l_aux` and `exp_counts` hold the results of the last forward."""
+    """A gate and its experts. `l_aux` and `exp_counts` hold the results of the last forward.
+
+    gate: a `TopKGate`, or any module that takes the tokens and `used_token`, and returns what `top1gating` does.
+    ep_size: the number of ranks among which the experts are divided, if `experts` has not been told. A layer that is
+        given it, as upstream's always is, returns its output alone. Otherwise `l_aux` and `exp_counts` follow it.
+    The group follows from `ep_size`, and `num_local_experts` is checked. `use_tutel` is a hint without effect.
+    """
+
+    _returns_output_alone = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out `l_aux`, since a tensor inside an autograd graph cannot be copied."""
         return {**super().__getstate__(), "l_aux": None}
 
-    def __init__(self, gate: TopKGate, experts: Experts) -> None:
+    def __init__(
+        self,
+        gate: nn.Module,
+        experts: Experts,
+        ep_group_name: str | None = None,
+        ep_size: int | None = None,
+        num_local_experts: int | None = None,
+        use_tutel: bool = False,
+    ) -> None:
         super().__init__()
+        if num_local_experts not in (None, experts.num_local_experts):
+            raise ValueError(f"num_local_experts is {num_local_experts}, but there are {experts.num_local_experts}")
+        if ep_size is not None:
+            experts.deepspeed_experts.ep_size = ep_size
+            self._returns_output_alone = True
         self.gate = gate
         self.experts = experts
 
-    def forward(self, hidden: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def _set_ep_group(self, ep_group: Group) -> None:
+        experts = self.experts.deepspeed_experts
+        found = [groups for groups in latest_groups().values() if groups.parallel is ep_group]
+        if not found or ep_group.size() != experts.ep_size:
+            raise ValueError(f"this is not the group of {experts.ep_size} ranks that deepspeed.utils.groups has made")
+        experts.join(found[0])
+
+    def _route(self, tokens: Tensor, used_token: Tensor | None) -> Routing:
+        if type(self.gate).forward is TopKGate.forward:
+            return self.gate(tokens, used_token, unpadded=True)
+        return Routing.from_masks(*self.gate(tokens, used_token))
+
+    def forward(self, hidden: Tensor, used_token: Tensor | None = None) -> Any:
+        """Send each token of `hidden` through its experts. One that `used_token` marks 0 gives zeros."""
+        self.experts.deepspeed_experts.check_joined()
         tokens = hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
-        routing = self.gate(tokens, used_token)
+        routing = self._route(tokens, used_token)
         length = len(tokens)
-        k = self.gate.k
+        k = routing.k
         self.l_aux = routing.aux_loss
         self.exp_counts = routing.wanted
         rows = tokens.index_select(0, routing.routes % max(length, 1))
@@ -47,7 +85,7 @@ class MOELayer(nn.Module):
         output = rows.new_zeros(k * length, rows.shape[-1]).index_copy_(0, routing.routes, rows)
         output = output.view(k, *hidden.shape[:-1], rows.shape[-1])
         output = output.sum(0, dtype=output.dtype) if k > 1 else output.squeeze(0)
-        return output, routing.aux_loss, routing.wanted
+        return output if self._returns_output_alone else (output, routing.aux_loss, routing.wanted)
 
     @without_dynamo
     def _through_ranks(self, rows: Tensor, counts: Tensor, group: Group) -> Tensor:

@@ -24,6 +24,7 @@ from deepspeed._parallel.utils import set_random_seed
 from deepspeed._paths import pickled_as
 from deepspeed._utils.logging import log_dist
 
+from .layer_files import LayerFiles
 from .partition import partition_balanced, partition_uniform
 from .specs import LayerSpec, TiedLayerSpec, given_parameters, name_of, trainable_sizes
 from .ties import Finder, Ties
@@ -62,7 +63,7 @@ def _call_repeatably(checkpointer: Callable[..., Any], run: Callable[[Any], Any]
 
 
 @pickled_as("deepspeed.runtime.pipe.module")
-class PipelineModule(nn.Module):
+class PipelineModule(LayerFiles, nn.Module):
     """Each layer gets the one result of the layer before it. Making one is collective; docs/pipeline.md has the rest.
 
     A layer is named by its place in the whole sequence, so names do not depend on the stages.
@@ -250,6 +251,23 @@ class PipelineModule(nn.Module):
     def get_additional_losses(self) -> dict[str, Tensor] | None:
         """A subclass may report more values for the micro-batch whose loss the last stage has just computed."""
         return None
+
+    @property
+    def tied_weight_attrs(self) -> dict[str, list[str]]:
+        """The names of the tied weights under each key that this stage uses."""
+        return {key: spec.tied_weight_attr for key, (spec, _) in self._tied.items()}
+
+    def get_tied_weights_and_groups(self) -> list[tuple[Tensor, dist.ProcessGroup]]:
+        """Each parameter of this stage that other stages have too, with the group of those stages."""
+        return self.ties.members()
+
+    def allreduce_tied_weight_gradients(self) -> None:
+        """Collective. Sum those parameters' `.grad` over their stages, in a loop with no engine. An engine does it."""
+        for param, group in self.ties.members():
+            if param.requires_grad:
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+                dist.all_reduce(param.grad, group=group)
 
     def stage_owner(self, layer_idx: int) -> int:
         if not 0 <= layer_idx < len(self._layer_specs):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm import collectives as comm
-from deepspeed._comm.grid import group_of
+from deepspeed._comm.grid import Group, group_of
 from deepspeed._comm.host import by_rank, host_group
 
 from .topology import PipelineParallelGrid
@@ -49,6 +49,10 @@ class Ties:
 
     def __bool__(self) -> bool:
         return bool(self._ties)
+
+    def members(self) -> list[tuple[Tensor, Group]]:
+        """Each tied parameter of this stage, with the group of the stages that have it."""
+        return [(param, group) for _, group, find in self._ties for param in find()]
 
     def equalize(self) -> None:
         """Collective. Give every copy the values of the first stage that holds the parameter."""

@@ -71,6 +71,31 @@ def sequence_tiled_compute(
     return reduce(torch.cat(outputs, output_unshard_dimension) if outputs[0].dim() else torch.stack(outputs))
 
 
+class SequenceTiledCompute:
+    """`sequence_tiled_compute`, in the form of upstream's autograd function."""
+
+    @staticmethod
+    def apply(
+        fn: Callable[..., Tensor],
+        seqlen: int,
+        shards: int,
+        keys_to_shard: Sequence[str],
+        keys_to_pass: Sequence[str],
+        grad_requiring_tensor_key: str,
+        compute_params: Any,
+        output_unshard_dimension: int,
+        output_reduction: str | None,
+        *args: Any,
+    ) -> Tensor:
+        """`args` has the values of `keys_to_shard`, and then those of `keys_to_pass`."""
+        values = dict(zip([*keys_to_shard, *keys_to_pass], args, strict=True))
+        to_shard = {key: values.pop(key) for key in keys_to_shard}
+        joining = (output_unshard_dimension, output_reduction)
+        return sequence_tiled_compute(
+            fn, seqlen, shards, to_shard, values, grad_requiring_tensor_key, compute_params, *joining
+        )
+
+
 class _WithGradients(torch.autograd.Function):
     """A loss whose gradients are known already."""
 

@@ -35,23 +35,52 @@ class LossScaler:
 
 @pickled_as("deepspeed.runtime.fp16.loss_scaler")
 class DynamicLossScaler(LossScaler):
-    """Halves after `hysteresis` overflows, and doubles after a window of clean updates."""
+    """Halves after `delayed_shift` overflows, and doubles after `scale_window` clean updates.
+
+    settings: the config's `fp16` section, which gives the next four too; or else the first scale, as is `init_scale`.
+    consecutive_hysteresis: count only overflows in a row.
+    raise_error_at_min_scale: raise at an overflow that `min_scale` cannot cure. `dtype` has no effect.
+    """
 
     dynamic = True
+    _raises = True
 
-    def __init__(self, settings: FP16Config) -> None:
-        super().__init__(2.0**settings.initial_scale_power)
-        self._settings = settings
+    def __init__(
+        self,
+        settings: FP16Config | float = 2.0**32,
+        scale_window: int = 1000,
+        min_scale: float = 1,
+        delayed_shift: int = 1,
+        consecutive_hysteresis: bool = False,
+        raise_error_at_min_scale: bool = True,
+        dtype: torch.dtype = torch.float16,
+        *,
+        init_scale: float | None = None,
+    ) -> None:
+        if isinstance(settings, FP16Config):
+            super().__init__(2.0**settings.initial_scale_power)
+            self._settings = settings
+        else:
+            super().__init__(init_scale or settings)
+            self._settings = FP16Config(
+                loss_scale_window=scale_window,
+                min_loss_scale=min_scale,
+                hysteresis=delayed_shift,
+                consecutive_hysteresis=consecutive_hysteresis,
+            )
+        self._raises = raise_error_at_min_scale
         self.overflows = 0
         self.clean_steps = 0
 
     def update_scale(self, overflow: bool) -> None:
+        if not self.dynamic:  # The program has fixed the scale.
+            return
         settings = self._settings
         if overflow:
             self.overflows = self.overflows + 1
             self.clean_steps = 0
             if self.overflows >= settings.hysteresis:
-                if self.cur_scale <= settings.min_loss_scale:
+                if self.cur_scale <= settings.min_loss_scale and self._raises:
                     raise FloatingPointError(
                         f"gradients are still not finite with the loss scale already at minimum ({self.cur_scale:g}): "
                         "the model overflows fp16, or its loss is not finite. Try bf16, or a lower learning rate."
@@ -74,6 +103,17 @@ class DynamicLossScaler(LossScaler):
             self.cur_scale = float(state["cur_scale"])
             self.overflows = state.get("overflows", 0)
             self.clean_steps = state.get("clean_steps", 0)
+
+
+def CreateLossScaler(
+    dtype: torch.dtype, static_loss_scale: float, dynamic_scaling: bool, dynamic_loss_args: dict[str, Any] | None
+) -> LossScaler:
+    """A scaler for a program's own loop. Only fp16 needs one, so any other dtype gets the scale 1."""
+    if dtype is not torch.float16:
+        return LossScaler()
+    if dynamic_scaling:
+        return DynamicLossScaler(**dynamic_loss_args or {})
+    return LossScaler(static_loss_scale)
 
 
 def autocast_dtype(config: ParsedConfig) -> torch.dtype | None:

@@ -5,10 +5,25 @@ import inspect
 import torch
 
 from deepspeed._utils.logging import log_dist, warn_once
+from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 from deepspeed.ops.whole import WholeTensorOptimizer
 
 from .masters import is_known
 from .trial import TrialFailed, Verdict, try_splitting
+
+# A client that adds a class here vouches for it, as `zero_allow_untested_optimizer` does for all.
+ZERO_SUPPORTED_OPTIMIZERS: list[type] = [
+    torch.optim.Adam,
+    torch.optim.AdamW,
+    torch.optim.Adagrad,
+    DeepSpeedCPUAdagrad,
+    DeepSpeedCPUAdam,
+    DeepSpeedCPULion,
+    FusedAdam,
+    FusedLion,
+]
 
 
 class ZeRORuntimeException(RuntimeError):
@@ -39,7 +54,7 @@ def needs_whole_tensors(
         verdict = try_splitting(optimizer, device)
     except TrialFailed as failure:
         finding = f"{name} is untested with ZeRO, and in a trial on scratch tensors it {failure}"
-        if not allow_untested:
+        if not allow_untested and type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
             raise ZeRORuntimeException(
                 f"{finding}. If its update of a parameter depends on no other parameter, set "
                 '"zero_allow_untested_optimizer": true in the config.'

@@ -2,9 +2,15 @@
 
 from deepspeed._parallel.sequence.attention import UlyssesSPAttentionHF
 from deepspeed._parallel.sequence.loader import UlyssesSPDataLoaderAdapter
-from deepspeed._parallel.sequence.tiled import TiledFusedLogitsLoss, TiledMLP, sequence_tiled_compute
+from deepspeed._parallel.sequence.tiled import (
+    SequenceTiledCompute,
+    TiledFusedLogitsLoss,
+    TiledMLP,
+    sequence_tiled_compute,
+)
 
 __all__ = [
+    "SequenceTiledCompute",
     "TiledFusedLogitsLoss",
     "TiledMLP",
     "UlyssesSPAttentionHF",

@@ -1,5 +1,19 @@
-"""Upstream's path for names of `deepspeed._sharding`."""
+"""Helpers of ZeRO that clients import."""
 
-from deepspeed._sharding import ZeRORuntimeException, is_zero_param
+import torch
 
-__all__ = ["ZeRORuntimeException", "is_zero_param"]
+from deepspeed._parallel.utils import apply_to_tensors_only
+from deepspeed._sharding import ZERO_SUPPORTED_OPTIMIZERS, ZeRORuntimeException, is_zero_param
+
+__all__ = [
+    "ZERO_SUPPORTED_OPTIMIZERS",
+    "ZeRORuntimeException",
+    "apply_to_tensors_only",
+    "is_zero_param",
+    "is_zero_supported_optimizer",
+]
+
+
+def is_zero_supported_optimizer(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its class is in `ZERO_SUPPORTED_OPTIMIZERS`. `initialize` tries out any other."""
+    return type(optimizer) in ZERO_SUPPORTED_OPTIMIZERS

@@ -1,0 +1,14 @@
+"""Upstream's second name for `zero_to_fp32`, whose `--dtype` chooses the type of the weights."""
+
+from collections.abc import Sequence
+
+from deepspeed.checkpoint import zero_to_fp32
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Convert the checkpoint that `args`, or else the command line, names."""
+    zero_to_fp32.main(args)
+
+
+if __name__ == "__main__":
+    main()
