@@ -105,6 +105,7 @@ class CheckpointConfig(Section):
     load_universal: bool = works(False, "Load a checkpoint in the universal format.")
     use_node_local_storage: bool = works(False, "Each node has a checkpoint folder of its own.")
     async_save: bool = works(False, "Write in the background while training goes on. Upstream has no such key.")
+    model_states: bool = works(True, "Also write the `*model_states.pt` that scripts open. Upstream has no such key.")
     parallel_write: ParallelWriteConfig = hint(ParallelWriteConfig, "Every rank always writes its own part.")
     checkpoint_serialization: bool = refused(True, "Saving in torch's format from before 1.6.")
     writer: dict[str, Any] | None = speedup(None, "Choosing a writer; see `async_save`.")

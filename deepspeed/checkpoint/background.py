@@ -92,8 +92,8 @@ class Writer:
         if total:
             self._job = _Job(allocate)
 
-    def start(self, tensors: dict[str, torch.Tensor], complete: Callable[[Peers], None], peers: Peers) -> None:
-        """Replace `tensors` by copies, and run `complete` in the background."""
+    def start(self, tensors: list[dict[str, torch.Tensor]], complete: Callable[[Peers], None], peers: Peers) -> None:
+        """Replace the tensors in these dicts by copies, and run `complete` in the background."""
         agree(peers, lambda: self._copy(tensors))
         self._job = _Job(lambda: complete(self._peers))
 
@@ -107,11 +107,12 @@ class Writer:
         finally:
             self._blocks = []
 
-    def _copy(self, tensors: dict[str, torch.Tensor]) -> None:
-        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), torch.device("cpu"))
+    def _copy(self, holders: list[dict[str, torch.Tensor]]) -> None:
+        entries = [(tensors, key, tensor) for tensors in holders for key, tensor in tensors.items()]
+        device = next((tensor.device for *_, tensor in entries if not tensor.is_cpu), torch.device("cpu"))
         free = list(self._blocks)
-        left = sum(_aligned(tensor.nbytes) for tensor in tensors.values())
-        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].nbytes):  # The small ones fill the gaps.
+        left = sum(_aligned(tensor.nbytes) for *_, tensor in entries)
+        for tensors, key, tensor in sorted(entries, key=lambda entry: -entry[2].nbytes):  # Small ones fill the gaps.
             size = _aligned(tensor.nbytes)
             if all(len(room) < size for room in free):
                 free = [_host_memory(left, device)]

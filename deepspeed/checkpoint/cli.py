@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,10 @@ from deepspeed._utils.dtypes import dtype_name
 from deepspeed.checkpoint import manifest, weights
 from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle
 from deepspeed.checkpoint.folder import find_folder
-from deepspeed.checkpoint.reading import Ranges, manifest_bytes, open_checkpoint
+from deepspeed.checkpoint.ranges import Ranges
+from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
 from deepspeed.checkpoint.state import Reader, SavedState
+from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.upstream import export
 
 # The options of `convert`, and the targets to which each applies.
@@ -121,14 +122,13 @@ def _verify_ranges(ranges: Ranges) -> None:
     for name, path in ranges.paths.items():
         with noting(path):
             ranges.verify_file(name)
-    pieces = [dataclasses.replace(tensor, extents=[extent]) for tensor in ranges.tensors() for extent in tensor.extents]
-    total = sum(record.size - record.head for record in ranges.manifest.files.values())
+    pieces = [(extent, tensor) for tensor in ranges.tensors() for extent in tensor.overlapping(0, tensor.numel)]
+    total = sum((extent.stop - extent.start) * tensor.dtype.itemsize for extent, tensor in pieces)
     with tqdm(desc="Verifying", total=total, unit="B", unit_scale=True, disable=None) as progress:
-        for piece in sorted(pieces, key=lambda piece: (piece.extents[0].path, piece.extents[0].offset)):
-            (extent,) = piece.extents
+        for extent, tensor in sorted(pieces, key=lambda piece: (piece[0].path, piece[0].offset)):
             with noting(extent.path):
-                piece.verify(extent.start, extent.stop)
-            progress.update((extent.stop - extent.start) * piece.dtype.itemsize)
+                StoredTensor(tensor.shape, tensor.dtype, [tensor.located(extent)]).verify(extent.start, extent.stop)
+            progress.update((extent.stop - extent.start) * tensor.dtype.itemsize)
     if problems:
         lines = list(problems.values())
         if ranges.manifest.node_local:

@@ -1,31 +1,35 @@
-"""Turns staged files into a checkpoint, so that a crash at any point leaves the old state or the new one.
+"""Turns written files into a checkpoint, so that a crash at any point leaves the old state or the new one.
 
-    <root>/.partial-<id>/          lock and tag; the next `latest`
-    <root>/.partial-<id>/files/    the data files and the manifest
-
-A new tag appears by one rename of `files`. An existing tag takes in the data files, whose names differ from those of
-the save before, and then changes over by one rename of the manifest. Nothing else in it is touched, and nothing more
-than `rename` is asked of the file system. The staging folder is removed last, so that the next save can tell
-from it that a crashed save may have left files in the tag.
+The names of a save's data files hold its generation, so they disturb no other save's, and the manifest says which
+count. Replacing the manifest is therefore the commit, and the ranks can write straight into the tag's folder, on
+whichever disk that is. Only a new tag is written in the claim's folder and renamed, where the file system can do that,
+so that scripts never find an unfinished one. The claim goes last: from it the next save learns what to tidy.
 """
 
 import contextlib
-import errno
-import fcntl
 import os
-import shutil
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 from deepspeed.checkpoint import manifest
+from deepspeed.checkpoint.claims import Claim, claim_folder
 from deepspeed.checkpoint.errors import CheckpointError
-from deepspeed.checkpoint.folder import LATEST, SCRIPT, STAGING_PREFIX, UPSTREAM_FILE, checked_new_tag, names_in
-from deepspeed.checkpoint.manifest import DATA_FILE, MANIFEST
-from deepspeed.checkpoint.tensorfile import write_bytes
+from deepspeed.checkpoint.filesystem import (
+    CANNOT_RENAME,
+    appears,
+    current_bytes,
+    make_folder,
+    move,
+    names_in,
+    recover,
+    remove,
+    replace_bytes,
+    sync_folder,
+    write_bytes,
+)
+from deepspeed.checkpoint.folder import LATEST, SCRIPT, UPSTREAM_FILE
+from deepspeed.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest, staged_file
 
-_LOCK_WAIT_SECONDS = 0.5  # A save holds the root's lock only while it makes or lists the staging folders.
 _SCRIPT_TEXT = b'''#!/usr/bin/env python
 """Writes this checkpoint's weights as an ordinary fp32 state dict: python zero_to_fp32.py . OUTPUT_DIR"""
 
@@ -36,174 +40,173 @@ if __name__ == "__main__":
 '''
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # Some file systems cannot sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path, which takes the place of `path` if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.partial")
-    try:
-        yield temporary
-        os.replace(temporary, path)
-        sync_folder(path.parent)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def last_generation(folder: Path) -> int:
-    return max((int(match[1]) for match in map(DATA_FILE.fullmatch, names_in(folder)) if match), default=0)
-
-
-def _try_lock(file: BinaryIO | int, mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # A file system without locks cannot tell a running save from a dead one.
-    return True
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[bool]:
-    """Lock the root, so that no save takes another's new staging folder for dead before that one is locked.
-
-    It yields whether it got the lock. Someone else may hold that for good, as `flock FOLDER deepspeed ...` does.
-    """
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        while not (is_alone := _try_lock(descriptor, fcntl.LOCK_EX)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        yield is_alone
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would leave it locked if the process has forked.
-        os.close(descriptor)
-
-
 class Staging:
-    """One save's staging folder. Every rank writes into it; one rank for each file system does the rest."""
+    """Where one save's files go. Every rank writes there; a leader on each file system does the rest.
 
-    def __init__(self, root: Path, tag: str, token: str) -> None:
+    Only leaders look at the tag before it exists, since another node would remember that it was absent.
+    """
+
+    def __init__(self, root: Path, tag: str, generation: str) -> None:
         self.root = root
         self.tag = tag
         self.target = root / tag
-        self.path = root / f"{STAGING_PREFIX}{token}"
-        self.files = self.path / "files"
-        self._lock: BinaryIO | None = None
+        self.generation = generation
+        self.claim = Claim(root, generation)
+        self.in_place = True  # The files are written into the tag's own folder.
+        self._makes_target = False
+        self._replaced: list[str] = []
 
-    def create(self) -> None:
-        """Make the folder, and mark it as in use until `release`, or until this process dies."""
-        make_folder(self.root)
-        with _alone_in(self.root):
-            self.files.mkdir(parents=True, exist_ok=True)
-            self._lock = open(self.path / "lock", "a+b")  # noqa: SIM115
-            _try_lock(self._lock, fcntl.LOCK_SH)
+    @property
+    def files(self) -> Path:
+        return self.target if self.in_place else self.claim.path / "files"
+
+    def model_file(self, name: str) -> Path:
+        """Where to write a file that scripts know by a fixed name. In place, the old one must last until the commit."""
+        return self.files / (staged_file(name, self.generation) if self.in_place else name)
+
+    def publish(self, names: Iterable[str]) -> None:
+        """After the commit, on each rank: give the model files that it wrote their names."""
+        for name in names if self.in_place else ():
+            move(self.model_file(name), self.target / name)
+
+    # The leader's steps, in order.
 
     def clear_leftovers(self, sweep_tags: bool) -> None:
         """Remove what dead saves left behind."""
-        with _alone_in(self.root) as is_alone:
-            write_bytes(self.path / "tag", self.tag.encode())
-            others = [self.root / name for name in names_in(self.root) if name.startswith(STAGING_PREFIX)]
-            if not is_alone:  # A folder gets its tag after its lock, so one with a tag can still be judged.
-                others = [other for other in others if os.path.exists(other / "tag")]
-            found = {other: _inspect_staging(other) for other in others if other != self.path}
-        for other, (tag, running) in found.items():
-            if running and tag == self.tag:
-                raise CheckpointError(f"Another save to {self.target} is still running")
-            if not running:
-                if tag and sweep_tags:
-                    _sweep_uncommitted(self.root / tag)
-                shutil.rmtree(other, ignore_errors=True)
+        others = self.claim.others()
+        if any(other.is_locked and other.tag == self.tag for other in others):
+            raise CheckpointError(f"Another save to {self.target} is still running")
+        dead = [other for other in others if other.is_dead]
+        gone = {other.path for other in dead}
+        for other in dead:
+            other.revoke()
+            if other.tag and sweep_tags:
+                recover(self.root / LATEST)
+                _tidy(self.root / other.tag, self._unclaimed(self.root / other.tag, gone))
+            other.remove()
+        self._replaced = self._unclaimed(self.target, gone)
 
-    def prepare(self, manifest_data: bytes, save_latest: bool) -> None:
-        """Write all that remains to be written, so that a full disk shows before anything changes."""
-        if (self.target / MANIFEST).exists() and not last_generation(self.target):
+    def choose_folder(self) -> bool:
+        """Make the folder to write into, and return whether it is the tag's own."""
+        if not appears(self.target):
+            make_folder(self.target.parent)
+            self.in_place = not self._make_movable_folder()
+            self._makes_target = self.in_place
+        elif not self.target.is_dir():
+            raise CheckpointError(f"{self.target} is a file or a broken link, so it cannot hold a checkpoint")
+        elif not any(map(DATA_FILE.fullmatch, names_in(self.target))):
             try:
-                manifest.parse((self.target / MANIFEST).read_bytes(), self.target / MANIFEST)
+                _read_manifest(self.target)
             except CheckpointError:
                 raise CheckpointError(f"Saving would replace {self.target / MANIFEST}, which is not ours") from None
-        write_bytes(self.files / MANIFEST, manifest_data)
-        write_bytes(self.path / SCRIPT, _SCRIPT_TEXT)
-        with contextlib.suppress(OSError):  # Not every file system has modes.
-            (self.path / SCRIPT).chmod(0o755)
-        if save_latest:
-            write_bytes(self.path / LATEST, self.tag.encode())
-        sync_folder(self.files)
+        make_folder(self.files)
+        return self.in_place
 
-    def commit(self) -> None:
-        if not self.target.exists():
-            make_folder(self.target.parent)
-            os.rename(self.files, self.target)
-            sync_folder(self.target.parent)
-            return
-        for name in filter(DATA_FILE.fullmatch, names_in(self.files)):
-            os.rename(self.files / name, self.target / name)
+    def commit(self, data: bytes, record: Manifest) -> None:
+        self.claim.check_held()
+        if not self.in_place:
+            write_bytes(self.files / MANIFEST, data)
+            sync_folder(self.files)
+            try:
+                os.rename(self.files, self.target)
+            except OSError as error:  # The trial proves nothing about a full folder, and another job may have made one.
+                if error.errno not in CANNOT_RENAME and not self.target.is_dir():
+                    raise
+            else:
+                sync_folder(self.target.parent)
+                return
+            make_folder(self.target)
+            self._move_in(record.files)
         sync_folder(self.target)
-        os.replace(self.files / MANIFEST, self.target / MANIFEST)
-        sync_folder(self.target)
+        replace_bytes(self.target / MANIFEST, data)
+        if not self.in_place:
+            self._move_in(record.model_files)
 
-    def finish(self, keep: Collection[str]) -> None:
+    def finish(self, record: Manifest, save_latest: bool) -> None:
         """Point `latest` at the committed tag, and remove the save that it replaced, in either format."""
-        for name in (SCRIPT, LATEST):
-            if (self.path / name).exists():
-                os.replace(self.path / name, self.root / name)
-        sync_folder(self.root)
-        _sweep(self.target, keep)
-        self.discard()
+        script = self.root / SCRIPT
+        if not script.is_file() or script.read_bytes() != _SCRIPT_TEXT:
+            replace_bytes(script, _SCRIPT_TEXT)
+            with contextlib.suppress(OSError):  # Not every file system has modes.
+                script.chmod(0o755)
+        if save_latest:
+            replace_bytes(self.root / LATEST, self.tag.encode())
+        _sweep(self.target, self._replaced, record)
+        sync_folder(self.target)
+        self.claim.remove()
 
-    def discard(self) -> None:
+    def abandon(self) -> None:
+        """Remove this save's files, unless it has committed. Whatever stays is the next save's to tidy."""
         with contextlib.suppress(OSError):
-            (self.path / "tag").unlink()  # From here on, another save that finds the folder leaves the tag alone.
-        self.release()
-        shutil.rmtree(self.path, ignore_errors=True)
+            if self.generation.encode() not in (current_bytes(self.target / MANIFEST) or b""):
+                recover(self.target / MANIFEST)
+                for name in names_in(self.target):
+                    if self.generation in name:
+                        remove(self.target / name)
+                if self._makes_target and self.target.is_dir() and not names_in(self.target):
+                    self.target.rmdir()
+                self.claim.remove()
+        self.claim.release()
 
-    def release(self) -> None:
-        if self._lock is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)
-            self._lock.close()
-            self._lock = None
+    def _make_movable_folder(self) -> bool:
+        """Make the claim's folder for files by a rename, to learn whether it could later become the tag."""
+        if self.claim.path.stat().st_dev != self.target.parent.stat().st_dev:
+            return False
+        trial = self.claim.path / "trial"
+        trial.mkdir()
+        write_bytes(trial / "trial", b"")  # gcsfuse renames an empty folder, and no other.
+        try:
+            os.rename(trial, self.claim.path / "files")
+            (self.claim.path / "files/trial").unlink()
+        except OSError:
+            return False
+        return True
+
+    def _move_in(self, names: Iterable[str]) -> None:
+        for name in names:
+            if appears(self.files / name):  # Other nodes' files may be on their own disks.
+                move(self.files / name, self.target / name)
+
+    def _unclaimed(self, folder: Path, dead: Collection[Path]) -> list[str]:
+        """The data files in a tag that belong to no save that may be running.
+
+        A listing of the root may be cached, so each claim is looked up. It was made before any of its files.
+        """
+        claims = {
+            name: claim_folder(self.root, match[1]) for name in names_in(folder) if (match := DATA_FILE.fullmatch(name))
+        }
+        running = {path for path in set(claims.values()) if path not in dead and (path / "tag").exists()}
+        return [name for name, path in claims.items() if path not in running]
 
 
-def _inspect_staging(folder: Path) -> tuple[str | None, bool]:
-    """The tag that a staging folder is for, and whether its save is running."""
-    tag = None
-    running = False
-    with contextlib.suppress(OSError, ValueError), open(folder / "lock", "r+b") as lock:
-        running = not _try_lock(lock, fcntl.LOCK_EX)
-        tag = checked_new_tag((folder / "tag").read_text("utf-8"))
-    return tag, running
+def _read_manifest(folder: Path) -> Manifest | None:
+    data = current_bytes(folder / MANIFEST)
+    return None if data is None else manifest.parse(data, folder / MANIFEST)
 
 
-def _sweep(folder: Path, keep: Collection[str]) -> None:
-    """Delete the checkpoint files that are not in `keep`. Any other file is left alone."""
-    for name in names_in(folder):
-        if name not in keep and (DATA_FILE.fullmatch(name) or UPSTREAM_FILE.fullmatch(name)):
-            (folder / name).unlink(missing_ok=True)
+def _sweep(folder: Path, data_files: Iterable[str], keep: Manifest) -> None:
+    """Delete those of these files, and of upstream's, that the manifest does not list. Others are left alone."""
+    for name in [*data_files, *filter(UPSTREAM_FILE.fullmatch, names_in(folder))]:
+        if name not in keep.files and name not in keep.model_files:
+            remove(folder / name)
 
 
-def _sweep_uncommitted(folder: Path) -> None:
-    path = folder / MANIFEST
-    if not path.exists():
-        _sweep(folder, keep=[name for name in names_in(folder) if not DATA_FILE.fullmatch(name)])
+def _tidy(folder: Path, data_files: list[str]) -> None:
+    """Finish what a killed save had committed in a tag, and remove the rest."""
+    recover(folder / MANIFEST)
+    try:
+        record = _read_manifest(folder)
+    except CheckpointError:  # Nobody can say which files count, so all stay.
         return
-    with contextlib.suppress(CheckpointError):  # If the manifest cannot be read, nothing is removed.
-        _sweep(folder, keep=manifest.parse(path.read_bytes(), path).files)
+    if record is None:
+        for name in data_files:
+            remove(folder / name)
+        if data_files and not names_in(folder):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        return
+    present = set(data_files)
+    for name in record.model_files:
+        if (staged := staged_file(name, record.generation)) in present:
+            move(folder / staged, folder / name)
+    _sweep(folder, data_files, record)

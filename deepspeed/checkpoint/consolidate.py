@@ -14,8 +14,8 @@ from deepspeed._comm.splits import splits
 from deepspeed._sharding import check_loaded, full_values, runs
 from deepspeed._utils.logging import logger
 from deepspeed.accelerator import get_accelerator
-from deepspeed.checkpoint.commit import make_folder
 from deepspeed.checkpoint.errors import agree
+from deepspeed.checkpoint.filesystem import make_folder
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.stored import memory_of

@@ -5,7 +5,8 @@ import re
 from pathlib import Path, PurePath
 
 from deepspeed.checkpoint.errors import CheckpointError, damaged, missing
-from deepspeed.checkpoint.manifest import DATA_FILE, MANIFEST
+from deepspeed.checkpoint.filesystem import current_bytes, names_in
+from deepspeed.checkpoint.manifest import DATA_FILE, FORMAT, MANIFEST
 
 PathLike = str | os.PathLike[str]
 
@@ -13,14 +14,10 @@ LATEST = "latest"
 LATEST_UNIVERSAL = "latest_universal"
 SCRIPT = "zero_to_fp32.py"
 STAGING_PREFIX = ".partial-"
-UPSTREAM_FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_?)?mp_rank_\d+_?(model|optim)_states\.pt")
-
-
-def names_in(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+UPSTREAM_FILE = re.compile(
+    r"(bf16_)?(zero_pp_rank_\d+_?|expp_rank_\d+_|(layer_\d+_)?expert_\d+_)?mp_rank_\d+_?(model|optim)_states\.pt"
+    r"|layer_\d+-([\w-]+-)?model_states\.pt"
+)
 
 
 def checked_tag(tag: object) -> str:
@@ -38,52 +35,52 @@ def checked_new_tag(tag: object) -> str:
     return text
 
 
-def holds_checkpoint(folder: Path) -> bool:
+def holds_checkpoint(root: Path, tag: str) -> bool:
+    folder = root / tag
+    data = current_bytes(folder / MANIFEST)
     names = names_in(folder)
-    if MANIFEST in names and (any(map(DATA_FILE.fullmatch, names)) or _is_ours(folder / MANIFEST)):
+    has_data = any(map(DATA_FILE.fullmatch, names))
+    if data is not None and (has_data or FORMAT.encode() in data[:64]):
         return True
     if any(map(UPSTREAM_FILE.fullmatch, names)):
         return True
     # Without a manifest, data files are either a first save that never committed, or a checkpoint that lost it.
-    if any(map(DATA_FILE.fullmatch, names)) and not any(n.startswith(STAGING_PREFIX) for n in names_in(folder.parent)):
-        raise missing(folder / MANIFEST)
+    beside = names_in(root) + names_in(folder.parent) if has_data else []
+    if has_data and not any(name.startswith(STAGING_PREFIX) for name in beside):
+        if current_bytes(folder / MANIFEST) is None:
+            raise missing(folder / MANIFEST)
+        return True  # Its save has just finished.
     return False
-
-
-def _is_ours(manifest: Path) -> bool:
-    with open(manifest, "rb") as file:
-        return b"deepspeed-ranges" in file.read(64)
 
 
 def find_tag(root: Path, tag: object = None, universal: bool = False) -> str | None:
     """The folder to load, relative to `root`; None if there is nothing to load."""
     if tag is not None:
-        if holds_checkpoint(root / checked_tag(tag)):
+        if holds_checkpoint(root, checked_tag(tag)):
             return str(tag)
-        root_is_the_tag = root.name == str(tag) and holds_checkpoint(root)
+        root_is_the_tag = root.name == str(tag) and holds_checkpoint(root, ".")
         return "." if root_is_the_tag else None
     pointers = (LATEST_UNIVERSAL, LATEST) if universal else (LATEST,)
     for pointer in pointers:
-        if (root / pointer).is_file():
-            return _follow(root, pointer)
-    if holds_checkpoint(root):
+        if (named := tag_in(root / pointer)) is not None:
+            if not holds_checkpoint(root, named):
+                raise CheckpointError(f"{root / pointer} names the checkpoint {named!r}, which is missing from {root}")
+            return named
+    if holds_checkpoint(root, "."):
         return "."
     if universal:
         raise ValueError(f"checkpoint.load_universal is set, but {root} has neither {LATEST_UNIVERSAL} nor {LATEST}")
     return None
 
 
-def tag_in(pointer: Path) -> str:
-    tag = checked_tag(pointer.read_text("utf-8", errors="replace").strip())
+def tag_in(pointer: Path) -> str | None:
+    """The tag that a file such as `latest` names, or None if there is no such file."""
+    data = current_bytes(pointer)
+    if data is None:
+        return None
+    tag = checked_tag(data.decode("utf-8-sig", errors="replace").strip())
     if not tag:
         raise damaged(pointer, "it is empty")
-    return tag
-
-
-def _follow(root: Path, pointer: str) -> str:
-    tag = tag_in(root / pointer)
-    if not holds_checkpoint(root / tag):
-        raise CheckpointError(f"{root / pointer} names the checkpoint {tag!r}, which is missing from {root}")
     return tag
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from deepspeed._comm.experts import ExpertList, divided_experts
 from deepspeed._comm.splits import slice_of
@@ -118,6 +119,11 @@ class Inventory:
             _, experts, number, _ = found
             return 0 <= number < len(experts) * experts.ep_size and not 0 <= number - experts.first < len(experts)
         return False
+
+    def holders_of(self, key: str) -> list[int] | None:
+        """The ranks that have the same expert as this one under a key. None if all data-parallel ranks have it."""
+        found = self._expert_of(key)
+        return dist.get_process_group_ranks(found[1].groups.replicas) if found and found[1].groups else None
 
     def for_module(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """This rank's entries, under the module's own keys."""

@@ -1,9 +1,10 @@
 """`engine.load_checkpoint`, in two phases. Every rank first checks all that it will read; only then does any write."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,15 +14,16 @@ from deepspeed.checkpoint import background, weights
 from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
 from deepspeed.checkpoint.folder import PathLike, nothing_to_load
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
-from deepspeed.checkpoint.manifest import MANIFEST
 from deepspeed.checkpoint.newest import find_newest_tag
 from deepspeed.checkpoint.optimizer_state import OptimizerLoad
-from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
+from deepspeed.checkpoint.reading import manifest_bytes, open_with
 from deepspeed.checkpoint.snapshot import group_names
 from deepspeed.checkpoint.state import COUNTERS, Reader, SavedState
-from deepspeed.checkpoint.stored import StoredTensor, checksum
+from deepspeed.checkpoint.stored import StoredTensor, keeping_files_open
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.training_state import TrainingState
+
+_MOST_ATTEMPTS = 20  # Each further one means that another save has committed during this load.
 
 
 def load_checkpoint(
@@ -40,59 +42,101 @@ def load_checkpoint(
     training.sharding.before_checkpoint("load_checkpoint()")
     team = Team(training)
     root = Path(load_dir)
-    universal = training.config.checkpoint.load_universal
-    found = share(team.peers, lambda: find_newest_tag(root, tag, universal) if team.rank == 0 else None)[0]
-    if found is None:
+    with_optimizer = load_optimizer_states and not load_module_only and training.updater is not None
+    has_written = False
+
+    def attempt(source: _Source) -> _Load:
+        nonlocal has_written
+        load = agree(team.peers, lambda: _Load(training))
+        if team.stages > 1:
+            keys = list(load.inventory.entries)
+            listed_keys = team.peers.exchange(keys if team.brings_names and team.part % team.width == 0 else [])
+            load.other_stages = {key for theirs in listed_keys for key in theirs}.difference(keys)
+
+        def check() -> None:
+            groups = group_names(training.updater, load.parameters) if with_optimizer else None
+            replica = team.replicas.index(team.rank)
+            slices = load.inventory.slices() if training.is_tensor_parallel else None
+            place = (replica, len(team.replicas), team.part % team.width, team.width)
+            reader = Reader(*place, load_client_state, groups, slices, team.stage, team.stages)
+            load.open(open_with(source.manifest, root / source.tag, reader), reader)
+            load.check_module(load_module_strict, custom_load_fn)
+            if with_optimizer:
+                load.check_optimizer()
+            if load_lr_scheduler_states and not load_module_only:
+                load.check_scheduler()
+
+        _read_together(team, check)
+        has_written = True
+        _read_together(team, load.write_parameters)
+        training.sharding.publish()
+        if load.custom is None:
+            agree(team.peers, load.write_rest)
+        else:
+            load.call(load.custom)
+            _read_together(team, load.restore_low_bits)
+        training.sharding.flush("load_checkpoint()")
+        if load.unlisted:  # After the module's loader, which may have set them from a rounded form.
+            _read_together(team, load.write_unlisted)
+            training.sharding.publish()
+        if not load_module_only:
+            _read_together(team, load.write_progress)
+        return load
+
+    source = _find(team, root, tag, training.config.checkpoint.load_universal)
+    if source is None:
         if team.rank == 0:
             logger.warning(f"{nothing_to_load(root, tag)}. Nothing was loaded")
         return None, None
-    manifest_data = _agree_on_manifest(team, root / found)
-    with_optimizer = load_optimizer_states and not load_module_only and training.updater is not None
-
-    load = agree(team.peers, lambda: _Load(training))
-    if team.stages > 1:
-        keys = list(load.inventory.entries)
-        load.other_stages = {key for theirs in team.peers.exchange(keys) for key in theirs}.difference(keys)
-
-    def check() -> None:
-        groups = group_names(training.updater, load.parameters) if with_optimizer else None
-        replica = team.replicas.index(team.rank)
-        slices = load.inventory.slices() if training.is_tensor_parallel else None
-        place = (replica, len(team.replicas), team.part % team.width, team.width)
-        reader = Reader(*place, load_client_state, groups, slices, team.stage, team.stages)
-        load.open(open_checkpoint(root / found, reader, manifest_data), reader)
-        load.check_module(load_module_strict, custom_load_fn)
-        if with_optimizer:
-            load.check_optimizer()
-        if load_lr_scheduler_states and not load_module_only:
-            load.check_scheduler()
-
-    agree(team.peers, check)
-    agree(team.peers, load.write_parameters)
-    training.sharding.publish()
-    if load.custom is None:
-        agree(team.peers, load.write_rest)
-    else:
-        load.call(load.custom)
-    training.sharding.flush("load_checkpoint()")
-    if load.unlisted:  # After the module's loader, which may have set them from a rounded form.
-        agree(team.peers, load.write_unlisted)
-        training.sharding.publish()
-    if not load_module_only:
-        agree(team.peers, load.write_progress)
+    for attempts in itertools.count(1):
+        try:
+            with keeping_files_open():
+                load = attempt(source)
+            break
+        except _ReadFailed as failure:
+            error = failure.error
+        # Another job's save may have replaced the checkpoint meanwhile, and deleted its files. Then load that one.
+        newer = None
+        with contextlib.suppress(CheckpointError, OSError):
+            newer = _find(team, root, tag, training.config.checkpoint.load_universal)
+        if newer is None or newer == source or attempts == _MOST_ATTEMPTS:
+            if has_written:
+                raise CheckpointError(f"{error}. The engine now holds a part of that checkpoint: load again") from error
+            raise error
+        source = newer
     if training.updater:
         training.updater.is_torn = False
     return str(load.state.path), load.client_state
 
 
-def _agree_on_manifest(team: Team, folder: Path) -> bytes | None:
-    """The first rank's manifest. After a crash, another node's may be one save ahead of it."""
-    data = agree(team.peers, lambda: manifest_bytes(folder))
-    if len(set(team.peers.exchange(data and checksum(data)))) == 1:
-        return data
-    if (data := team.peers.exchange(data if team.rank == 0 else None)[0]) is None:
-        raise CheckpointError(f"{folder} holds upstream's format on the first rank, and {MANIFEST} on another")
-    return data
+class _Source(NamedTuple):
+    tag: str
+    manifest: bytes | None  # None for upstream's format.
+
+
+class _ReadFailed(Exception):
+    """All ranks have met this error together, so they can try again together."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _find(team: Team, root: Path, tag: object, universal: bool) -> _Source | None:
+    """What the first rank sees. Another node may have a cached view, or after a crash be one save ahead."""
+
+    def look() -> tuple[str, bytes | None] | None:
+        found = find_newest_tag(root, tag, universal)
+        return None if found is None else (found, manifest_bytes(root / found))
+
+    seen = share(team.peers, lambda: look() if team.rank == 0 else None)[0]
+    return None if seen is None else _Source(*seen)
+
+
+def _read_together(team: Team, action: Callable[[], None]) -> None:
+    try:
+        agree(team.peers, action)
+    except (CheckpointError, OSError) as error:
+        raise _ReadFailed(error) from error
 
 
 class _Load:
@@ -248,8 +292,11 @@ class _Load:
             custom_load_fn(src=self.rest, dst=module)
         self.training.sharding.flush("load_checkpoint()")
         self.training.sharding.adopt_edits()
+
+    def restore_low_bits(self) -> None:
+        """Where the client's loader took the saved weights, the masters get them at full precision."""
         for parameter, source in self.sources.items():
-            if parameter.record in self.masters:  # Where it took the saved weights, their low bits come back too.
+            if parameter.record in self.masters:
                 master = self.masters[parameter.record].detach().view(-1)
                 saved = torch.empty_like(master)
                 source.read_into(saved, parameter.span[0])

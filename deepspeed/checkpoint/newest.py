@@ -47,8 +47,7 @@ def _target(pointer: Path) -> Path | None:
         tag = tag_in(pointer)
     except (CheckpointError, ValueError):
         return None
-    folder = pointer.parent / tag
-    return folder if folder.is_dir() else None
+    return pointer.parent / tag if tag and (pointer.parent / tag).is_dir() else None
 
 
 def _steps(folder: Path) -> int | None:

@@ -1,8 +1,5 @@
 """`engine.save_checkpoint`. Each step ends in an agreement, so that a failure on one rank raises on all."""
 
-import pickle
-import secrets
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,15 +8,16 @@ import torch
 
 from deepspeed._utils.logging import logger, warn_once
 from deepspeed._version import __version__
-from deepspeed.checkpoint import background, snapshot
+from deepspeed.checkpoint import background, merging, snapshot
 from deepspeed.checkpoint import manifest as schema
-from deepspeed.checkpoint.commit import Staging, last_generation
+from deepspeed.checkpoint.claims import new_generation
+from deepspeed.checkpoint.commit import Staging
 from deepspeed.checkpoint.errors import CheckpointError, Peers, agree, share
-from deepspeed.checkpoint.folder import PathLike, checked_new_tag, names_in
+from deepspeed.checkpoint.filesystem import appears, checksum, make_folder, names_in, write_bytes
+from deepspeed.checkpoint.folder import PathLike, checked_new_tag
+from deepspeed.checkpoint.model_files import ModelFiles
 from deepspeed.checkpoint.optimizer_state import needed_state
-from deepspeed.checkpoint.stored import checksum
 from deepspeed.checkpoint.team import Team
-from deepspeed.checkpoint.tensorfile import write_bytes
 from deepspeed.checkpoint.training_state import TrainingState
 from deepspeed.checkpoint.values import encode, pickled
 
@@ -43,7 +41,9 @@ def save_checkpoint(
         save.begin(settings.use_node_local_storage)
         save.collect(training, client_state, exclude_frozen_parameters)
         if settings.async_save:
-            background.writer_of(training.owner).start(save.snapshot.tensors, save.complete, team.peers)
+            agree(team.peers, save.model_files.freeze)
+            tensors = [save.snapshot.tensors, save.model_files.tensors]
+            background.writer_of(training.owner).start(tensors, save.complete, team.peers)
             return True
     except BaseException:
         save.abandon()
@@ -61,7 +61,14 @@ def prepare_to_save(training: TrainingState) -> None:
     sharers = 1 if training.config.zero_config.stage else len(team.replicas)
     copies = 1 + len(needed_state(type(training.updater.optimizer).__name__))
     device = next((master.device for master in masters if not master.is_cpu), torch.device("cpu"))
-    background.writer_of(training.owner).reserve([master.nbytes // sharers for master in masters] * copies, device)
+    sizes = [master.nbytes // sharers for master in masters] * copies
+    if (
+        training.config.checkpoint.model_states
+        and training.config.zero_config.stage < 3
+        and team.rank == team.replicas[0]
+    ):
+        sizes += [record.shape.numel() * record.dtype.itemsize for record in training.updater.masters]
+    background.writer_of(training.owner).reserve(sizes, device)
 
 
 def wait_for_save(owner: object) -> None:
@@ -70,20 +77,21 @@ def wait_for_save(owner: object) -> None:
 
 
 def _agree_on_place(team: Team, save_dir: PathLike, tag: object, validation: str) -> Staging:
-    def propose() -> tuple[str, str]:
+    def propose() -> str:
         if not str(save_dir) or save_dir is None:
             raise ValueError(f"save_dir is {save_dir!r}; give the folder to save into")
-        return checked_new_tag(tag), secrets.token_hex(6)
+        return checked_new_tag(tag)
 
-    proposals = share(team.peers, propose)
-    tags = list(dict.fromkeys(proposed for proposed, _ in proposals))
+    tags = list(dict.fromkeys(share(team.peers, propose)))
     if len(tags) > 1:
         message = f"The ranks gave save_checkpoint different tags: {tags}"
         if validation.lower() == "fail":
             raise ValueError(message)
         if validation.lower() == "warn" and team.rank == 0:
             logger.warning(f"{message}. All use the first")
-    return Staging(Path(save_dir).absolute(), *proposals[0])
+    root = Path(save_dir).absolute()
+    generations = share(team.peers, lambda: new_generation(root) if team.rank == 0 else "")
+    return Staging(root, tags[0], generations[0])
 
 
 def _counters(training: TrainingState) -> dict[str, int]:
@@ -104,7 +112,7 @@ class _Save:
         self.save_latest = save_latest
         self.neighbours = list(range(team.peers.size))  # The ranks on this rank's file system. The first leads.
         self.small_files: dict[str, bytes] = {}
-        self.committing = False
+        self.model_files = ModelFiles()
 
     @property
     def leads(self) -> bool:
@@ -117,16 +125,10 @@ class _Save:
     def begin(self, expects_node_local: bool) -> None:
         peers = self.team.peers
         staging = self.staging
-        self._lead(peers, staging.create)
-        sees = share(peers, staging.files.is_dir)
-        if not all(sees):  # Whoever sees the same folder shares a file system, whatever the hosts are called.
-            self.neighbours = [0 if sees[self.team.rank] else self.team.rank]
-            agree(peers, lambda: None if sees[self.team.rank] else staging.create())
-            agree(peers, (staging.path / f"rank{self.team.rank}").touch)
-            names = agree(peers, lambda: names_in(staging.path))
-            self.neighbours = sorted(int(name[4:]) for name in names if name.startswith("rank"))
-            if not self.leads:
-                staging.release()
+        self._lead(peers, lambda: staging.claim.take(staging.tag))
+        self._find_neighbours()
+        if self.node_local:
+            self._lead(peers, lambda: staging.claim.take(staging.tag) if self.team.rank else None)
         if self.node_local and not expects_node_local and self.team.rank == 0:
             warn_once(
                 "The ranks are saving into different folders, each of which gets only a part of the checkpoint. Keep "
@@ -134,18 +136,36 @@ class _Save:
             )
         # Another node's manifest may be a save ahead of the first rank's, which is the one that counts.
         self._lead(peers, lambda: staging.clear_leftovers(sweep_tags=self.team.rank == 0))
-        self.generation = 1 + max(share(peers, self._last_generation))
+        staging.in_place = share(peers, lambda: self.leads and staging.choose_folder())[self.neighbours[0]]
 
-    def _last_generation(self) -> int:
-        if self.staging.target.exists() and not self.staging.target.is_dir():
-            raise CheckpointError(f"{self.staging.target} is a file, so it cannot become a checkpoint's folder")
-        return last_generation(self.staging.target) if self.leads else 0
+    def _find_neighbours(self) -> None:
+        """Whoever sees the same claim shares a file system, whatever the hosts are called."""
+        peers = self.team.peers
+        claim = self.staging.claim.path
+
+        def look() -> bool:
+            make_folder(self.staging.root)  # If this node remembers the root as absent, trying to make it ends that.
+            return appears(claim / "tag")
+
+        sees = share(peers, look)
+        if all(sees):
+            return
+        self.neighbours = [0 if sees[self.team.rank] else self.team.rank]
+
+        def sign() -> None:
+            make_folder(claim)
+            write_bytes(claim / f"rank{self.team.rank}", b"")
+
+        agree(peers, sign)
+        names = agree(peers, lambda: names_in(claim))
+        self.neighbours = sorted(int(name[4:]) for name in names if name.startswith("rank"))
 
     def collect(self, training: TrainingState, client_state: Mapping[str, Any] | None, exclude_frozen: bool) -> None:
         """Decide what this rank writes. What several ranks hold alike is written once on each file system."""
         team = self.team
         stage = int(training.config.zero_config.stage)
-        near = [rank for rank in team.replicas if rank in self.neighbours]
+        neighbours = set(self.neighbours)
+        near = [rank for rank in team.replicas if rank in neighbours]
         client = b""
 
         def take() -> tuple[Any, Any]:
@@ -166,64 +186,74 @@ class _Save:
             }
             # Only stage 3 gives each rank its own client state back. Below it, programs count on the first rank's.
             client = _pickled_state(client_state) if stage == 3 or team.rank == near[0] else b""
+            if training.config.checkpoint.model_states:
+                self.model_files.gather(
+                    training, self.snapshot.inventory, team, near, self.snapshot.excluded, client_state or {}
+                )
             return (near[0], self.snapshot.replica_digest()), (near[0], checksum(client) if stage == 3 else None)
 
         replicas, clients = zip(*share(team.peers, take), strict=True)
-        distinct = list(dict.fromkeys(replicas[rank] for rank in team.replicas))
-        if _first_alike(replicas, team) == team.rank:
+        replica = _first_alike(replicas, team)
+        if replica == team.rank:
             self.snapshot.include_replica()
-        client_file = schema.client_file(_first_alike(clients, team), self.generation)
+        if team.brings_names:
+            self.snapshot.part.lenders = [replica]
+        client_file = schema.client_file(_first_alike(clients, team), self.staging.generation)
         if _first_alike(clients, team) == team.rank:
             self.small_files[client_file] = client
-        self.snapshot.part.ranks.append(schema.Rank(replica=distinct.index(replicas[team.rank]), client=client_file))
+        self.snapshot.part.ranks.append(schema.Rank(replica=replica, client=client_file))
 
     def complete(self, peers: Peers) -> None:
         """Write and commit. Nothing here touches the engine, so it can run beside training."""
+        staging = self.staging
+        order = [rank for ranks in self.team.parts for rank in ranks]
         try:
-            shares = share(peers, self._write)
-            files = self._lead(peers, lambda: self._prepare(shares))
-            self.committing = True
+            written = agree(peers, self._write)
+            merging.collect(peers, order, written)
+            data = share(peers, lambda: self._manifest(written) if self.team.rank == order[0] else b"")[order[0]]
+            record = self._lead(peers, lambda: schema.parse(data, staging.target / schema.MANIFEST))
             # The first rank's manifest decides what is loaded, so all other nodes must be ready before it changes.
             if self.node_local:
-                self._lead(peers, lambda: self.staging.commit() if self.team.rank else None)
-            self._lead(peers, lambda: None if self.team.rank else self.staging.commit())
-            self._lead(peers, lambda: self.staging.finish(keep=files))
+                self._lead(peers, lambda: staging.commit(data, record) if self.team.rank else None)
+            self._lead(peers, lambda: None if self.team.rank else staging.commit(data, record))
+            agree(peers, lambda: staging.publish(self.model_files.names))
+            self._lead(peers, lambda: staging.finish(record, self.save_latest))
         except BaseException:
             self.abandon()
             raise
 
     def abandon(self) -> None:
-        if self.leads and not self.committing:
-            self.staging.discard()
-        self.staging.release()
+        if self.leads:
+            self.staging.abandon()
 
     def _lead(self, peers: Peers, action: Callable[[], Any]) -> Any:
         return agree(peers, lambda: action() if self.leads else None)
 
-    def _write(self) -> bytes:
-        """Returns this rank's share of the manifest. All ranks receive it, so it is packed for the few that read it."""
-        name = schema.tensor_file(self.team.rank, self.generation)
-        files = {name: self.snapshot.write(self.staging.files / name)}
-        files |= {name: self._write_small(name, data) for name, data in self.small_files.items()}
-        part = self.snapshot.part if self.team.brings_names else snapshot.only_pieces(self.snapshot.part)
-        return zlib.compress(pickle.dumps((part, files)), level=1)
+    def _write(self) -> merging.Share:
+        staging = self.staging
+        make_folder(staging.files)  # An object store shows another node no folder that is still empty.
+        if self.leads:
+            stage = {"optimizer_state_dict": {"zero_stage": self.header["stage"]}}  # For Lightning's converter.
+            self.small_files[schema.stage_file(staging.generation)] = pickled(stage)
+        name = schema.tensor_file(self.team.rank, staging.generation)
+        files = {name: self.snapshot.write(staging.files / name)}
+        for name, data in self.small_files.items():
+            write_bytes(staging.files / name, data)
+            files[name] = schema.File(size=len(data), head=len(data), checksum=checksum(data))
+        sizes = self.model_files.write(staging.model_file)
+        return merging.Share(parts={self.team.part: self.snapshot.part}, files=files, model_files=sizes)
 
-    def _write_small(self, name: str, data: bytes) -> schema.File:
-        write_bytes(self.staging.files / name, data)
-        return schema.File(size=len(data), head=len(data), checksum=checksum(data))
-
-    def _prepare(self, packed: list[bytes]) -> list[str]:
-        shares = [pickle.loads(zlib.decompress(each)) for each in packed]
-        files = {name: record for _, more in shares for name, record in more.items()}
-        stage_file = schema.stage_file(self.generation)
-        stage = pickled({"optimizer_state_dict": {"zero_stage": self.header["stage"]}})  # For Lightning's converter.
-        files[stage_file] = self._write_small(stage_file, stage)
-        parts = [snapshot.merge(shares[first][0], (shares[r][0] for r in rest)) for first, *rest in self.team.parts]
-        manifest = schema.Manifest.model_validate(
-            {**self.header, "node_local": self.node_local, "stage_file": stage_file, "files": files, "parts": parts}
-        )
-        self.staging.prepare(schema.serialize(manifest), self.save_latest)
-        return list(files)
+    def _manifest(self, whole: merging.Share) -> bytes:
+        content = {
+            **self.header,
+            "generation": self.staging.generation,
+            "node_local": self.node_local,
+            "stage_file": schema.stage_file(self.staging.generation),
+            "files": whole.files,
+            "model_files": whole.model_files,
+            "parts": whole.finished_parts(),
+        }
+        return schema.serialize(schema.Manifest.model_validate(content))
 
 
 def _pickled_state(client_state: Mapping[str, Any] | None) -> bytes:

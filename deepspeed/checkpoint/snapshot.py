@@ -1,6 +1,8 @@
 """What one rank contributes to a checkpoint: the ranges that it writes, and its share of the manifest."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +14,17 @@ from torch.utils._pytree import tree_leaves
 from deepspeed._utils.dtypes import dtype_name
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
+from deepspeed.checkpoint import runs
 from deepspeed.checkpoint.errors import CheckpointError, listed
+from deepspeed.checkpoint.filesystem import checksum
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
-from deepspeed.checkpoint.stored import blocks_of, checksum
-from deepspeed.checkpoint.tensorfile import write_tensors
+from deepspeed.checkpoint.stored import blocks_of
+from deepspeed.checkpoint.tensorfile import Places, write_tensors
 from deepspeed.checkpoint.training_state import TrainingState
 from deepspeed.checkpoint.values import encode, is_dense, is_scalar
 
 
-class Share(NamedTuple):
+class _Turn(NamedTuple):
     """This rank's place among the ranks that write to its file system and hold the same. They divide that."""
 
     position: int
@@ -44,36 +48,42 @@ class Snapshot:
     def __init__(self, training: TrainingState, near: list[int], exclude_frozen: bool) -> None:
         """near: the data-parallel ranks that write to this one's file system."""
         self.tensors: dict[str, torch.Tensor] = {}
-        self._records: dict[str, tuple[schema.Tensor, int]] = {}
+        self._starts: dict[str, int] = {}
+        self._index = schema.Index()
         self._stored: dict[str, schema.Tensor] = {}
-        self._first = near[0] == dist.get_rank()
-        self._inventory = Inventory(training.module)
+        self._rank = dist.get_rank()
+        self._first = near[0] == self._rank
+        self.inventory = Inventory(training.module)
         self._masters = training.masters
-        everything = self._inventory.parameters
-        unlisted = self._inventory.unlisted(self._masters, training.sharding.model.names)
-        excluded = self._inventory.frozen_keys() if exclude_frozen else set()
+        everything = self.inventory.parameters
+        unlisted = self.inventory.unlisted(self._masters, training.sharding.model.names)
+        excluded = self.excluded = self.inventory.frozen_keys() if exclude_frozen else set()
         kept = [each for each in everything if each.name not in excluded]
         if unloaded := [each.name for each in kept if each.record and each.record.unloaded]:
             raise CheckpointError(f"Made under zero.Init(skip_init=True) and never loaded: {listed(unloaded)}")
-        if self._first and self._inventory.gathered():
+        if self._first and self.inventory.gathered():
             warn_once("Saving inside GatheredParameters: edits made in the block count only once it has ended")
-        alike: dict[tuple[Share, bool], list[LiveParameter]] = {}
+
+        @functools.cache
+        def turn_among(holders: Any) -> _Turn:
+            writers = sorted(set(near).intersection(holders.ranks)) if holders else near
+            return _Turn(writers.index(self._rank), len(writers))
+
+        alike: dict[tuple[_Turn, bool], list[LiveParameter]] = {}
         for each in filter(_is_replicated, everything + unlisted):
             experts = training.sharding.model.experts.get(each.param)
-            holders = [rank for rank in near if rank in experts.host.ranks] if experts else near
-            share = Share(holders.index(dist.get_rank()), len(holders))
-            alike.setdefault((share, each.record in self._masters), []).append(each)
-        self._spans = {each: span for (share, _), run in alike.items() for each, span in share.divide(run).items()}
-        self._led = {each for (share, _), run in alike.items() for each in run if share.position == 0}
-        self._extra = {key: value for key, value in self._inventory.extra.items() if key not in excluded}
+            turn = turn_among(experts.host if experts else None)
+            alike.setdefault((turn, each.record in self._masters), []).append(each)
+        self._spans = {each: span for (turn, _), run in alike.items() for each, span in turn.divide(run).items()}
+        self._led = {each for (turn, _), run in alike.items() for each in run if turn.position == 0}
+        self._extra = {key: value for key, value in self.inventory.extra.items() if key not in excluded}
         scheduler = training.scheduler
         self.part = schema.Part(
-            keys=[key for key in self._inventory.entries if key not in excluded],
+            keys=[key for key in self.inventory.entries if key not in excluded],
             parameters={each.name: self._parameter(each, "weight") for each in kept},
             aliases={key: each.name for each in kept for key in each.keys[1:]},
             unlisted={each.name: self._parameter(each, "unlisted") for each in unlisted},
             excluded=sorted(excluded),
-            replicas=[],
             ranks=[],
             optimizer=self._optimizer(training.updater, everything + unlisted) if training.updater else None,
             scheduler=self._common(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None,
@@ -83,26 +93,35 @@ class Snapshot:
 
     def replica_digest(self) -> str:
         """Equal on ranks whose buffers and extra state are equal."""
-        return checksum(ascii(encode([self._inventory.buffers, self._extra], _digest)).encode())
+        return checksum(ascii(encode([self.inventory.buffers, self._extra], _digest)).encode())
 
     def include_replica(self) -> None:
-        buffers = {key: self._add(f"buffer/{key}", b.shape, b, 0) for key, b in self._inventory.buffers.items()}
-        extra = {key: encode(value, self._store) for key, value in self._extra.items()}
-        self.part.replicas.append(schema.Replica(buffers=buffers, extra=extra))
+        buffers = {key: self._add(f"buffer/{key}", b.shape, b, 0) for key, b in self.inventory.buffers.items()}
+        extra = {key: self._own(value) for key, value in self._extra.items()}
+        self._index.replica = schema.Replica(buffers=buffers, extra=extra)
 
     def write(self, path: Path) -> schema.File:
-        """Write the tensors, and enter their places in `part`."""
-        written = write_tensors(path, self.tensors)
-        for key, (offset, checksums) in written.places.items():
-            record, start = self._records[key]
-            record.pieces.append(schema.Piece(start, start + self.tensors[key].numel(), path.name, offset, checksums))
-        return schema.File(size=written.size, head=len(written.header), checksum=checksum(written.header))
+        """Write the tensors, and after them the index."""
+        written = write_tensors(path, self.tensors, self._describe)
+        return schema.File(
+            size=written.size,
+            head=len(written.header),
+            checksum=checksum(written.header),
+            index=(len(written.trailer), checksum(written.trailer)),
+        )
+
+    def _describe(self, places: Places) -> bytes:
+        for key, (offset, checksums) in places.items():
+            start = self._starts[key]
+            self._index.places[key] = schema.Place(start, start + self.tensors[key].numel(), offset, checksums)
+        return json.dumps(self._index.model_dump(exclude_defaults=True), separators=(",", ":")).encode()
 
     def _add(self, key: str, shape: Sequence[int], values: torch.Tensor, start: int) -> schema.Tensor:
-        record = schema.Tensor(shape=list(shape), dtype=dtype_name(values.dtype))
+        record = schema.Tensor(shape=list(shape), dtype=dtype_name(values.dtype), key=key)
         if values.numel():
             self.tensors[key] = values.detach()
-            self._records[key] = (record, start)
+            self._starts[key] = start
+            record.runs.append(runs.single(start, start + values.numel(), self._rank))
         return record
 
     def _add_range(self, key: str, parameter: LiveParameter, values: torch.Tensor, start: int) -> schema.Tensor:
@@ -112,15 +131,19 @@ class Snapshot:
             values = values[start:stop]
         return self._add(key, parameter.shape, values, start)
 
-    def _store(self, tensor: torch.Tensor) -> str:
+    def _store(self, stored: dict[str, schema.Tensor], tensor: torch.Tensor) -> str:
         key = _digest(tensor)
-        if key not in self._stored:
-            self._stored[key] = self._add(f"stored/{key}", tensor.shape, tensor, 0)
+        if key not in stored:
+            stored[key] = self._add(f"stored/{key}", tensor.shape, tensor, 0)
         return key
 
     def _common(self, value: Any) -> Any:
-        """Encode what all ranks hold alike."""
-        return encode(value, self._store) if self._first else None
+        """Encode what all ranks hold alike, for the manifest."""
+        return encode(value, functools.partial(self._store, self._stored)) if self._first else None
+
+    def _own(self, value: Any) -> Any:
+        """Encode a value for this rank's index."""
+        return encode(value, functools.partial(self._store, self._index.stored))
 
     def _parameter(self, parameter: LiveParameter, role: str) -> schema.Parameter:
         values = self._masters.get(parameter.record, parameter.owned) if parameter.record else parameter.owned
@@ -168,8 +191,10 @@ class Snapshot:
             if range(*self._spans.get(parameter, (start, stop))):
                 entry.elementwise[key] = self._add_range(f"optimizer/{key}/{parameter.name}", parameter, value, start)
         if parameter in self._led or parameter not in self._spans:
-            rest = {key: encode(value, self._store) for key, value in state.items() if key not in tensors}
-            entry.ranges.append(schema.RangeState(start, stop, rest))
+            rest = {key: self._own(value) for key, value in state.items() if key not in tensors}
+            self._index.ranges[parameter.name] = schema.RangeState(start, stop, rest)
+            entry.holders = [runs.single(start, stop, self._rank)]
+            entry.values = rest if all(map(is_scalar, rest.values())) else None
         return entry
 
 
@@ -218,61 +243,3 @@ def _digest(tensor: torch.Tensor) -> str:
 
 def _is_0d(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.dim()
-
-
-def only_pieces(part: schema.Part) -> schema.Part:
-    """Without what the first rank of the group says too."""
-    parameters = {name: parameter for name, parameter in part.parameters.items() if parameter.tensor.pieces}
-    state = part.optimizer.state if part.optimizer else {}
-    state = {name: entry for name, entry in state.items() if entry.elementwise or entry.ranges}
-    optimizer = part.optimizer and part.optimizer.model_copy(update={"groups": [], "state": state})
-    return part.model_copy(update={"keys": [], "excluded": [], "parameters": parameters, "optimizer": optimizer})
-
-
-def merge(whole: schema.Part, others: Iterable[schema.Part]) -> schema.Part:
-    """Complete the first rank's share with the others', into one data-parallel group's part of the manifest."""
-    for part in others:
-        whole.replicas += part.replicas
-        whole.ranks += part.ranks
-        _merge_tensors(whole.stored, part.stored)
-        if part.keys:
-            _add_experts(whole, part)
-        for known, more in (whole.parameters, part.parameters), (whole.unlisted, part.unlisted):
-            for name, parameter in more.items():
-                if name not in known or known[name].tensor.shape != parameter.tensor.shape:
-                    raise CheckpointError(f"The ranks of a data-parallel group disagree about the parameter {name}")
-                known[name].tensor.pieces += parameter.tensor.pieces
-        if whole.optimizer and part.optimizer:
-            for name, state in part.optimizer.state.items():
-                entry = whole.optimizer.state.setdefault(name, schema.ParameterState())
-                _merge_tensors(entry.elementwise, state.elementwise)
-                entry.ranges += state.ranges
-    buffers = {key: tensor for replica in reversed(whole.replicas) for key, tensor in replica.buffers.items()}
-    extra = {key: value for replica in reversed(whole.replicas) for key, value in replica.extra.items()}
-    for replica in whole.replicas:  # Each gets those of the experts that its ranks lack.
-        replica.buffers = buffers | replica.buffers
-        replica.extra = extra | replica.extra
-    for entry in whole.optimizer.state.values() if whole.optimizer else ():
-        values = entry.ranges[0].values if entry.ranges else {}
-        if all(map(is_scalar, values.values())) and all(each.values == values for each in entry.ranges):
-            entry.values, entry.ranges = values, []  # As a step count is: the same however the parameter is cut.
-    return whole
-
-
-def _add_experts(whole: schema.Part, part: schema.Part) -> None:
-    """Enter the names that only some ranks have. Their pieces follow with all others."""
-    whole.keys = list(dict.fromkeys([*whole.keys, *part.keys]))
-    whole.excluded = sorted({*whole.excluded, *part.excluded})
-    whole.aliases = whole.aliases | part.aliases
-    for known, more in (whole.parameters, part.parameters), (whole.unlisted, part.unlisted):
-        for name in [name for name in more if name not in known]:
-            known[name] = more[name].model_copy(update={"tensor": more[name].tensor.model_copy(update={"pieces": []})})
-    if whole.optimizer and part.optimizer:
-        for group, other in zip(whole.optimizer.groups, part.optimizer.groups, strict=True):
-            present = set(group.names)
-            group.names += [name for name in other.names if name not in present]
-
-
-def _merge_tensors(known: dict[str, schema.Tensor], more: dict[str, schema.Tensor]) -> None:
-    for key, tensor in more.items():
-        known.setdefault(key, schema.Tensor(shape=tensor.shape, dtype=tensor.dtype)).pieces += tensor.pieces

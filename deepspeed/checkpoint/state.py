@@ -1,6 +1,6 @@
 """A checkpoint as its readers see it, whichever format it is in: whole, named tensors that are read on demand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ class SavedParameterState:
     elementwise: dict[str, StoredTensor] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     # State that cannot be cut anew, by the range of elements that it is for.
-    ranges: dict[tuple[int, int], Callable[[], dict[str, Any]]] = field(default_factory=dict)
+    ranges: Mapping[tuple[int, int], Callable[[], dict[str, Any]]] = field(default_factory=dict)
 
 
 @dataclass

@@ -4,6 +4,8 @@ Everything goes through `read` calls rather than memory maps: an I/O error is th
 and what has been read does not stay in the process's memory.
 """
 
+import contextlib
+import contextvars
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,15 +15,14 @@ from typing import BinaryIO, NamedTuple
 import torch
 import xxhash
 
-from deepspeed.checkpoint.errors import CheckpointError, damaged, missing
+from deepspeed.checkpoint.errors import CheckpointError, damaged, listed, missing
+from deepspeed.checkpoint.filesystem import appears
 
 BLOCK_BYTES = 4 << 20  # One checksum covers this many bytes. Changing it would change the format.
 _CACHE_BYTES = 256 << 10  # This much is read and hashed at a time, while it is still in the CPU's cache.
 _STAGING_BYTES = 16 << 20
-
-
-def checksum(data: bytes | memoryview) -> str:
-    return xxhash.xxh3_64_hexdigest(data)
+_KEPT_FILES = 128  # A process may be limited to 1,024 descriptors, and the program needs its own.
+_kept: contextvars.ContextVar[dict[Path, BinaryIO] | None] = contextvars.ContextVar("kept", default=None)
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -38,11 +39,36 @@ def blocks_of(tensor: torch.Tensor) -> Iterator[memoryview]:
             yield memory_of(block.cpu().contiguous())
 
 
-def open_stored(path: Path) -> BinaryIO:
+@contextlib.contextmanager
+def keeping_files_open() -> Iterator[None]:
+    """Inside the block, a file that has been read stays readable when another job's save deletes it."""
+    kept: dict[Path, BinaryIO] = {}
+    token = _kept.set(kept)
     try:
-        return open(path, "rb", buffering=0)
-    except FileNotFoundError:
-        raise missing(path) from None
+        yield
+    finally:
+        _kept.reset(token)
+        for file in kept.values():
+            file.close()
+
+
+@contextlib.contextmanager
+def open_stored(path: Path) -> Iterator[BinaryIO]:
+    kept = _kept.get()
+    file = kept.get(path) if kept else None
+    if file is None:
+        try:
+            appears(path)
+            file = open(path, "rb", buffering=0)  # noqa: SIM115
+        except FileNotFoundError:
+            raise missing(path) from None
+    if kept is not None and (path in kept or len(kept) < _KEPT_FILES):
+        kept[path] = file
+        file.seek(0)
+        yield file
+    else:
+        with file:
+            yield file
 
 
 def read_exactly(file: BinaryIO, memory: memoryview) -> None:
@@ -114,6 +140,13 @@ class StoredTensor:
         ]
         return StoredTensor(tuple(shape), self.dtype, extents)
 
+    def overlapping(self, start: int, stop: int) -> list[Extent]:
+        """The extents that have some of these elements. Only `located` says where one lies in its file."""
+        return [extent for extent in self.extents if extent.start < stop and extent.stop > start]
+
+    def located(self, extent: Extent) -> Extent:
+        return extent
+
     def _fill(self, target: torch.Tensor, file: BinaryIO) -> None:
         if target.is_cpu and target.dtype == self.dtype:
             read_exactly(file, memory_of(target))
@@ -128,17 +161,19 @@ class StoredTensor:
         """The extents that together hold the range, each with the part to take from it."""
         if self.load is not None or start == stop:
             return
-        ordered = sorted(extent for extent in self.extents if extent.start < stop and extent.stop > start)
+        ordered = sorted(self.overlapping(start, stop))
         # Node-local checkpoints repeat some ranges on every node: take the copy that is here.
         if any(left.stop > right.start for left, right in zip(ordered, ordered[1:], strict=False)):
             ordered = [extent for extent in ordered if extent.path.exists()] or ordered
         for extent in ordered:
             if extent.start <= start < min(extent.stop, stop):
-                yield extent, start, min(extent.stop, stop)
+                yield self.located(extent), start, min(extent.stop, stop)
                 start = extent.stop
         if start < stop:
-            files = sorted({str(extent.path) for extent in self.extents})
-            raise CheckpointError(f"The checkpoint is incomplete: elements {start} to {stop} are in none of {files}")
+            files = sorted({str(extent.path) for extent in self.overlapping(0, self.numel)})
+            raise CheckpointError(
+                f"The checkpoint is incomplete: elements {start} to {stop} are in none of {listed(files, 4)}"
+            )
 
     def _verify_blocks(self, extent: Extent, first: int, last: int) -> None:
         size = self.dtype.itemsize

@@ -32,8 +32,12 @@ class Team:
         if training.model_parallel_rank is None:
             return [list(range(self.peers.size))]
         grid = training.grid
-        members = tuple(dist.get_process_group_ranks(grid.replicas))
-        places: dict[tuple[int, ...], tuple[int, int]] = {}
-        for ranks, place in self.peers.exchange((members, (self.stage, training.model_parallel_rank))):
-            places.setdefault(ranks, place)
-        return [list(ranks) for ranks in sorted(places, key=lambda ranks: (places[ranks], ranks))]
+        members = dist.get_process_group_ranks(grid.replicas)
+        own = (min(members), members.index(self.rank), self.stage, training.model_parallel_rank)
+        groups: dict[int, list[tuple[int, int]]] = {}  # By their lowest rank: each member's position, and its rank.
+        places: dict[int, tuple[int, int]] = {}
+        for rank, (lowest, position, stage, model_rank) in enumerate(self.peers.exchange(own)):
+            groups.setdefault(lowest, []).append((position, rank))
+            places.setdefault(lowest, (stage, model_rank))
+        order = sorted(groups, key=lambda lowest: (places[lowest], lowest))
+        return [[rank for _, rank in sorted(groups[lowest])] for lowest in order]

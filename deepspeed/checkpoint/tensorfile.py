@@ -8,14 +8,15 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import torch
 
 from deepspeed.checkpoint.errors import CheckpointError, damaged
-from deepspeed.checkpoint.stored import Extent, StoredTensor, blocks_of, checksum, open_stored
+from deepspeed.checkpoint.filesystem import checksum, durable_file
+from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, blocks_of, open_stored
 
 _NAMES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool",
@@ -28,47 +29,42 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _WRITEBACK_BYTES = 32 << 20
 
 
+Places = dict[str, tuple[int, list[str]]]  # For each tensor, its offset after the header and its blocks' checksums.
+
+
 class Written(NamedTuple):
     header: bytes
     size: int
-    places: dict[str, tuple[int, list[str]]]  # For each tensor, its offset and the checksums of its blocks.
+    trailer: bytes  # What `describe` made.
 
 
-@contextlib.contextmanager
-def durable_file(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which is on the disk when the block ends. Errors carry its name."""
-    try:
-        with open(path, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
+def write_tensors(
+    path: Path, tensors: Mapping[str, torch.Tensor], describe: Callable[[Places], bytes] | None = None
+) -> Written:
+    """Write the file from its start to its end, which is all that an object store allows.
 
-
-def write_bytes(path: Path, data: bytes) -> None:
-    with durable_file(path) as file:
-        file.write(data)
-
-
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Written:
+    describe: makes the bytes of a last tensor, "index". Their number must not depend on the values of the checksums.
+    """
     # The widest elements go first, which aligns every tensor although the container allows no gaps.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
-    header = _header(tensors)
-    places = {}
+    places: Places = {}
+    offset = 0
+    for name, tensor in tensors.items():
+        places[name] = (offset, [checksum(b"")] * -(-tensor.nbytes // BLOCK_BYTES))
+        offset += tensor.nbytes
+    last = {"index": torch.empty(len(describe(places)), dtype=torch.uint8, device="meta")} if describe else {}
+    header = _header({**tensors, **last})
     flushed = 0
     with durable_file(path) as file:
         file.write(header)
         for name, tensor in tensors.items():
-            offset = file.tell()
-            checksums = []
-            for block in blocks_of(tensor):
-                checksums.append(checksum(block))
+            for number, block in enumerate(blocks_of(tensor)):
+                places[name][1][number] = checksum(block)
                 file.write(block)
                 flushed = _start_writeback(file, flushed)
-            places[name] = (offset, checksums)
-        return Written(header, file.tell(), places)
+        index = describe(places) if describe else b""
+        file.write(index)
+        return Written(header, file.tell(), index)
 
 
 def _start_writeback(file: BinaryIO, flushed: int) -> int:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle, damaged, missing
+from deepspeed.checkpoint.filesystem import appears
 from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored
 
 _STORAGES = {
@@ -116,7 +117,7 @@ class TorchFile:
     def __init__(self, path: Path, allow_pickle: bool = False) -> None:
         self.path = path
         self.allow_pickle = allow_pickle
-        if not path.exists():
+        if not appears(path):
             raise missing(path)
         try:
             self.content = self._open()

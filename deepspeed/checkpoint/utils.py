@@ -30,12 +30,12 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
 def get_model_ckpt_name_for_rank(base_folder: str | os.PathLike[str], mp_rank_str: str) -> str:
     """The file of a tag folder that holds a model-parallel rank's `client_state`."""
     from deepspeed.checkpoint import manifest
+    from deepspeed.checkpoint.ranges import Ranges
 
     path = Path(base_folder, manifest.MANIFEST)
     if path.is_file():
-        return os.path.join(
-            base_folder, manifest.parse(path.read_bytes(), path).parts[int(mp_rank_str)].ranks[0].client
-        )
+        ranges = Ranges(path.parent, manifest.parse(path.read_bytes(), path))
+        return os.path.join(base_folder, ranges.state_file(int(mp_rank_str)).name)
     return os.path.join(base_folder, f"mp_rank_{mp_rank_str}_model_states.pt")
 
 

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from deepspeed._utils.dtypes import find_dtype
 from deepspeed._utils.logging import logger
-from deepspeed.checkpoint.commit import make_folder, replacing
 from deepspeed.checkpoint.errors import NeedsPickle, listed
+from deepspeed.checkpoint.filesystem import durable_file, make_folder, replacing, write_bytes
 from deepspeed.checkpoint.state import SavedState
 from deepspeed.checkpoint.stored import StoredTensor
-from deepspeed.checkpoint.tensorfile import durable_file, write_bytes, write_tensors
+from deepspeed.checkpoint.tensorfile import write_tensors
 
 _UNITS = {"": 1, "B": 1} | {f"{p}{i}B": b**n for n, p in enumerate("KMGT", 1) for i, b in (("", 1000), ("I", 1024))}
 

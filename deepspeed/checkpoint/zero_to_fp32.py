@@ -10,7 +10,9 @@ import torch
 
 from deepspeed.checkpoint import manifest, weights
 from deepspeed.checkpoint.cli import reporting_errors
-from deepspeed.checkpoint.folder import PathLike, find_folder, names_in
+from deepspeed.checkpoint.filesystem import names_in
+from deepspeed.checkpoint.folder import PathLike, find_folder
+from deepspeed.checkpoint.ranges import Ranges
 from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
 from deepspeed.checkpoint.state import Reader
 from deepspeed.checkpoint.upstream.names import model_file
@@ -86,7 +88,7 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
     """The file of a tag folder that has the keys of `client_state` at its top level."""
     folder = Path(checkpoint_dir)
     ours = _manifest(folder)
-    path = folder / (ours.parts[0].ranks[0].client if ours else model_file(0, 0 if zero_stage == 3 else None))
+    path = Ranges(folder, ours).state_file(0) if ours else folder / model_file(0, 0 if zero_stage == 3 else None)
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}")
     return str(path)

@@ -52,6 +52,7 @@ def finish(engine):
 if __name__ == "__main__":
     assert "indep" not in deepspeed.__version__
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # Its compilation takes minutes, and gloo will do.
     deepspeed.init_distributed("gloo")
     jobs = Path(sys.argv[1])
     records = {}

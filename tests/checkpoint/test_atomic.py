@@ -28,16 +28,18 @@ ASYNC = {"checkpoint": {"async_save": True}}
 
 
 class FileOperations:
-    """Calls `hook` ahead of each file operation of this process. An audit hook is for good: use it in a rank."""
+    """Calls `hook` ahead of each operation of this process that writes. An audit hook is for good: use it in a rank."""
 
-    def __init__(self):
-        self.hook, real_fsync = None, os.fsync
+    def __init__(self, events=EVENTS):
+        self.hook, self.events = None, events
         sys.addaudithook(self._notice)
-        os.fsync = lambda descriptor: (self._notice("fsync", ("",)), real_fsync(descriptor))
+        os.fsync = lambda descriptor: self._notice("fsync", ("",))  # No power is cut here, and syncing is slow.
 
     def _notice(self, event, arguments):
         hook = self.hook
-        if hook and event in EVENTS and not str(arguments[0]).endswith((".pyc", "__pycache__")):
+        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            return
+        if hook and event in self.events and not str(arguments[0]).endswith((".pyc", "__pycache__")):
             self.hook = None
             try:
                 hook(event)
@@ -57,8 +59,8 @@ def listing(folder):
 
 
 def assert_tidy(folder):
-    """No staging folder, and in each tag the files of one save."""
-    assert not list(folder.glob(".*"))
+    """No claim and no spare, and in each tag the files of one save."""
+    assert not list(folder.rglob(".*")) and not list(folder.rglob("*states-gen*"))
     for tag in filter(Path.is_dir, folder.iterdir()):
         generations = {path.stem.rpartition("-")[2] for path in tag.glob("*-gen*")}
         assert len(generations) == (tag / "manifest.json").exists(), listing(folder)
@@ -82,7 +84,7 @@ def test_a_crash_at_every_file_operation(tmp_path, tag, node_local):
             target = tmp_path / f"crash-{rank}-{next(moments):03}"
             subprocess.run(["cp", "-r", tmp_path / "live", target], capture_output=True)
 
-        FileOperations().during(copy, lambda: engine.save_checkpoint(folder, tag))
+        FileOperations(EVENTS - {"fsync"}).during(copy, lambda: engine.save_checkpoint(folder, tag))
         dist.barrier()
         steps = []
         for crashed in sorted(tmp_path.glob("crash-*")):
@@ -92,16 +94,19 @@ def test_a_crash_at_every_file_operation(tmp_path, tag, node_local):
             engine.save_checkpoint(crashed / node, tag if node_local else "next")
             assert_tidy(crashed / node)
             assert len(list((crashed / node).glob("*/metric.txt"))) == 2
+            for path in (crashed / node).glob("*/manifest.json"):
+                content = torch.load(path.with_name("mp_rank_00_model_states.pt"))
+                kit.assert_same(content["module"], states[content["global_steps"]]["weights"])
         return steps
 
     steps = run_ranks(body)[0]
-    assert len(steps) > 25 and set(steps) == {1, 2}
+    assert len(steps) > 12 and set(steps) == {1, 2}
 
 
 @pytest.mark.parametrize("tag", ["old", "new"])
 def test_a_full_disk_at_every_file_operation_of_either_rank(tmp_path, tag):
     def body():
-        engine, operations, failures = kit.make_engine(3), FileOperations(), 0
+        engine, operations, failures = kit.make_engine(3), FileOperations(EVENTS - {"os.rmdir", "os.remove"}), 0
         for victim in range(2):
             for moment in itertools.count():
                 folder, count = tmp_path / f"{victim}-{moment}", itertools.count()
@@ -127,7 +132,7 @@ def test_a_full_disk_at_every_file_operation_of_either_rank(tmp_path, tag):
                     break
         return failures
 
-    assert run_ranks(body)[0] > 20
+    assert run_ranks(body)[0] > 15
 
 
 @pytest.mark.parametrize("options", [{}, ASYNC], ids=["blocking", "asynchronous"])
@@ -162,7 +167,7 @@ def test_a_power_cut_finds_every_file_synced_before_it_is_named(tmp_path):
             unsynced_folders.discard(path)
 
         def check(event, arguments):
-            if event == "os.rename":
+            if event == "os.rename" and Path(arguments[0]).name != "trial":
                 source, target = map(Path, arguments[:2])
                 assert {str(path) for path in (source, *source.glob("*"))} <= synced
                 assert target.name not in ("manifest.json", "zero_to_fp32.py") or not unsynced_folders
@@ -195,14 +200,14 @@ def test_a_load_writes_nothing_and_a_save_that_cannot_write_says_why(tmp_path):
     run_ranks(body)
 
 
-def test_a_real_kill_between_the_renames_of_an_overwrite(tmp_path):
+def test_a_real_kill_just_before_an_overwrite_commits(tmp_path):
     def doomed():
-        engine, renames = kit.train(kit.make_engine(3), 1), itertools.count()
+        engine = kit.train(kit.make_engine(3), 1)
         engine.save_checkpoint(tmp_path, "only")
         kit.train(engine, 2)
 
         def kill(event):
-            if event == "os.rename" and next(renames) == 2:
+            if event == "os.rename":
                 os.kill(os.getpid(), signal.SIGKILL)
 
         with pytest.raises(RuntimeError, match="has died"):
@@ -313,7 +318,9 @@ def test_the_host_copy_is_made_ahead_and_freed_with_the_engine(stage, tmp_path):
             engine.save_checkpoint(tmp_path)
         engine.load_checkpoint(tmp_path)
         kit.assert_same(kit.everything(engine), expected)
-        assert 350_000 < sizes[0] < 370_000 and sum(sizes[1:]) < 4000  # Half of the masters and two moments.
+        model_file = 120_400 if stage < 3 and dist.get_rank() == 0 else 0
+        assert 350_000 < sizes[0] - model_file < 370_000  # Half of the masters and two moments.
+        assert sum(sizes[1:]) < 4000
         engine.destroy()
         gc.collect()
         assert not blocks

@@ -26,7 +26,7 @@ DAMAGES = {
     "empty": lambda path, stale: path.write_bytes(b""),
     "extended": lambda path, stale: path.write_bytes(path.read_bytes() + b"0"),
     "absent": lambda path, stale: path.unlink(),
-    "stale": lambda path, stale: shutil.copy(stale / path.name, path),
+    "stale": lambda path, stale: shutil.copy(*stale.glob(path.name.partition("-")[0] + "*"), path),
 }
 
 
@@ -48,12 +48,12 @@ def test_any_damage_to_any_file_is_named_on_every_rank_and_changes_nothing(saves
     cases = []
     for path in sorted((saves / "global_step2").iterdir()):
         for kind, damage in DAMAGES.items():
-            if kind == "stale" and path.name.startswith("stage"):  # The same in every save.
-                continue
+            if path.name.endswith("model_states.pt") or (kind == "stale" and path.name.startswith("stage")):
+                continue  # No load needs the one, and the other is the same in every save.
             copy = shutil.copytree(path.parent, tmp_path / f"{len(cases)} {kind}" / "tag")
             damage(copy / path.name, saves / "global_step1")
             # With a stale manifest, it is the other files that do not match.
-            named = "-gen1" if (kind, path.name) == ("stale", "manifest.json") else path.name
+            named = "-gen" if (kind, path.name) == ("stale", "manifest.json") else path.name
             cases.append((copy.parent, named))
             with pytest.raises(SystemExit, match=named):
                 ds_checkpoint(["verify", str(copy)])
@@ -95,7 +95,8 @@ def test_a_bad_latest_is_an_error(tmp_path, text, problem):
 @pytest.mark.parametrize("name", ["../global_step1/rank00000-gen1.safetensors", "/rank00000-gen1.safetensors", ".."])
 def test_a_manifest_cannot_name_a_file_outside_its_folder(saves, tmp_path, name):
     path = shutil.copytree(saves, tmp_path / "copy") / "global_step2/manifest.json"
-    content = json.loads(path.read_text().replace("rank00000-gen1.safetensors", name))["content"]
+    (own,) = path.parent.glob("rank00000-*")
+    content = json.loads(path.read_text().replace(own.name, name))["content"]
     path.write_bytes(manifest.seal(json.dumps(content).encode()))
     with pytest.raises(CheckpointError, match="manifest.json is damaged: .* should match pattern"):
         get_fp32_state_dict_from_zero_checkpoint(tmp_path / "copy")

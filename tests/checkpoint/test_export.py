@@ -65,7 +65,7 @@ def test_the_functions_of_zero_to_fp32(saves, tmp_path):
         for size in "5GB", 100, "300B":  # Each export replaces the files of the one before.
             zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict(folder, output, size, safe)
         kit.assert_near(read_shards(output), want)
-    assert torch.load(get_model_ckpt_name_for_rank(folder / "checkpoint", "00")) == {"epoch": 7}
+    assert torch.load(get_model_ckpt_name_for_rank(folder / "checkpoint", "00"))["epoch"] == 7
 
 
 def test_the_script_in_the_checkpoint_folder(saves, tmp_path):

@@ -1,11 +1,13 @@
-"""The format is a promise: fixtures/version1 must open in every release. Never save it again; add one beside it.
+"""The format is a promise: these fixtures must open in every release. Never save one again; add one beside it.
 
-`save_fixture` made it on two ranks. The model here is its own, so that no change to the other tests can alter it.
+`save_fixture` made each on two ranks. The model here is its own, so that no change to the other tests can alter it.
 """
 
 import collections
+import itertools
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,11 +20,11 @@ from ranks import run_ranks
 from torch import nn
 
 import deepspeed
-from deepspeed.checkpoint import CheckpointError, values
+from deepspeed.checkpoint import CheckpointError, runs, values
 from deepspeed.checkpoint.cli import main as ds_checkpoint
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-FIXTURE = Path(__file__).parent / "fixtures/version1"
+FIXTURES = [Path(__file__).parent / "fixtures" / name for name in ("version1", "version2")]
 EXTRA = {
     "plain": [None, True, 1, 2.5, "text", -math.inf, b"bytes", torch.bfloat16, torch.Size([2]), {"$": 1}],
     "containers": ({1}, frozenset({2}), collections.OrderedDict(a=1), collections.Counter("aa"), {3: 4}),
@@ -91,22 +93,71 @@ def oracle(steps):
 
 
 @pytest.mark.parametrize("stage, world", [(3, 2), (0, 1)])
-def test_version_1_resumes(stage, world):
-    def body():
+def test_every_version_resumes(stage, world):
+    def resume(fixture):
         engine = make_engine(stage, phase=1)
-        _, client_state = engine.load_checkpoint(FIXTURE)
+        _, client_state = engine.load_checkpoint(fixture)
         assert client_state["rank"] == engine.module.rank == dist.get_rank()
         assert (engine.global_steps, engine.global_samples, engine.module.extra) == (2, 4, EXTRA)
         return train(engine, 5)._consolidated_16bit_state_dict()
 
-    got, want = run_ranks(body, world=world)[0], oracle(5)
-    torch.testing.assert_close({name: got[name] for name in want}, want)
+    states = run_ranks(lambda: [resume(fixture) for fixture in FIXTURES], world=world)[0]
+    want = oracle(5)
+    for got in states:
+        torch.testing.assert_close({name: got[name] for name in want}, want)
 
 
-def test_version_1_opens_in_the_tools():
-    ds_checkpoint(["verify", str(FIXTURE)])
-    got, want = get_fp32_state_dict_from_zero_checkpoint(FIXTURE), oracle(2)
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_every_version_opens_in_the_tools_and_can_be_overwritten(fixture, tmp_path):
+    ds_checkpoint(["verify", str(fixture)])
+    got, want = get_fp32_state_dict_from_zero_checkpoint(fixture), oracle(2)
     torch.testing.assert_close({name: got[name] for name in want}, want)
+    folder = shutil.copytree(fixture, tmp_path / "copy")
+    run_ranks(lambda: make_engine(2, phase=1).save_checkpoint(folder, "global_step2"), world=1)
+    assert {path.name for path in folder.glob("*/*")} & {path.name for path in fixture.glob("*/*")} == {"manifest.json"}
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 2)), max_size=14), st.integers(0, 30), st.integers(0, 9))
+def test_runs_say_which_rank_has_each_element_however_they_were_joined(ranks, start, length):
+    pieces, rank, edge = [], 0, 0
+    for size, distance in ranks:
+        rank += distance
+        pieces += [(edge, edge + size, rank)] * bool(size)
+        edge += size
+    found = joined_along_a_tree(pieces)
+    assert list(runs.pieces(found)) == pieces and runs.covered(found) == edge
+    wanted = [piece for piece in pieces if max(piece[0], start) < min(piece[1], start + length)]
+    assert list(runs.pieces(found, start, start + length)) == wanted
+
+
+def joined_along_a_tree(pieces):
+    if len(pieces) < 2:
+        return [runs.single(*piece) for piece in pieces]
+    left = joined_along_a_tree(pieces[: len(pieces) // 2])
+    runs.extend(left, joined_along_a_tree(pieces[len(pieces) // 2 :]))
+    return left
+
+
+def test_a_parameter_in_a_flat_buffer_takes_two_runs_on_any_number_of_ranks():
+    edges = [0, *range(3, 5000, 5), 5001]
+    pieces = [(start, stop, 8 * rank) for rank, (start, stop) in enumerate(itertools.pairwise(edges))]
+    assert joined_along_a_tree(pieces) == [(0, 3, 3, 0, 0), (3, 5001, 5, 8, 8)]
+
+
+def test_the_manifest_grows_with_the_ranks_plus_the_tensors(tmp_path):
+    def save(layers):
+        model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(layers)))
+        model.register_buffer("own", torch.full((layers,), dist.get_rank()))
+        zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 256}
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)[0]
+        engine.backward(engine(torch.ones(1, 16, device=engine.device)).sum())
+        engine.step()
+        engine.save_checkpoint(tmp_path, "tag")
+        return (tmp_path / "tag/manifest.json").stat().st_size
+
+    (few, many), (few_on_4, many_on_4) = (run_ranks(lambda: [save(2), save(20)], world=world)[0] for world in (2, 4))
+    assert many > 4 * few and abs((many_on_4 - many) - (few_on_4 - few)) < 100
 
 
 def test_a_reader_written_from_the_docs_agrees_with_what_is_saved_now(tmp_path):
@@ -129,13 +180,22 @@ def test_a_reader_written_from_the_docs_agrees_with_what_is_saved_now(tmp_path):
     text = (tmp_path / "tag/manifest.json").read_bytes()
     document, got = json.loads(text), torch.zeros_like(weight)
     assert document["checksum"] == xxhash.xxh3_64_hexdigest(text.partition(b"\n")[2])
-    for start, stop, file, offset, sums in document["content"]["parts"][0]["parameters"]["weight"]["tensor"]["pieces"]:
-        data = bytearray((tmp_path / "tag" / file).read_bytes()[offset : offset + 4 * (stop - start)])
-        assert sums == [xxhash.xxh3_64_hexdigest(data[at : at + 2**22]) for at in (0, 2**22)]
-        got[start:stop] = torch.frombuffer(data, dtype=torch.float32)
+    content = document["content"]
+    tensor = content["parts"][0]["parameters"]["weight"]["tensor"]
+    for first, last, width, rank, step in tensor["runs"]:
+        for number, start in enumerate(range(first, last, width)):
+            file = f"rank{rank + number * step:05}-gen{content['generation']}.safetensors"
+            whole, record = (tmp_path / "tag" / file).read_bytes(), content["files"][file]
+            index = whole[-record["index"][0] :]
+            assert record["index"][1] == xxhash.xxh3_64_hexdigest(index)
+            own_start, stop, offset, sums = json.loads(index)["places"][tensor["key"]]
+            assert (own_start, stop) == (start, min(start + width, last))
+            data = bytearray(whole[record["head"] + offset :][: 4 * (stop - start)])
+            assert sums == [xxhash.xxh3_64_hexdigest(data[at : at + 2**22]) for at in (0, 2**22)]
+            got[start:stop] = torch.frombuffer(data, dtype=torch.float32)
     assert torch.equal(got, weight)
     with open(tmp_path / "tag" / file, "r+b") as last:
-        last.seek(-1, 2)
+        last.seek(-1 - len(index), 2)
         last.write(b"?")
     with pytest.raises(CheckpointError, match=f"{file} is damaged"):
         get_fp32_state_dict_from_zero_checkpoint(tmp_path)

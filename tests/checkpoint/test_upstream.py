@@ -178,7 +178,7 @@ def test_weights_load_without_upstreams_optimizer_files_and_its_tag_can_be_reuse
         assert engine.load_checkpoint(folder)[1]["epoch"] == 8
 
     run_ranks(body)
-    assert not list(folder.glob("global_step2/*states.pt"))
+    assert not list(folder.glob("global_step2/mp_rank_*"))
 
 
 def test_optimizers_that_upstream_built_from_its_config(tmp_path):

@@ -12,11 +12,10 @@ import torch
 from tqdm import tqdm
 
 from deepspeed._utils.logging import logger
-from deepspeed.checkpoint.commit import make_folder, replacing, sync_folder
 from deepspeed.checkpoint.errors import CheckpointError, listed
-from deepspeed.checkpoint.folder import LATEST, LATEST_UNIVERSAL, UPSTREAM_FILE, names_in
+from deepspeed.checkpoint.filesystem import CANNOT_RENAME, make_folder, move, names_in, replace_bytes, sync_folder
+from deepspeed.checkpoint.folder import LATEST, LATEST_UNIVERSAL, UPSTREAM_FILE
 from deepspeed.checkpoint.state import SavedOptimizer, SavedState
-from deepspeed.checkpoint.tensorfile import write_bytes
 from deepspeed.checkpoint.upstream import flat, pickling
 from deepspeed.checkpoint.upstream.names import (
     MASTER,
@@ -87,14 +86,25 @@ def _new_folder(folder: Path, source: SavedState, pointer: str) -> Iterator[Path
         yield partial
         if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
-            os.rename(folder, old)
-        os.rename(partial, folder)
+            _move_folder(folder, old)
+        _move_folder(partial, folder)
         sync_folder(folder.parent)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    with replacing(folder.parent / pointer) as temporary:
-        write_bytes(temporary, folder.name.encode())
+    replace_bytes(folder.parent / pointer, folder.name.encode())
+
+
+def _move_folder(source: Path, target: Path) -> None:
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno not in CANNOT_RENAME:
+            raise
+        for path in sorted(filter(Path.is_file, source.rglob("*"))):
+            make_folder((target / path.relative_to(source)).parent)
+            move(path, target / path.relative_to(source))
+        shutil.rmtree(source, ignore_errors=True)
 
 
 class _Export:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from deepspeed.checkpoint.errors import CheckpointError, missing
-from deepspeed.checkpoint.folder import names_in
+from deepspeed.checkpoint.filesystem import names_in
 from deepspeed.checkpoint.state import SavedParameterState
 from deepspeed.checkpoint.stored import StoredTensor, joined
 from deepspeed.checkpoint.torchfile import Opaque, TorchFile, plain

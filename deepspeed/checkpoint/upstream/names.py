@@ -3,6 +3,7 @@
 UNIVERSAL_FOLDER = "zero"
 UNIVERSAL_OPTIMIZER = "optimizer_state.pt"
 MASTER = "fp32"
+EXPERT_KEY = r"(.*deepspeed_experts\.)(\d+)\."  # The beginning of a key of an expert: its list, and its number.
 
 # The keys of a model file that are the engine's. All others are the client's.
 ENGINE_KEYS = frozenset(
@@ -19,3 +20,12 @@ def model_file(part: int, stage3_rank: int | None = None) -> str:
 
 def optimizer_file(part: int, rank: int, bf16: bool) -> str:
     return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_{part:02}_optim_states.pt"
+
+
+def layer_file(index: int, suffix: str) -> str:
+    """suffix: the rank's place on the axes of the topology other than the pipe and the data, such as "model_01"."""
+    return f"layer_{index:02}{'-' if suffix else ''}{suffix}-model_states.pt"
+
+
+def expert_file(layer: int, expert: int, part: int) -> str:
+    return f"layer_{layer}_expert_{expert}_mp_rank_{part:02}_model_states.pt"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from deepspeed.checkpoint.tensorfile import durable_file
+from deepspeed.checkpoint.filesystem import durable_file
 
 
 class Foreign:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from deepspeed.checkpoint.errors import CheckpointError, missing
-from deepspeed.checkpoint.folder import names_in
+from deepspeed.checkpoint.filesystem import names_in
+from deepspeed.checkpoint.manifest import DATA_FILE, MANIFEST
 from deepspeed.checkpoint.state import COUNTERS, Reader, SavedOptimizer, SavedParameter, SavedState
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.torchfile import Opaque, TorchFile
@@ -40,6 +41,9 @@ class _Upstream:
         self.universal = (folder / UNIVERSAL_FOLDER).is_dir()
         self.sharded = model_file(0) not in self.names and any(re.match(r"zero_pp.*_model_", n) for n in self.names)
         first = self._file(folder / model_file(0, 0 if self.sharded else None)).content
+        # A model file of ours that was copied out by itself has the weights. Otherwise it is no substitute.
+        if "+indep" in str(first.get("ds_version")) and (self.sharded or any(map(DATA_FILE.fullmatch, self.names))):
+            raise missing(folder / MANIFEST)
         self.world = first["dp_world_size"]
         self.parts = 1 if self.universal else first.get("mp_world_size", 1)
         self.part = reader.part % self.parts
