@@ -1,5 +1,6 @@
 """The engine of a `PipelineModule`. It runs a whole batch at a time, by carrying out a schedule."""
 
+import contextlib
 import enum
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,14 +11,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from deepspeed._comm import collectives as comm
+from deepspeed._comm.experts import divided_experts
 from deepspeed._comm.host import exchange_objects, host_group
 from deepspeed._config.training import DeepSpeedConfigError, parse_config
 from deepspeed._parallel.pipeline import schedule
+from deepspeed._parallel.pipeline.failures import Failures, describe, give_up
 from deepspeed._parallel.pipeline.module import PipelineError, PipelineModule
 from deepspeed._parallel.pipeline.p2p import Arrival, Links
 from deepspeed._parallel.pipeline.topology import PipelineParallelGrid
 from deepspeed._sharding import record_of
 from deepspeed._utils.logging import warn_once
+from deepspeed._utils.signals import signals_held_back
 
 from .dataloader import RepeatingLoader
 from .engine import DeepSpeedEngine
@@ -25,9 +29,10 @@ from .turns import in_turn
 
 
 class _Missing(enum.Enum):
-    """Goes down the pipeline in place of a micro-batch, so that all stages learn that the data has run out."""
+    """Goes down the pipeline in place of a micro-batch, so that later stages know why they get none."""
 
-    DATA = 0
+    DATA = 0  # It has run out.
+    RESULT = 1  # A stage has failed. The last stage still takes its labels, so that they stay in step with the inputs.
 
 
 @dataclass
@@ -45,10 +50,13 @@ class _Buffer:
 class _Batch:
     size: int
     buffers: list[_Buffer]
+    failures: Failures
     compute_loss: bool = True
     forwards: int = 0  # Of micro-batches that had data.
     backwards: int = 0
-    ended: bool = False
+    position: int = 0  # Of the running instruction in the schedule.
+    ended: bool = False  # All ranks have agreed that its passes are over.
+    updates: bool = False  # All ranks have begun its update.
     results: list[Any] = field(default_factory=list)  # These three are the last stage's.
     additional: list[Any] = field(default_factory=list)
     logits: Any = None
@@ -98,6 +106,9 @@ class PipelineEngine(DeepSpeedEngine):
         self.is_data_parallel = self.dp_world_size > 1
         self.is_model_parallel = self.grid.model_parallel_size > 1
         self._links = Links(self.grid.pipe, self.device)
+        groups = (self.grid.pipe, self.grid.data, self.grid.get_slice_parallel_group(), None)
+        self._hosts = [host_group(group) for group in groups]  # Another rank may wait for this one on any of them.
+        self._partners = self._find_partners()
         self.batch_fn: Callable[[Any], Any] | None = None
         self.data_iterator: Iterator[Any] | None = None
         self.agg_train_loss: Any = None
@@ -107,11 +118,23 @@ class PipelineEngine(DeepSpeedEngine):
         if training_data is not None:  # In order, as upstream's is.
             self.set_dataloader(RepeatingLoader(self.deepspeed_io(training_data, route="eval")))
 
+    def _find_partners(self) -> list[int]:
+        """Collective. The ranks whose layers may wait for this one's, or for those that this one's output reaches."""
+        world = host_group()
+        stages, replicas, experts = zip(
+            *world.exchange((self.stage_id, self.get_data_parallel_rank(), any(divided_experts(self.module)))),
+            strict=True,
+        )
+        alike = [rank for rank in world.ranks if stages[rank] == self.stage_id]
+        return alike if any(experts) else [rank for rank in alike if replicas[rank] == replicas[world.rank]]
+
     # Batches. Both are collective.
 
     @in_turn
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Collective. One update, from `gradient_accumulation_steps` items of `(inputs, labels)`.
+
+        If any rank fails, all raise and the batch is dropped. Stop signals are handled once the batch has ended.
 
         Args:
             data_iter: Gives the items, on the first and the last stage. It stays for later calls that pass none.
@@ -163,7 +186,11 @@ class PipelineEngine(DeepSpeedEngine):
                 batch = self._exec_schedule(plan, compute_loss)
         finally:
             self.data_iterator = training
-        result = self._mean(batch.results) if reduce_output else batch.results or None
+        result = batch.results or None
+        if reduce_output:
+            with batch.failures.kept("the means", lambda: host_group(self.grid.data).ranks):
+                result = self._mean(batch.results)
+            batch.failures.agree()
         if compute_loss and (bcast_loss or self.monitor.enabled):
             losses = self._from_last_stage(result)
             result = losses if bcast_loss else result
@@ -174,42 +201,61 @@ class PipelineEngine(DeepSpeedEngine):
     def _exec_schedule(self, plan: schedule.PipeSchedule, compute_loss: bool = True) -> _Batch:
         if self._failure:
             raise PipelineError(
-                f"an earlier batch ended in {self._failure}, which has left the stages out of step. Start the job "
-                "again from a checkpoint"
+                "an earlier batch has left the stages out of step, so start the job again from a checkpoint. It ended "
+                f"in {self._failure}"
             )
         buffers = [_Buffer() for _ in range(plan.num_pipe_buffers())]
-        batch = self._batch = _Batch(plan.micro_batches, buffers, compute_loss)
-        try:
-            with self.module.ties.collecting(self._config.data_types.grad_accum_dtype):
-                for instruction in (each for step in plan for each in step):
-                    if type(instruction) not in self._INSTRUCTION_MAP:
-                        raise PipelineError(f"the schedule has {instruction!r}, which this engine cannot carry out")
-                    self._INSTRUCTION_MAP[type(instruction)](self, **instruction.kwargs)
-                self._end_passes()
-        except BaseException as error:
-            if self.is_pipe_parallel and not batch.ended:
-                self._failure = type(error).__name__
-            elif batch.backwards:
-                self.zero_grad()
-            raise
-        finally:
-            del self._batch
-            self.set_gradient_accumulation_boundary(None)
+        batch = self._batch = _Batch(plan.micro_batches, buffers, Failures(self.stage_id), compute_loss)
+        # A handler that raised between a send and its receive would leave the stages out of step for good.
+        with signals_held_back():
+            try:
+                with self.module.ties.collecting(self._config.data_types.grad_accum_dtype):
+                    for instruction in (each for step in plan for each in step):
+                        if type(instruction) not in self._INSTRUCTION_MAP:
+                            raise PipelineError(f"the schedule has {instruction!r}, which this engine cannot carry out")
+                        batch.position += 1
+                        self._INSTRUCTION_MAP[type(instruction)](self, **instruction.kwargs)
+                    self._end_passes()
+            except BaseException as error:
+                self._drop(batch, error)
+                raise
+            finally:
+                del self._batch
+                self.set_gradient_accumulation_boundary(None)
         return batch
+
+    def _drop(self, batch: _Batch, error: BaseException) -> None:
+        """Leave a clean state after a batch that all ranks have given up together, or else end the pipeline."""
+        if self.world_size > 1 and not batch.failures.agreed:
+            self._failure = describe(error)
+            give_up(self._hosts, error)
+            return
+        self._links.finish_sends()
+        if batch.updates and self._updater is not None:
+            # Some stages may have made the update that others have not.
+            outcomes = set(host_group().exchange((self._updater.is_torn, self.global_steps)))
+            self._updater.is_torn |= len(outcomes) > 1
+        if batch.backwards:
+            self.zero_grad()
+
+    def _attempt(self) -> contextlib.AbstractContextManager:
+        """The context of work that may fail on this rank alone. It must send nothing to another stage."""
+        batch = self._batch
+        return batch.failures.kept(f"instruction {batch.position}", lambda: self._partners)
 
     def _end_passes(self) -> None:
         batch = self._batch
-        replicas = host_group(self.grid.data)
         if batch.ended:
             return
-        batch.ended = True
-        self._links.finish_sends()
-        done = batch.forwards if replicas.unanimous(batch.forwards) else min(replicas.exchange(batch.forwards))
+        done = batch.failures.agree(batch.forwards)
         if done < batch.size:
+            batch.failures.agreed = True
             raise StopIteration(
                 f"the data ran out after {done} of a batch's {batch.size} micro-batches, so that batch was "
                 "dropped. deepspeed.utils.RepeatingLoader starts a loader again"
             )
+        self._links.finish_sends()
+        batch.ended = True
 
     def _mean(self, results: list[Any]) -> Any:
         """Over the micro-batches of all data-parallel ranks. A result may be any tree of tensors."""
@@ -233,9 +279,12 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_load_micro_batch(self, buffer_id: int) -> None:
         buffer = self._batch.buffers[buffer_id]
+        if self.is_first_stage() or buffer.arrival.value is not _Missing.DATA:
+            with self._attempt():
+                self._load(buffer)
+
+    def _load(self, buffer: _Buffer) -> None:
         first = self.is_first_stage()
-        if not first and buffer.arrival.value is _Missing.DATA:
-            return
         if self.data_iterator is None and self.batch_fn is None:
             raise PipelineError("there is no data: pass an iterator, or give initialize() `training_data`")
         try:
@@ -263,43 +312,57 @@ class PipelineEngine(DeepSpeedEngine):
         buffer = self._batch.buffers[buffer_id]
         inputs = buffer.arrival.value
         buffer.arrival.value = None
-        if inputs is _Missing.DATA:
-            buffer.output = inputs
+        buffer.output = _Missing.DATA if inputs is _Missing.DATA else _Missing.RESULT
+        if isinstance(inputs, _Missing) or batch.failures.error is not None:
             return
         batch.forwards += 1
-        buffer.output = DeepSpeedEngine.forward(self, inputs)
-        if self.is_last_stage():
-            batch.logits = None if torch.is_grad_enabled() else buffer.output
-            if batch.compute_loss and self.module.loss_fn is not None:
-                buffer.output = self.module.loss_fn(buffer.output, buffer.labels)
-                buffer.labels = None
-            batch.results.append(tree_map_only(Tensor, _detached_copy, buffer.output))
-            batch.additional.append(tree_map_only(Tensor, _detached_copy, self.module.get_additional_losses()))
+        with self._attempt():
+            output = DeepSpeedEngine.forward(self, inputs)
+            buffer.output = self._note_result(output, buffer) if self.is_last_stage() else output
+
+    def _note_result(self, output: Any, buffer: _Buffer) -> Any:
+        """On the last stage, turn the output into the loss, and keep a copy for the batch's mean."""
+        batch = self._batch
+        batch.logits = None if torch.is_grad_enabled() else output
+        if batch.compute_loss and self.module.loss_fn is not None:
+            output = self.module.loss_fn(output, buffer.labels)
+            buffer.labels = None
+        if torch.is_grad_enabled() and not (isinstance(output, Tensor) and output.numel() == 1):
+            raise PipelineError(f"the loss must be one number, not {output!r:.80}; give PipelineModule a loss_fn")
+        batch.results.append(tree_map_only(Tensor, _detached_copy, output))
+        batch.additional.append(tree_map_only(Tensor, _detached_copy, self.module.get_additional_losses()))
+        return output
 
     def _exec_backward_pass(self, buffer_id: int) -> None:
         batch = self._batch
         buffer = self._batch.buffers[buffer_id]
         loss = buffer.output
         buffer.output = None
+        roots: dict[Tensor, Any] = {}
         if not self.is_last_stage():
-            roots: dict[Tensor, Any] = buffer.gradients()
+            roots = buffer.gradients()
             buffer.sent = []
             buffer.gradients = dict
-        elif loss is _Missing.DATA:
-            roots = {}
-        elif isinstance(loss, Tensor) and loss.numel() == 1:
+        elif not isinstance(loss, _Missing):
             roots = {self._scaled(loss / batch.size): None}
-        else:
-            raise PipelineError(f"the loss must be one number, not {loss!r:.80}; give PipelineModule a loss_fn")
+        if batch.failures.error is not None:  # An empty backward still joins the other replicas' reductions.
+            roots = {}
         batch.backwards += 1
         # The last backward reduces as it goes, unless tied gradients are still to come.
         self.set_gradient_accumulation_boundary(batch.backwards == batch.size and not self.module.ties)
-        with self._reports.phase("bwd"), self._sharding.backward():
+        with self._attempt(), self._reports.phase("bwd"), self._sharding.backward():
             torch.autograd.backward(list(roots), list(roots.values()))
+        if batch.failures.error is not None:
+            self._sharding.forget_failure()  # The other replicas wait at the end of this backward.
 
     def _exec_send_activations(self, buffer_id: int) -> None:
         buffer = self._batch.buffers[buffer_id]
-        buffer.sent = self._links.send_activation(buffer.output)
+        parcel = None
+        with self._attempt():
+            parcel = self._links.pack_activation(buffer.output)
+        parcel = parcel or self._links.pack_activation(_Missing.RESULT)
+        self._links.send_activation(parcel)
+        buffer.sent = parcel.outputs
         buffer.output = None
 
     def _exec_recv_activations(self, buffer_id: int) -> None:
@@ -317,7 +380,8 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _exec_reduce_tied_grads(self) -> None:
         self._end_passes()
-        self.module.ties.reduce(self._config.data_types.grad_accum_dtype, self._options_of)
+        with self._attempt():
+            self.module.ties.reduce(self._config.data_types.grad_accum_dtype, self._options_of)
 
     def _options_of(self, param: Tensor) -> str:
         updater = self._trainer("train_batch").checked_updater()
@@ -335,14 +399,32 @@ class PipelineEngine(DeepSpeedEngine):
     def _exec_optimizer_step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         self._end_passes()
         batch = self._batch
-        means = self._from_last_stage((self._mean(batch.results), self._mean(batch.additional)))
-        self.agg_train_loss, self.agg_additional_losses = means
+        self._sharding.reduce("the update of a pipeline")  # A replica that has work left needs this rank's help.
+        replicas = host_group(self.grid.data).ranks
+        means = None
+        with batch.failures.kept("the means", lambda: replicas):
+            means = self._mean(batch.results), self._mean(batch.additional)
+        batch.failures.agree()
+        self.agg_train_loss, self.agg_additional_losses = self._from_last_stage(means)
         self.agg_loss = self.agg_train_loss
         self.total_loss = sum(batch.results) if batch.results else None
         self._reports.note_loss(self.agg_train_loss, in_progress_line=True)
-        self.micro_steps += batch.size - 1
         self.set_gradient_accumulation_boundary(True)
-        DeepSpeedEngine.step(self, lr_kwargs)
+        updater = self._sharding.checked_updater()
+        was_torn = updater.is_torn
+        micro_steps = self.micro_steps
+        self.micro_steps += batch.size - 1
+        batch.updates = True
+
+        def partners() -> list[int]:
+            """All ranks take part in the norm. Once a stage writes its weights, only its replicas wait for it."""
+            return replicas if updater.is_torn and not was_torn else host_group().ranks
+
+        with batch.failures.kept("the update", partners):
+            DeepSpeedEngine.step(self, lr_kwargs)
+        if batch.failures.error is not None:
+            self.micro_steps = micro_steps
+        batch.failures.agree()
 
     _INSTRUCTION_MAP: ClassVar[dict[type, Callable[..., None]]] = {
         schedule.LoadMicroBatch: _exec_load_micro_batch,

@@ -309,28 +309,6 @@ def test_a_stage_builds_its_own_layers_and_one_of_each_kind_to_count():
     run_ranks(rank)
 
 
-def test_a_failed_batch_leaves_nothing_behind_or_ends_the_pipeline():
-    def failing(engine):
-        yield from pipeline.batches(engine, [9])
-        raise KeyError
-
-    def rank():
-        engine, piped = pipeline.engine("2", 1), pipeline.engine("2", 2)
-        engine.micro_batches = 4
-        with pytest.raises(KeyError):
-            engine.train_batch(failing(engine))
-        engine.micro_batches = 3
-        pipeline.compare(pipeline.train(engine))
-        for error, message in ((TypeError, "iterator"), (PipelineError, "is no data"), (PipelineError, "out of step")):
-            with pytest.raises(error, match=message):
-                piped.train_batch([] if error is TypeError else None)
-            if piped.is_last_stage():
-                break
-
-    pipeline = Pipeline()
-    run_ranks(rank)
-
-
 def test_seeding_layers_leaves_a_shuffling_loader_in_step():
     def rank():
         rows = torch.arange(8.0)[:, None]

@@ -42,6 +42,14 @@ class Arrival:
     grads: list[Tensor | None] = field(default_factory=list)
 
 
+class Parcel(NamedTuple):
+    """An activation that is ready to be sent."""
+
+    header: Any
+    copies: list[Tensor]
+    outputs: list[Tensor]  # The tensors whose gradients will come back.
+
+
 class _Entry(torch.autograd.Function):
     """Makes received tensors the start of a graph. Unlike leaves, they may be changed in place, and need no copy."""
 
@@ -117,12 +125,16 @@ class Links:
         self._wire = device if "nccl" in dist.get_backend_config(pipe) else torch.device("cpu")
         self._sends: collections.deque[tuple[list[Any], list[Tensor]]] = collections.deque()
 
-    def send_activation(self, value: Any) -> list[Tensor]:
-        """Returns the tensors whose gradients will come back."""
+    def pack_activation(self, value: Any) -> Parcel:
+        """Do all of a send that can fail by this rank's fault, and tell the next stage nothing yet."""
         frame, tensors = _take_apart(value)
         needs = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-        self._send((frame, list(map(_kind, tensors)), needs), tensors, self._next)
-        return [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
+        outputs = [tensor for tensor, needed in zip(tensors, needs, strict=True) if needed]
+        return Parcel((frame, list(map(_kind, tensors)), needs), self._copies(tensors), outputs)
+
+    def send_activation(self, parcel: Parcel) -> None:
+        """Start sending to the next stage."""
+        self._send(parcel.header, parcel.copies, self._next)
 
     def receive_activation(self) -> Arrival:
         frame, kinds, needs = self.host.receive(self._previous)
@@ -140,7 +152,7 @@ class Links:
                 torch.zeros(shape, dtype=dtype, device=self._wire) if grad is None else grad
                 for (shape, dtype, _), grad in zip(arrival.expected, arrival.grads, strict=True)
             ]
-            self._send([grad is not None for grad in arrival.grads], tensors, self._previous)
+            self._send([grad is not None for grad in arrival.grads], self._copies(tensors), self._previous)
 
     def receive_gradients(self, outputs: list[Tensor]) -> Callable[[], dict[Tensor, Tensor]]:
         """Start the receive. Returns a function that waits, and gives the gradient of each output that has one."""
@@ -156,11 +168,13 @@ class Links:
         while len(self._sends) > leaving:
             self.host.wait(self._sends.popleft()[0])
 
-    def _send(self, header: Any, tensors: Sequence[Tensor], to: int) -> None:
-        self.host.send(header, to)
-        # Copies are sent, since the next forward may write to a layer's output while the message is on its way.
+    def _copies(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies are sent, since the next forward may write to a layer's output while the message is on its way."""
         full = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
-        raw = [as_bytes(torch.empty(each.shape, dtype=each.dtype, device=self._wire).copy_(each)) for each in full]
+        return [as_bytes(torch.empty(each.shape, dtype=each.dtype, device=self._wire).copy_(each)) for each in full]
+
+    def _send(self, header: Any, raw: list[Tensor], to: int) -> None:
+        self.host.send(header, to)
         self._sends.append(([comm.isend(each, self.host.ranks[to], self._pipe) for each in raw], raw))
         # An unfinished send holds its copies. No schedule has more sends in flight than there are stages.
         self.finish_sends(leaving=self.host.size)
