@@ -57,9 +57,9 @@ def fault(engine, where, number, action):
 
 def fail_batch(run, engine, culprits, where, number, kind=KeyError, action=None):
     guilty = dist.get_rank() in culprits
-    with fault(engine, where, number, action or raising(kind)) if guilty else contextlib.nullcontext():
-        with pytest.raises(kind if guilty else PipelineError, match=None if guilty else kind.__name__):
-            run()
+    planted = fault(engine, where, number, action or raising(kind)) if guilty else contextlib.nullcontext()
+    with planted, pytest.raises(kind if guilty else PipelineError, match=None if guilty else kind.__name__):
+        run()
 
 
 @pytest.mark.parametrize("mode, stages, world", [("2", 2, 4), ("1", 3, 3), ("0", 1, 2)])
@@ -91,9 +91,9 @@ def test_a_signal_waits_for_the_batch_and_a_failed_update_for_a_load(tmp_path):
         pipeline = Pipeline(layers=tied)
         engine = pipeline.engine("1", 2)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        with fault(engine, "forward", dist.get_rank(), lambda: signal.raise_signal(signal.SIGINT)):
-            with pytest.raises(KeyboardInterrupt):
-                pipeline.train(engine, [0])
+        interrupt = fault(engine, "forward", dist.get_rank(), lambda: signal.raise_signal(signal.SIGINT))
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            pipeline.train(engine, [0])
         engine.save_checkpoint(tmp_path)
 
         if engine.is_last_stage():
@@ -118,9 +118,9 @@ def test_tensor_parallel_ranks_go_on_only_if_they_fail_alike(monkeypatch):
 
         # Rank 2 fails alone, after the last collective of its layers, so no rank is left waiting inside one.
         monkeypatch.setattr(failures, "_PATIENCE_SECONDS", 0.5)
-        with fault(engine, "forward", 2, raising(KeyError)) if dist.get_rank() == 2 else contextlib.nullcontext():
-            with pytest.raises((KeyError, RanksOutOfStep), match="bad luck"):
-                engine.eval_batch(pipeline.batches(engine, [9]))
+        planted = fault(engine, "forward", 2, raising(KeyError)) if dist.get_rank() == 2 else contextlib.nullcontext()
+        with planted, pytest.raises((KeyError, RanksOutOfStep), match="bad luck"):
+            engine.eval_batch(pipeline.batches(engine, [9]))
         with pytest.raises(PipelineError, match="out of step"):
             run()
 
