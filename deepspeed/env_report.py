@@ -13,10 +13,11 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NoReturn
 
+from deepspeed._report.problems import Findings, Problem, print_problems, print_section
 from deepspeed._version import __version__
 from deepspeed.ops.op_builder import ALL_OPS, BuildError
 from deepspeed.ops.op_builder.builder import cache_folder
@@ -27,17 +28,8 @@ _SHM = "/dev/shm"
 _LEAST_SHM = 512 << 20
 _CLIENTS = ("transformers", "accelerate", "peft", "trl", "lightning")
 _VARIABLES = ("DS_ACCELERATOR", "DS_TRANSPORT", "CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_PATH", "CC")
-_NINJA_ECHO = re.compile(r"^FAILED: |^ninja: build stopped| -o (\d+\.o|library\.so)$")
-_MOST_LINES = 10
+_TIMEOUT = 120.0
 _REINSTALL = "run `pip uninstall deepspeed` until it finds nothing, delete what is left, and install this package again"
-
-
-class Problem(NamedTuple):
-    what: str
-    remedy: str
-
-
-Findings = Iterator[tuple[str, str] | Problem]  # A pair is a label and its value.
 
 
 def _output(*command: str) -> str:
@@ -228,7 +220,17 @@ def _guarded(check: Callable[[], Findings]) -> Findings:
         yield Problem(f"a check could not run: {type(error).__name__}: {error}", remedy)
 
 
+def _findings(checks: Iterable[Callable[[], Findings]]) -> Findings:
+    for check in checks:
+        yield from _guarded(check)
+
+
 def main(hide_operator_status: bool = False, hide_errors_and_warnings: bool = False) -> None:
+    """Print the report on this machine.
+
+    hide_operator_status: leave out the ops, and so build nothing.
+    hide_errors_and_warnings: leave out the problems and their remedies.
+    """
     sections: dict[str, list[Callable[[], Findings]]] = {
         "Versions": [_installation, _torch, _other_copies, _requirements],
         "Devices": [_accelerator, _gpus, _memory],
@@ -237,24 +239,44 @@ def main(hide_operator_status: bool = False, hide_errors_and_warnings: bool = Fa
     }
     problems: list[Problem] = []
     for title, checks in sections.items():
-        print(title)
-        for found in (found for check in checks for found in _guarded(check)):
-            if isinstance(found, Problem):
-                problems.append(found)
-            else:
-                print(f"  {found[0]:<21} {found[1]}", flush=True)
+        problems += print_section(title, _findings(checks))
     if not hide_errors_and_warnings:
-        print("Problems" if problems else "No problems found.")
-        for what, remedy in dict.fromkeys(problems):
-            lines = [line for line in dict.fromkeys(what.splitlines()) if not _NINJA_ECHO.search(line)]
-            print("  - " + "\n    ".join([*lines[:_MOST_LINES], f"Remedy: {remedy}"]))
+        print_problems(problems)
+
+
+def _problems_of_a_node() -> list[Problem]:
+    checks = [_torch, _requirements, _gpus, _memory, _cache]
+    return [found for found in _findings(checks) if isinstance(found, Problem)]
+
+
+def _run_on_cluster(folder: str, seconds: float) -> NoReturn:
+    from deepspeed._report.cluster import check_cluster
+
+    status = check_cluster(folder, seconds, _problems_of_a_node)
+    sys.stdout.flush()
+    os._exit(status)  # A probe may still hang in a collective, for which an orderly exit would wait.
 
 
 def cli_main() -> None:
+    """The `ds_report` command."""
     parser = argparse.ArgumentParser(prog="ds_report", description="Describe this machine and installation.")
     parser.add_argument("--hide_operator_status", action="store_true", help="leave out the ops, and so build nothing")
     parser.add_argument("--hide_errors_and_warnings", action="store_true", help="leave out the problems and remedies")
-    main(**vars(parser.parse_args()))
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The launcher passes it.
+    cluster = parser.add_argument_group("a cluster", "deepspeed --hostfile hosts ds_report --cluster")
+    cluster.add_argument("--cluster", action="store_true", help="try all nodes, their network and a save")
+    cluster.add_argument("--output_dir", metavar="DIR", help="where the job will save (default: the working folder)")
+    cluster.add_argument("--timeout", type=float, metavar="SECONDS", help=f"for each check (default: {_TIMEOUT:g})")
+    args = parser.parse_args()
+    if not args.cluster:
+        if args.output_dir is not None or args.timeout is not None:
+            parser.error("--output_dir and --timeout need --cluster")
+        return main(args.hide_operator_status, args.hide_errors_and_warnings)
+    if args.hide_errors_and_warnings:
+        parser.error("--hide_errors_and_warnings does not go with --cluster, whose purpose is the problems")
+    if args.timeout is not None and not 0 < args.timeout <= 86_400:
+        parser.error("--timeout must be above 0, and at most a day")
+    _run_on_cluster(args.output_dir or ".", args.timeout or _TIMEOUT)
 
 
 if __name__ == "__main__":

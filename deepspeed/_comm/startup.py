@@ -1,7 +1,9 @@
 """Starts torch's default process group, however the process was launched."""
 
+import contextlib
 import datetime
 import os
+import resource
 
 import torch
 import torch.distributed as dist
@@ -11,8 +13,10 @@ from deepspeed._utils.timeouts import LONGEST_TIMEOUT, default_timeout
 from deepspeed.accelerator import get_accelerator
 from deepspeed.accelerator.real_accelerator import unused_accelerator
 
+from .addresses import interface_for_gloo
 from .discovery import discover_rank, refuse_to_run_alone
 
+_SPARE_DESCRIPTORS = 512  # For NCCL, the host channel, data loaders and the program's files.
 _named_index: int | None = None  # The device that the program has asked for by number, if any.
 
 
@@ -50,7 +54,8 @@ def init_distributed(
     if world_size == 1:  # Clients read these.
         for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1")):
             os.environ.setdefault(name, value)
-    backend = dist_backend or _default_backend(world_size)
+    allow_descriptors(world_size)
+    backend = prepare_backend(dist_backend, world_size)
     device = select_device()
     several_gpus = "nccl" in backend.lower() and world_size > 1 and device.type == "cuda"
     if several_gpus:
@@ -66,6 +71,30 @@ def init_distributed(
     )
     if verbose:
         logger.debug("rank %d of %d started on %s", dist.get_rank(), world_size, backend)
+
+
+def descriptors_needed(world_size: int) -> int:
+    """The first rank has a connection from every rank to its store, and one to every rank in a gloo group."""
+    return 2 * world_size + _SPARE_DESCRIPTORS
+
+
+def allow_descriptors(world_size: int) -> None:
+    """Raise this process's limit on open files, which is often 1,024, as far as a job of that size needs and may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = descriptors_needed(world_size)
+    if 0 <= soft < needed:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard < 0 else hard, hard))
+
+
+def prepare_backend(backend: str | None, world_size: int) -> str:
+    """Choose a backend unless one is given, and set what it needs in order to connect."""
+    backend = backend or _default_backend(world_size)
+    master = os.environ.get("MASTER_ADDR")
+    needs_interface = world_size > 1 and "gloo" in backend.lower() and "GLOO_SOCKET_IFNAME" not in os.environ
+    if master and needs_interface and (interface := interface_for_gloo(master, world_size)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    return backend
 
 
 def _may_bind(device: torch.device) -> bool:

@@ -282,6 +282,15 @@ def before_compiling(callback: Callable[..., None]) -> None:
         callback_handler.register_start_callback(callback)
 
 
+def standalone_group(backend: str, store: dist.Store, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """Collectives over "gloo" or "nccl" among the ranks that meet in `store`. It needs no default group."""
+    if backend == "gloo":
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

@@ -62,13 +62,12 @@ def _plan(args: argparse.Namespace) -> Supervisor:
 
 
 def _describe_job(args: argparse.Namespace, nodes: list[Node]) -> Job:
-    python = [] if args.no_python else [sys.executable, "-u", *(["-m"] if args.module else [])]
     logs = args.enable_each_rank_log
     return Job(
         nodes=nodes,
         master_addr=args.master_addr or ("127.0.0.1" if len(nodes) == 1 else host_address(nodes[0].host)),
         master_port=args.master_port or DEFAULT_PORT,
-        program=[*python, args.user_script],
+        program=_program(args),
         arguments=args.user_args,
         pass_local_rank=not args.no_local_rank,
         exports=_read_environment_files(),
@@ -78,6 +77,14 @@ def _describe_job(args: argparse.Namespace, nodes: list[Node]) -> Job:
         log_prefix=logs and os.path.abspath(os.path.join(logs, time.strftime("%Y%m%d%H%M%S"))),
         log_level=args.log_level,
     )
+
+
+def _program(args: argparse.Namespace) -> list[str]:
+    if args.user_script == "ds_report" and not os.path.isfile("ds_report"):  # It need not be on the nodes' PATH.
+        return [sys.executable, "-u", "-m", "deepspeed.env_report"]
+    if args.no_python:
+        return [args.user_script]
+    return [sys.executable, "-u", *(["-m"] if args.module else []), args.user_script]
 
 
 def _read_environment_files() -> dict[str, str]:

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from cluster.hosts import PATH, PROGRAMS, SSH_PORT, start_hosts
+from cluster.hosts import ADDRESSES, PATH, PROGRAMS, SSH_PORT, start_hosts
 from lab import Lab, Launch, alive, until
 
 # For each installation that is tested: its name for --launcher, and what it needs in --launcher_args.
@@ -55,6 +55,10 @@ class Cluster(Lab):
         """For commands that have no --ssh_port."""
         self.hosts["node1"].run(f"mkdir -p ~/.ssh; echo Port {SSH_PORT} > ~/.ssh/config")
 
+    def resolve_names_as_debian_does(self):
+        for host in self.hosts.values():
+            host.resolve_own_name("127.0.1.1")
+
     def spawn(self, *command, host="node1", **options):
         return super().spawn(*self.hosts[host].enter(self.folder), *command, **options)
 
@@ -77,6 +81,8 @@ class Cluster(Lab):
 
     def close(self):
         self.hosts["node1"].run("scancel --user root; rm -rf ~/.ssh")
+        for name, host in self.hosts.items():
+            host.resolve_own_name(ADDRESSES[name])
         super().close()
         self.await_quiet()
 

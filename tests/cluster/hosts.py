@@ -13,6 +13,8 @@ from lab import ROOT, until
 
 PROGRAMS = ROOT / ".cluster"
 ADDRESSES = {"node1": "192.0.2.1", "node2": "192.0.2.2"}
+# Each host also has a card that leads nowhere, as a container's bridge or a firewalled network does.
+DEAD_ENDS = {"node1": "198.51.100.1", "node2": "198.51.100.2"}
 SSH_PORT = 2222  # Nothing listens on 22, so a starter that drops --ssh_port fails.
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -30,6 +32,8 @@ mount -t overlay -o "lowerdir=$debian/usr:/usr" overlay /usr
 rm -rf /etc/ssh /etc/slurm /etc/resolv.conf
 cp -r "$settings/." /etc
 cp -P "$debian"/etc/alternatives/slurm* /etc/alternatives
+mknod /run/gpu0 c 1 3
+mknod /run/gpu1 c 1 5
 ip link set lo up
 echo up
 read
@@ -52,8 +56,9 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=node1 NodeAddr=192.0.2.1 CPUs=4
-NodeName=node2 NodeAddr=192.0.2.2 CPUs=4
+GresTypes=gpu
+NodeName=node1 NodeAddr=192.0.2.1 CPUs=4 Gres=gpu:2
+NodeName=node2 NodeAddr=192.0.2.2 CPUs=4 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -115,6 +120,7 @@ def _write_settings(folder):
         "nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files\n",
         "bash.bashrc": "",
         "slurm/slurm.conf": SLURM,
+        "slurm/gres.conf": "AutoDetect=off\nName=gpu File=/run/gpu[0-1] Flags=nvidia_gpu_env\n",
         "slurm/cgroup.conf": "CgroupPlugin=disabled\n",
         "ssh/sshd_config": SSH_SERVER,
         "ssh/ssh_config": SSH_CLIENT,
@@ -133,6 +139,15 @@ def start_hosts(folder, stack):
     for name in ADDRESSES:
         hosts[name] = Host(name, folder)
         stack.callback(hosts[name].close)
+    for name, host in hosts.items():
+        [other] = set(DEAD_ENDS.values()) - {DEAD_ENDS[name]}
+        host.run(f"""
+            ip link add docker0 type veth peer name docker-end
+            ip address add {DEAD_ENDS[name]}/24 dev docker0
+            ip link set docker0 up
+            ip link set docker-end up
+            ip neighbour add {other} lladdr 02:00:00:00:00:01 dev docker0
+        """)
     first, second = hosts.values()
     cable = f"ip link add eth0 netns {first.pid} type veth peer name eth0 netns {second.pid}"
     subprocess.run(cable.split(), env={"PATH": PATH}, check=True)

@@ -73,3 +73,18 @@ def test_accelerate_launches_through_pdsh(lab):
     ).finish()
     assert lab.column("ACCELERATE_DEEPSPEED_ZERO_STAGE") == ["2", "2"]
     assert [(seen["host"], seen["argv"]) for seen in lab.records()] == [("node2", ["a b"]), ("node1", ["a b"])]
+
+
+@pytest.mark.parametrize(
+    "allocation",
+    ["--gpus-per-node=2 --exclusive", "--gres=gpu:2 --cpus-per-task=4", "--ntasks-per-node=2 --gpus-per-task=1"],
+)
+def test_slurm_gives_each_rank_a_gpu_of_its_own(lab, allocation):
+    del lab.env["DS_ACCELERATOR"]
+    lab.mock("nvidia-smi", "print('GPU 0: A\\nGPU 1: B')")
+    lab.spawn(
+        "sbatch", "--wait", "--nodes=2", *allocation.split(), "--wrap", "deepspeed --launcher slurm script.py"
+    ).finish()
+    assert [seen["host"] for seen in lab.records()] == ["node1", "node1", "node2", "node2"]
+    assert lab.column("CUDA_VISIBLE_DEVICES") == ["0,1"] * 4
+    assert lab.column("LOCAL_RANK") == list("0101")
