@@ -105,10 +105,6 @@ class ExpertList(nn.ModuleList):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-# For each list of experts, the method that its engine wants called in backward before each exchange of gradients.
-fences: "weakref.WeakKeyDictionary[ExpertList, weakref.WeakMethod]" = weakref.WeakKeyDictionary()
-
-
 def divided_experts(root: nn.Module) -> Iterator[tuple[str, ExpertList, ExpertGroups]]:
     for name, module in root.named_modules(remove_duplicate=False):
         if isinstance(module, ExpertList):

@@ -6,6 +6,7 @@ rank holds as many connections. Values are plain data, as wire.py defines that.
 
 import collections
 import contextlib
+import datetime
 import hashlib
 import itertools
 import queue
@@ -13,7 +14,7 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -75,7 +76,6 @@ class HostGroup:
         made = _made.setdefault(world, collections.Counter())
         made[group.group_name] += 1
         self._name = f"deepspeed/{group.group_name}/{self.ranks[0]}/{made[group.group_name]}"
-        self._seconds = self.timeout.total_seconds()
         self._distances = [] if self.alone else [2**power for power in range((self.size - 1).bit_length())]
         if not self.alone:
             if world not in _endpoints:
@@ -85,6 +85,19 @@ class HostGroup:
             self._channel = self._endpoint.open_channel(self._number)
             self.offer("has left", lambda: False)
             self._introduce()
+
+    @property
+    def _seconds(self) -> float:
+        return self.timeout.total_seconds()
+
+    @contextlib.contextmanager
+    def waiting_at_least(self, timeout: datetime.timedelta) -> Iterator[None]:
+        usual = self.timeout
+        self.timeout = max(usual, timeout)
+        try:
+            yield
+        finally:
+            self.timeout = usual
 
     # Collectives.
 

@@ -7,6 +7,7 @@ Operations are asynchronous; streams.py says why a `Pending` holds their buffers
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -32,6 +33,13 @@ _OBSERVED = {
     "broadcast": ("broadcast", "deepspeed.broadcast", False),
     "scatter": ("scatter", "deepspeed.broadcast", True),
 }
+
+
+class _Issuing(threading.local):
+    now = False  # This thread is issuing one of a transport's collectives, and not one of the program's.
+
+
+issuing = _Issuing()
 
 
 def observed(method: _F) -> _F:
@@ -171,7 +179,11 @@ class Transport:
         return self.all_reduce(as_bytes(buffer))
 
     def _issue(self, start: Callable[[], list[Any]], then: Callable[[], None] | None = None) -> Pending:
-        works = self._explained(start)
+        issuing.now = True
+        try:
+            works = self._explained(start)
+        finally:
+            issuing.now = False
 
         def finish(keep: object = start) -> None:
             for work in works:

@@ -39,7 +39,7 @@ def release(coordinator: Coordinator, records: Sequence[ShardedParameter], sourc
     """Collective. End an explicit gather, and keep the values of rank `source`, or else an edit that all made alike."""
     if source is None:
         coordinator.explicit.unpin(records, final=True)
-        coordinator.barrier(END_OF_GATHER)
+        coordinator.pause(END_OF_GATHER)
     else:
         coordinator.barrier(END_OF_GATHER, (f"modifier_rank={source}", *_summary(records)))
         coordinator.prefetcher.drop_all()

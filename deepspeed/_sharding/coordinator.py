@@ -1,27 +1,27 @@
 """Keeps the ranks of a process group on one sequence of collectives, whatever each rank's model does.
 
-A *pass* is a forward or a backward. In it, every rank issues the whole of the pass's plan, in order, whether or not
-it needs each step. All else is decided by *agreements* on the host, in which each rank sends a `Report`. A rank reports
-only once it has issued the whole plan, so at an agreement all ranks have issued the same collectives, and they can
-choose the next:
+A *pass* is a forward or a backward. In it, every rank issues the steps of the pass's plan, in order, whether or not
+it needs each. All else is decided by *agreements* on the host, in which each rank sends a `Report`. A rank reports
+only once it has issued the plan up to its next fence or its end, so at an agreement all ranks have issued the same
+collectives, and they can choose the next. The first line that applies decides:
 
-    someone needs a task       all run it, and those who were waiting report again
-    a pass is open             it closes, and its plan learns from the ranks' traces
-    someone begins a pass      it opens, and the others follow its plan as spectators, adding zeros
-    all are at one barrier     they go on; if the barriers differ, all raise
+    a whole group is at a fence    its ranks go into the program's collective, and all pass that fence of the plan
+    someone needs a task           all run it, or pass a fence behind which it lies; then they report again
+    nobody is in the open pass     it closes, and its plan learns from the ranks' traces
+    someone begins a pass          it opens, and the others follow its plan as spectators, adding zeros
+    some could go on alone         they do, since they may be what a fence is waiting for
+    all are at one barrier         they go on; if the barriers differ, all raise
 
-Ranks that behave alike pay two agreements for a pass, each an exchange of one number. The order of collectives belongs
-to the process group, so all engines on a group share one coordinator.
-
-A rank that waits in a collective of the model's own cannot report. A model that knows where those are may have an
-empty plan instead, and put a *fence* before each: it serves the other ranks until all have reached a fence or the end.
+Ranks that behave alike pay two agreements for a pass and one for a fence, each an exchange of one number. The order of
+collectives belongs to the process group, so all engines on a group share one coordinator.
 """
 
 import collections
 import itertools
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -31,19 +31,23 @@ from deepspeed._comm.host import RanksOutOfStep, by_rank, digest
 from deepspeed._comm.selection import open_transport
 from deepspeed._comm.transport import Transport
 from deepspeed._comm.watchdog import Progress
-from deepspeed._utils.torch_internals import after_backward, in_backward, unrecorded
+from deepspeed._utils.torch_internals import after_backward, group_timeout, in_backward, unrecorded
 
+from . import fences
 from .bucket import Bucket
 from .explicit import Edit, ExplicitGathers
+from .fences import Fence
 from .group import ParameterGroup
 from .ledger import Ledger
 from .parameter import ShardedParameter
-from .plan import Plan, Task
+from .plan import FENCE, Plan, Task
 from .prefetch import Prefetcher
 from .usage import Usage
 
 # The number of full buckets that may wait for their turn in the plan, before their memory forces them out.
 _MOST_WAITING = 2
+_ON_OUR_GROUP = "a collective of the program's own"
+_ON_ANOTHER_GROUP = "a collective of the program's own, on another process group"
 
 
 class Pass(NamedTuple):
@@ -69,7 +73,10 @@ class Report(NamedTuple):
     place: str
     detail: Hashable = None  # Two ranks are at the same barrier only if this matches too.
     begins: tuple[int, Pass] | None = None  # The planner and the kind of the pass that the rank wants to begin.
-    fence: bool = False
+    ends: bool = False  # It waits for the end of the open pass.
+    fence: Fence | None = None
+    pauses: bool = False  # It waits until no rank has work, but the others need not be at the same place.
+    defers: bool = False  # If all say so, edits wait for a later agreement. The others may have yet to make theirs.
     needs: tuple[int, ...] = ()  # The keys of the parameters, groups and buckets that it waits for.
     inside: bool = False  # It is in the middle of the open pass.
     trace: tuple[int, ...] | None = None  # The tasks that it reached in the pass, once it has left that.
@@ -81,6 +88,9 @@ class Report(NamedTuple):
 
 
 class Coordinator:
+    # The coordinator whose engine this process has used last, and the thread that did.
+    _latest: ClassVar[tuple[int, int]] = (0, 0)
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.ledger = Ledger(transport)
@@ -95,11 +105,15 @@ class Coordinator:
         self._plan: Plan | None = None
         self._pass = Pass("", False, False)
         self._cursor = 0
+        self._stop = 0  # The place in the plan of the next fence, or its end.
         self._missed = False
         self._trace: list[int] | None = None
         self._waiting: list[Bucket] = []
         self._reduced: dict[int, Bucket] = {}
-        self._joined_backward = False
+        self._backward_ends: list[Callable[[bool], None]] = []
+        self._fences: weakref.WeakKeyDictionary[dist.ProcessGroup, Fence | None] = weakref.WeakKeyDictionary()
+        self._home_thread: int | None = None  # The thread whose collectives get fences between passes.
+        self._agreeing = False
         self._place = "the start"
         self._last_place = "the start"
         transport.host.whereabouts = lambda: (f"waiting at {self._place}", self._last_place)
@@ -110,6 +124,7 @@ class Coordinator:
         """Begin a pass, unless one is open on this rank already."""
         if self.ledger.depth == 0:
             self.explicit.finish()
+            self.note_use()
             self._agree(Report(f"the start of {kind.name}", begins=(planner.key, kind)))
             self._trace = []
         self.ledger.depth += 1
@@ -127,24 +142,28 @@ class Coordinator:
     def finish_pass(self) -> None:
         """Wait for the end of the open pass, if this rank has left it."""
         if self._plan is not None and not self.ledger.depth:
-            self._agree(Report(f"the end of {self._pass.name}"), ends=True)
+            self._agree(Report(f"the end of {self._pass.name}", ends=True))
 
     def join_backward(self, planner: Planner, kind: Pass) -> None:
         """From inside autograd, be in a pass until the running backward ends."""
         if self.ledger.depth == 0:
             self.enter(planner, kind)
-            self._joined_backward = True
-            after_backward(self._leave_backward)
+            self.at_end_of_backward(lambda failed: self.abandon() if failed else self.leave())
 
-    def _leave_backward(self) -> None:
-        self._joined_backward = False
-        self.leave()
+    def at_end_of_backward(self, end: Callable[[bool], None]) -> None:
+        """From inside autograd, have `end` called once the running backward is over, with whether it failed."""
+
+        def succeed() -> None:
+            self._backward_ends.remove(end)
+            end(False)
+
+        self._backward_ends.append(end)
+        after_backward(succeed)
 
     def recover(self) -> None:
         """Clean up after a backward that raised, since autograd then runs no callbacks."""
-        if self._joined_backward and not in_backward():
-            self._joined_backward = False
-            self.abandon()
+        while self._backward_ends and not in_backward():
+            self._backward_ends.pop()(True)
 
     def abandon(self, failed: bool = True) -> None:
         """Leave the open pass, and all module calls in it. torch calls no hook after a KeyboardInterrupt."""
@@ -164,12 +183,14 @@ class Coordinator:
         assert self._plan is not None and self._trace is not None
         held = self.prefetcher.held
         self._trace.append(group.key)
-        turn = self._plan.find(group, self._cursor)
-        if turn is not None and (turn == self._cursor or group not in held):
-            self._run_through(turn)
-            self._run_waiting()
-        # An agreement may drop the group again, if another rank reports an edit in it.
-        while group not in held:
+        # An agreement may pass a fence instead, or drop the group again if another rank reports an edit in it.
+        while True:
+            turn = self._plan.find(group, self._cursor)
+            if turn is not None and turn < self._stop and (turn == self._cursor or group not in held):
+                self._run_through(turn)
+                self._run_waiting()
+            if group in held:
+                break
             self.request([group], f"a gather of {group.name} in {self._pass.name}")
         group.wait()
         self.ledger.current = group
@@ -193,30 +214,18 @@ class Coordinator:
         """A bucket's gradients are ready. It goes out at its turn in the plan."""
         assert self._plan is not None and self._trace is not None
         self._trace.append(bucket.key)
-        self._add_waiting(bucket)
+        if bucket not in self._waiting:
+            self._waiting.append(bucket)
         self._run_waiting()
         while not can_wait and len(self._waiting) > _MOST_WAITING:
             turns = [turn for each in self._waiting if (turn := self._plan.find(each, self._cursor)) is not None]
-            if turns:
+            if turns and min(turns) < self._stop:
                 self._run_through(min(turns))
             else:
                 self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
 
-    def reduce_at_fence(self, bucket: Bucket) -> None:
-        """A bucket's gradients are ready, in a pass with no plan. It goes out at the next agreement."""
-        self._add_waiting(bucket)
-        if len(self._waiting) > _MOST_WAITING:
-            self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
-
-    def fence(self, place: str) -> None:
-        self._agree(Report(place, fence=True))
-
     def is_waiting(self, bucket: Bucket) -> bool:
         return bucket in self._waiting
-
-    def _add_waiting(self, bucket: Bucket) -> None:
-        if bucket not in self._waiting:
-            self._waiting.append(bucket)
 
     def uneven_reductions(self, planner: Planner) -> str:
         """Each rank's count of a model's reductions at the last agreement, or an empty text if all were equal."""
@@ -225,11 +234,55 @@ class Coordinator:
             return ""
         return by_rank(zip(self.transport.host.ranks, counts, strict=True))
 
+    # The program's own collectives.
+
+    def fence_collectives(self) -> None:
+        """Put a fence before the program's collectives from now on. All ranks call this at the same point."""
+        self._home_thread = threading.get_ident()
+        if not self.transport.host.alone:
+            fences.install(_before_collective)
+
+    def note_use(self) -> None:
+        if not in_backward():  # Autograd may run on a thread of its own.
+            Coordinator._latest = id(self), threading.get_ident()
+
+    def fence(self, group: dist.ProcessGroup) -> None:
+        """Serve the other ranks until those that take part in a collective on `group` have all reached it."""
+        host = self.transport.host
+        if self._home_thread is None or self._agreeing or host.failure or host.alone:
+            return
+        if group not in self._fences:
+            self._fences[group] = Fence.of(group, host.ranks)
+        fence = self._fences[group]
+        if fence is None or not self._needs_fence(covers_all=fence.size == host.size):
+            return
+        if self.ledger.depth and self._trace is not None:
+            self._trace.append(FENCE.key)
+        place = _ON_OUR_GROUP if group is self.transport.group else _ON_ANOTHER_GROUP
+        with host.waiting_at_least(group_timeout(group)):
+            self._agree(Report(place, fence=fence, defers=True))
+
+    def _needs_fence(self, covers_all: bool) -> bool:
+        """Between passes, ranks outside a collective's group may never come to an agreement, so they are not asked."""
+        latest, thread = Coordinator._latest
+        if in_backward():
+            return covers_all or self.ledger.depth > 0 or latest == id(self)
+        if threading.get_ident() not in (thread, self._home_thread):
+            return False
+        self.recover()
+        return covers_all or self.ledger.depth > 0
+
     # Barriers.
+
+    def pause(self, place: str, defers: bool = False) -> None:
+        """Serve the other ranks until each of them waits too, wherever that is."""
+        self.recover()
+        self._agree(Report(place, pauses=True, defers=defers))
 
     def barrier(self, place: str, detail: Hashable = None) -> None:
         """Wait until every rank is here, and serve those that are not."""
         self.recover()
+        self.note_use()
         self.ledger.wait_for_weights()
         self._agree(Report(place, detail))
 
@@ -279,16 +332,25 @@ class Coordinator:
         self.reductions[bucket.planner_key] += 1
         bucket.reduce()
 
+    def _pass_fence(self) -> None:
+        if self._plan is not None and self._stop < len(self._plan.tasks):
+            self._cursor = self._stop + 1
+            self._stop = self._plan.next_fence(self._cursor)
+
     @unrecorded
-    def _agree(self, wish: Report, ends: bool = False) -> None:
+    def _agree(self, wish: Report) -> None:
         """Take part in agreements until one grants this rank's wish."""
         self._place = wish.place
         Progress.place = f"waiting at {wish.place}"
-        granted = False
-        while not granted:
-            if self._plan is not None:
-                self._run_through(len(self._plan.tasks) - 1)
-            granted = self._act(self._exchange(wish), wish, ends)
+        self._agreeing = True
+        try:
+            granted = False
+            while not granted:
+                if self._plan is not None:
+                    self._run_through(self._stop - 1)
+                granted = self._act(self._exchange(wish), wish)
+        finally:
+            self._agreeing = False
         self._last_place = wish.place
         self._place = f"a collective after {wish.place}"
         Progress.place = f"past {wish.place}"
@@ -302,7 +364,7 @@ class Coordinator:
             needs=(*wish.needs, *waiting),
             inside=inside,
             trace=None if inside or self._trace is None else tuple(self._trace),
-            gradients=tuple([(key, hex(bucket.sent)) for key, bucket in self._reduced.items()]),
+            gradients=() if inside else tuple([(key, hex(bucket.sent)) for key, bucket in self._reduced.items()]),
             reductions=tuple(sorted(self.reductions.items())),
             edits=self.explicit.report(),
             loaded=tuple(self.ledger.loaded),
@@ -310,32 +372,68 @@ class Coordinator:
         )
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
         self._reports = reports
+        if not all([report.defers for report in reports]):
+            self._apply_edits(reports)
+        return reports
+
+    def _apply_edits(self, reports: list[Report]) -> None:
         outdated = any(report.stale or report.edits for report in reports)
         if outdated:  # A gather in flight still reads the shards to which the edits are about to go.
             self.prefetcher.drop_all()
         self.explicit.apply([report.edits for report in reports], [report.loaded for report in reports])
         if outdated:
             self.ledger.stale = False
-        return reports
 
-    def _act(self, reports: list[Report], wish: Report, ends: bool) -> bool:
+    def _act(self, reports: list[Report], wish: Report) -> bool:
         """Do what the table at the top of this file says, and return whether that grants this rank's wish."""
+        at_fence = any([report.fence for report in reports])
+        if at_fence and (released := self._complete_fences(reports)):
+            self._pass_fence()
+            return self.transport.rank in released
         if needs := sorted({key for report in reports for key in report.needs}):
-            self._serve([self.ledger.lookup(key) for key in needs], wish.needs)
-            all_at_fences = all(report.fence or not report.inside for report in reports)
-            return bool(wish.needs) or (wish.fence and all_at_fences)
-        if any(report.fence for report in reports):
-            return wish.fence
+            things = [self.ledger.lookup(key) for key in needs]
+            plan = self._plan
+            if plan is not None and not at_fence:
+                now = [thing for thing in things if plan.find(thing, self._stop) is None]
+                if len(now) < len(things):
+                    self._pass_fence()
+                things = now
+            self._serve(things, wish.needs)
+            return bool(wish.needs)
         if self._plan is not None and not any(report.inside for report in reports):
             self._close(reports)
-            return ends
+            return wish.ends
         if self._plan is None and (begins := [report.begins for report in reports if report.begins]):
             # Forwards go first, so a rank that is ahead waits for the extra ones of the others.
             first = min(begins, key=lambda begin: begin[1].backward)
             self._open(*first)
             return wish.begins == first
+        if any(report.pauses for report in reports):
+            return wish.pauses
+        if at_fence:
+            return self._break_tie(reports, wish)
         self._check_same_place(reports)
         return True
+
+    def _complete_fences(self, reports: list[Report]) -> Container[int]:
+        if len(reports) == 1:
+            return range(self.transport.size)
+        return fences.complete([report.fence for report in reports])
+
+    def _break_tie(self, reports: list[Report], wish: Report) -> bool:
+        """Some ranks are at a fence, and others of its group are not."""
+
+        def may_catch_up(report: Report) -> bool:
+            # A rank that begins a pass joins the open one. No rank may leave a backward before its gradients are final.
+            return report.begins is not None or (report.ends and not self._pass.backward)
+
+        if any(map(may_catch_up, reports)):
+            return may_catch_up(wish)
+        if any(report.place == _ON_OUR_GROUP for report in reports):
+            self._check_same_place(reports)
+        # Ranks may issue asynchronous collectives on other groups in any order.
+        self._pass_fence()
+        return wish.fence == min(report.fence for report in reports if report.fence)
 
     def _serve(self, things: list[Any], mine: tuple[int, ...]) -> None:
         self.explicit.serve([thing for thing in things if isinstance(thing, ShardedParameter)], mine)
@@ -350,6 +448,7 @@ class Coordinator:
         plan = self._plan = self.ledger.lookup(planner).plan(kind)
         self._pass = kind
         self._cursor = 0
+        self._stop = plan.next_fence(0)
         self._missed = False
         self.prefetcher.begin(plan)
 
@@ -364,7 +463,9 @@ class Coordinator:
         if plan.is_backward and self._missed and not plan.learned:
             self.transport.pool.clear()  # With no plan, more buckets waited at once than later passes will need.
         if traces:
-            plan.learn([list(map(self.ledger.lookup, trace)) for trace in traces], self._missed)
+            lookup = self.ledger.lookup
+            tasks = [[FENCE if key == FENCE.key else lookup(key) for key in trace] for trace in traces]
+            plan.learn(tasks, self._missed)
         self.prefetcher.end(plan)
         for report in reports:
             for key, bits in report.gradients:
@@ -391,6 +492,11 @@ def coordinator_for(group: dist.ProcessGroup | None, device: torch.device) -> Co
     if group not in _coordinators:
         _coordinators[group] = Coordinator(open_transport(group, device))
     return _coordinators[group]
+
+
+def _before_collective(group: dist.ProcessGroup) -> None:
+    for coordinator in sorted(_coordinators.values(), key=lambda each: each.transport.host.ranks):
+        coordinator.fence(group)
 
 
 def coordinator_of(ledger: Ledger) -> Coordinator:

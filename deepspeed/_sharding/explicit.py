@@ -21,7 +21,7 @@ from deepspeed._utils.torch_internals import in_backward, referent, set_data
 from .ledger import Ledger
 from .parameter import ShardedParameter, State, read_full
 
-_STILL_RUNNING = "If other ranks were merely still in a forward, wait for them with engine.empty_partition_cache()."
+_STILL_RUNNING = "If other ranks were merely still in a forward, wait for them with torch.distributed.barrier()."
 
 
 class Edit(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
@@ -10,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from deepspeed._comm.experts import divided_experts, fences
 from deepspeed._comm.grid import neighbours
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._config.offload import OffloadStateTypeEnum
@@ -357,7 +355,6 @@ class Sharding:
         self._passes.trains = False  # Or a later backward at stage 3 would follow the plan that reduces.
 
     def _recover(self) -> None:
-        self.reducer.recover()
         self.coordinator.recover()
 
     def _refresh(self) -> None:
@@ -384,15 +381,11 @@ class Sharding:
                 for record in records:
                     record.trainer = self
             self.reducer.add(trained, filter(None, map(record_of, model.module.parameters())))
-            if model.trains and self.stage < 3:  # Stage 3 has no fences, since it needs its plan to prefetch.
-                for _, experts, _ in divided_experts(model.module):
-                    self.reducer.fenced = True
-                    fences[experts] = weakref.WeakMethod(self.reducer.fence)
         model.take_stock()
         self._arrivals.watch(model.module)
         if params:
             # With nothing to gather, a guess at the order of the reductions costs nothing.
-            guess = self.reducer.buckets[::-1] if self.stage < 3 and not self.reducer.fenced else []
+            guess = self.reducer.buckets[::-1] if self.stage < 3 else []
             self._passes.reset(list(model.names), guess)
         if params and self.stage == 3:
             self.hooks.attach()

@@ -72,6 +72,7 @@ class Init(contextlib.ContextDecorator):
         init_distributed()
         group = data_parallel_group or sequence_data_parallel_group or Grid.of(mpu).replicas
         self._coordinator = coordinator_for(group, select_device())
+        self._coordinator.fence_collectives()
         self._ledger = self._coordinator.ledger
         self._mesh = Mesh(self._coordinator.transport)
         self._born: list[ShardedParameter] = []

@@ -22,6 +22,7 @@ class Passes:
         self.window = window
         self.trains = trains
         self.key = coordinator.ledger.register(self)
+        coordinator.fence_collectives()
         self._plans: dict[Pass, Plan] = {}
         self._first_backward: Sequence[Task] = ()
         self._unchecked: Sequence[ShardedParameter] = ()

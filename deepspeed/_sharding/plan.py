@@ -22,6 +22,17 @@ class Task(Protocol):
     numel: int
 
 
+class _FenceMark:
+    """Stands in a trace, and in a plan, where the program had a collective of its own."""
+
+    key = -1
+    gathers = False
+    numel = 0
+
+
+FENCE: Task = _FenceMark()
+
+
 def merge(first: Sequence[Task], second: Sequence[Task]) -> list[Task]:
     """A short sequence that has both as subsequences."""
     merged: list[Task] = []
@@ -46,6 +57,11 @@ class Plan:
         places = self._places.get(task.key, ())
         at = bisect.bisect_left(places, start)
         return places[at] if at < len(places) else None
+
+    def next_fence(self, start: int) -> int:
+        """The place of the next fence, or else the end."""
+        at = self.find(FENCE, start)
+        return len(self.tasks) if at is None else at
 
     def distance(self, task: Task, start: int) -> float:
         """Elements gathered from step `start` until the task's next turn, its own included."""

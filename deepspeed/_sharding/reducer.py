@@ -17,7 +17,7 @@ from torch import Tensor
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.logging import warn_once
-from deepspeed._utils.torch_internals import after_backward, in_backward, making_aliases, plain_tensor_ops
+from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops
 
 from .bucket import Bucket, InFlight, Settings
 from .buffer import FlatBuffer
@@ -60,7 +60,6 @@ class Reducer:
         self._settings = Settings(passes.key, accumulation, config.communication_data_type, offload, divides_late)
         self.buckets: list[Bucket] = []
         self.bucket_of: dict[ShardedParameter, Bucket] = {}
-        self.fenced = False  # Gradients are reduced at the layers of experts, and not by a plan.
         self.unread = False  # A backward has run, and no update has taken its gradients.
         self.has_failed = False  # A backward has raised since the gradients were last cleared.
         self._held_back = False  # This rank has a gradient that it has not sent.
@@ -194,26 +193,17 @@ class Reducer:
     def _send(self, bucket: Bucket) -> None:
         self._filling.pop(bucket, None)
         bucket.move()
-        if self.fenced:
-            self._coordinator.reduce_at_fence(bucket)
-        else:
-            self._coordinator.reduce_in_turn(bucket, self._can_wait)
-
-    def fence(self) -> None:
-        """From inside backward, wait for the other ranks ahead of an exchange between experts."""
-        if self._passes.trains:
-            self._join_backward()
-            if self._reducing:
-                self._coordinator.fence("the backward of a layer of experts")
+        self._coordinator.reduce_in_turn(bucket, self._can_wait)
 
     # The start and the end of a backward.
 
     def _join_backward(self) -> None:
         if not self._active:
             self._begin()
-            after_backward(self._end)
+            self._coordinator.at_end_of_backward(self._end)
 
     def _begin(self, flush: bool = False) -> None:
+        self._coordinator.note_use()
         self._coordinator.ledger.wait_for_weights()
         self._reducing = flush or self._window.reduces_now(self._every_backward)
         if self._reducing or self._gathers:
@@ -254,11 +244,6 @@ class Reducer:
         finally:
             Reducer.driver = outer
         self._end()
-
-    def recover(self) -> None:
-        """Clean up after a backward that raised."""
-        if self._active and not in_backward():
-            self._end(failed=True)
 
     def send_held_back(self) -> None:
         """Reduce what this rank has held back, or the program has assigned. The others join at their next agreement."""

@@ -1,4 +1,4 @@
-"""The only changes that the core makes to torch. Each is for a function that never asks its argument's class.
+"""Changes to the functions of torch that never ask their argument's class.
 
 A patched function does exactly what torch's does for a tensor that has its own class. The patches go in when a
 parameter first needs them, and they stay, because a parameter can outlive every engine and `zero.Init` block.

@@ -295,6 +295,16 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def belongs_to_this_job(group: dist.ProcessGroup) -> bool:
+    """RL trainers make groups that span two jobs. Those meet in another store, and number their ranks from 0 too."""
+    entry = dist.distributed_c10d._world.pg_map.get(group)
+    return entry is not None and _underlying(entry[1]) is _underlying(default_store())
+
+
+def _underlying(store: Any) -> dist.Store:
+    return store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+
+
 def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
     for device in group._device_types:
         with contextlib.suppress(AttributeError, RuntimeError):

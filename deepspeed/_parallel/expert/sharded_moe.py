@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deepspeed._comm import collectives as comm
-from deepspeed._comm.experts import fences, latest_groups
+from deepspeed._comm.experts import latest_groups
 from deepspeed._comm.grid import Group
 from deepspeed._comm.splits import all_to_all
 from deepspeed._paths import pickled_as
@@ -102,7 +102,7 @@ class MOELayer(nn.Module):
         table = [of_rank[:-1] for of_rank in heard]  # The rows that arrive, by source rank and then by expert.
         sent = [sum(of_rank[:-1]) for of_rank in told]
         received = [sum(of_rank) for of_rank in table]
-        rows = self._exchange(rows, sent, received, group)
+        rows = all_to_all(rows, sent, received, group)
         if local == 1:
             [rows] = self.experts([rows])
         else:
@@ -110,14 +110,4 @@ class MOELayer(nn.Module):
             outputs = self.experts([torch.cat(pieces[expert::local]) for expert in range(local)])
             by_expert = [each.split(sizes) for each, sizes in zip(outputs, zip(*table, strict=True), strict=True)]
             rows = torch.cat([piece for of_rank in zip(*by_expert, strict=True) for piece in of_rank])
-        return self._exchange(rows, received, sent, group)
-
-    def _exchange(self, rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
-        rows = all_to_all(rows, sent, received, group)
-        if rows.requires_grad:
-            rows.register_hook(self._fence)
-        return rows
-
-    def _fence(self, _: Tensor) -> None:
-        if (method := fences.get(self.experts.deepspeed_experts)) and (fence := method()):
-            fence()
+        return all_to_all(rows, received, sent, group)
