@@ -207,6 +207,24 @@ class HostGroup:
         """This rank will send nothing more, so ranks that wait for it should raise."""
         self.offer("has left", lambda: True)
 
+    def outwait(self, is_patient: Callable[[], bool]) -> None:
+        """After `leave`, wait until all ranks have left or one has died, for as long as `is_patient` says so.
+
+        A rank asks the next one that it does not know to have left, and learns whom that one knows of.
+        """
+        gone = {self.rank}
+        self.offer("gone", lambda: sorted(gone))
+        pause = 0.001
+        while len(gone) < self.size and not self.failure and is_patient():
+            rank = next(rank % self.size for rank in itertools.count(self.rank) if rank % self.size not in gone)
+            try:
+                gone = gone | set(self.ask(rank, "gone", seconds=_LONGEST_PAUSE))
+            except ConnectionError:  # It has died, or has found that all have left. No read can succeed any more.
+                return
+            except (OSError, Refusal):
+                time.sleep(pause)
+                pause = min(2 * pause, _SHORTEST_PAUSE)
+
     # Finding the other ranks.
 
     def _store(self) -> dist.Store:

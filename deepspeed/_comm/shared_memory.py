@@ -47,6 +47,10 @@ class SharedMemoryTransport(DirectTransport):
     def usable(self) -> bool:
         return self._staging.data_ptr() in self._own
 
+    def leave(self) -> None:
+        super().leave()
+        self._sockets.close()
+
     def unanimous(self, digest: int) -> bool:
         message = struct.pack("q", digest)
         return all(theirs == message for theirs, _ in self._sockets.swap(message).values())

@@ -72,15 +72,17 @@ class Sockets:
                     link.send(message)
             return {peer: self._receive(peer) for peer in self._links}
         except OSError as error:
-            for link in self._links.values():
-                link.close()  # Wakes the peers that wait for this rank, so that they answer the roll call.
+            self.close()  # The peers that wait for this rank then answer the roll call.
             raise self._host.roll_call(error) from error
         except BaseException:
             # A signal's handler has raised between the sends and the receives, so later messages would be misread.
-            for link in self._links.values():
-                link.close()
+            self.close()
             self._host.note_interrupt()
             raise
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
 
     def _receive(self, peer: int) -> tuple[bytes, list[int]]:
         poll = self._polls[peer].poll

@@ -25,6 +25,7 @@ import collections
 import enum
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,7 @@ from deepspeed.accelerator import get_accelerator
 
 _MOST_STAGED = 2  # Staging buffers that the device may have yet to read.
 _WORTH_REGISTERING = 1 << 16
+MOST_PEEKED_BYTES = 1 << 23
 
 
 class Pending:
@@ -93,6 +95,13 @@ class Streams:
         self.finish()
         return landing.tolist()
 
+    def mark_writes(self) -> None:
+        """`peek` will see what the device has been asked to write so far."""
+
+    def peek(self, raw: torch.Tensor) -> torch.Tensor:
+        """For any thread. A host copy of some bytes, which waits for no work that came after `mark_writes`."""
+        return raw.clone()
+
     def host_empty(self, numel: int, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
         """Lasting host memory."""
         return torch.empty(numel, dtype=dtype, device="cpu")
@@ -115,6 +124,9 @@ class DeviceStreams(Streams):
         self._lanes: dict[Lane, Any] = {}
         self._last: dict[Lane, Any] = {}  # The event of each lane's last job, unless the host has seen it.
         self._staged: collections.deque[tuple[Any, object]] = collections.deque()
+        self._written: Any = None
+        self._peeking = threading.Lock()
+        self._peek_lane: tuple[Any, torch.Tensor] | None = None
 
     def aside(self, lane: Lane, job: Callable[[], object], staged: bool = False) -> Pending:
         cuda = self._cuda
@@ -157,6 +169,24 @@ class DeviceStreams(Streams):
                 last = self._lanes[lane].record_event()
             last.synchronize()
             self._staged.clear()
+
+    def mark_writes(self) -> None:
+        if self._peek_lane is None:
+            # An allocation can wait for the device, which by then may be in a collective that waits for the reader.
+            landing = self.passing(torch.empty(MOST_PEEKED_BYTES, dtype=torch.uint8, device="meta"))
+            self._peek_lane = self._cuda.Stream(self.device), landing
+        self._written = self._cuda.current_stream(self.device).record_event()
+
+    def peek(self, raw: torch.Tensor) -> torch.Tensor:
+        assert self._peek_lane is not None
+        stream, landing = self._peek_lane
+        self._written.synchronize()
+        if raw.device.type == "cpu":
+            return raw.clone()
+        with self._peeking, self._cuda.stream(stream):
+            copy = landing[: len(raw)].copy_(raw, non_blocking=True)
+            stream.record_event().synchronize()
+            return torch.empty(len(raw), dtype=torch.uint8, device="cpu").copy_(copy)
 
     def host_empty(self, numel: int, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
         nbytes = numel * dtype.itemsize

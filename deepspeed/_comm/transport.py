@@ -116,6 +116,13 @@ class Transport:
             raise RuntimeError("the process group of this model has been destroyed")
         return group
 
+    def is_on(self, group: dist.ProcessGroup) -> bool:
+        return self._group() is group
+
+    def leave(self) -> None:
+        """This rank will take part in nothing more, so ranks that wait for it should raise."""
+        self.host.leave()
+
     def empty(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """A short-lived buffer, of the kind that this transport moves fastest."""
         if self.device.type == "cpu":

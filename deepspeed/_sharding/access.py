@@ -3,10 +3,13 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
+import torch
+
 from deepspeed._comm.host import digest
-from deepspeed._utils.torch_internals import in_backward
+from deepspeed._utils.torch_internals import in_backward, unrecorded
 
 from .coordinator import Coordinator, coordinator_of
+from .lone_reads import read_alone
 from .parameter import ShardedParameter, State, check_loaded
 
 END_OF_GATHER = "the end of GatheredParameters"
@@ -33,6 +36,19 @@ def gather(coordinator: Coordinator, records: Sequence[ShardedParameter], compar
     if missing:
         coordinator.request(missing, f"a gather of {missing[0].name}, which every rank must reach")
         coordinator.explicit.pin(missing, compare)
+
+
+@unrecorded
+def _fetch_alone(coordinator: Coordinator, records: Sequence[ShardedParameter]) -> None:
+    """Bring the values here without the other ranks' help, as far as that is possible."""
+    if coordinator.ledger.depth or coordinator.ledger.builders or in_backward():
+        return
+    if not coordinator.explicit.close_lone_reads():
+        return
+    with torch.inference_mode(False):
+        for record in records:
+            if record.state is State.SHARDED and (values := read_alone(record)) is not None:
+                coordinator.explicit.receive_alone(record, values)
 
 
 def release(coordinator: Coordinator, records: Sequence[ShardedParameter], source: int | None) -> None:
@@ -70,16 +86,19 @@ def _unsharded(coordinator: Coordinator, groups: list) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def using(records: Iterable[ShardedParameter]) -> Iterator[None]:
-    """Make parameters UNSHARDED through the plan if a pass is open, and GATHERED otherwise. It ends with no barrier."""
+def using(records: Iterable[ShardedParameter], alone: bool = False) -> Iterator[None]:
+    """Make parameters UNSHARDED through the plan if a pass is open, and GATHERED otherwise. It ends with no barrier.
+
+    alone: between passes, the other ranks may not be making the same use.
+    """
     with contextlib.ExitStack() as stack:
         for coordinator, members in by_coordinator(records):
-            stack.enter_context(_using(coordinator, members))
+            stack.enter_context(_using(coordinator, members, alone))
         yield
 
 
 @contextlib.contextmanager
-def _using(coordinator: Coordinator, records: list[ShardedParameter]) -> Iterator[None]:
+def _using(coordinator: Coordinator, records: list[ShardedParameter], alone: bool) -> Iterator[None]:
     coordinator.recover()
     records = [record for record in records if record.is_hidden]
     check_loaded(records)
@@ -90,6 +109,8 @@ def _using(coordinator: Coordinator, records: list[ShardedParameter]) -> Iterato
         planned = []
     loose = [record for record in records if record not in planned]
     if loose:
+        if alone:
+            _fetch_alone(coordinator, loose)
         gather(coordinator, loose)
     try:
         with _unsharded(coordinator, list(dict.fromkeys(record.group for record in planned))):

@@ -234,6 +234,14 @@ class Coordinator:
             return ""
         return by_rank(zip(self.transport.host.ranks, counts, strict=True))
 
+    def before_writing(self, always: bool = False) -> None:
+        """Call this before a write to this rank's shards that no agreement precedes.
+
+        If this rank has read alone, the others may be about to make the same reads, and must find the old values.
+        """
+        if (always or self.ledger.has_read_alone) and not self.ledger.depth:
+            self.pause("a write to sharded weights", defers=True)
+
     # The program's own collectives.
 
     def fence_collectives(self) -> None:
@@ -372,6 +380,7 @@ class Coordinator:
         )
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
         self._reports = reports
+        self.ledger.note_agreement()
         if not all([report.defers for report in reports]):
             self._apply_edits(reports)
         return reports

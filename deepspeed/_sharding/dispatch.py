@@ -1,4 +1,4 @@
-"""What a stage-3 parameter does when it is used: metadata passes, a real use gathers, and a copy is refused.
+"""What a stage-3 parameter does when it is used: metadata passes, and a real use fetches the values.
 
 Between passes a placeholder reports the shape (0,), which is how clients recognise it. Inside a pass or `zero.Init`,
 where the model's own code runs, it reports its true shape.
@@ -7,8 +7,8 @@ where the model's own code runs, it reports its true shape.
     on the object            acts on the Parameter          the same                     the same
     shape                    (0,)                           the true shape               the true shape
     .data, detach()          a `Detached`                   the values, marked touched   the values, marked touched
-    copy, pickle, storage    raises                         the values                   the values
-    anything else            `use`: gathers for the call    `use`: through the plan      `use`: on an alias
+    storage                  raises                         the values                   the values
+    anything else            `use`: fetches for the call    `use`: through the plan      `use`: on an alias
 
 A parameter is *touched* if the program may have written to its values in a way that moves no version.
 
@@ -93,23 +93,30 @@ def true_shapes() -> Iterator[None]:
 
 
 class Detached(Tensor):
-    """What a placeholder gives outside a pass for `.data`, which gathers on use, or for `detach()`, which refuses.
+    """What a placeholder gives outside a pass for `.data` or `detach()`. It fetches the values on use.
 
-    `state_dict()` detaches, and is often called on one rank alone, where a gather would hang. Underneath it is a meta
-    tensor, so the few functions of torch that never ask a subclass, such as `other.data = this`, fail.
+    The result of `detach()`, and so an entry of `state_dict()`, has the true shape, which a saver needs. Underneath it
+    is a meta tensor, so the few functions of torch that never ask a subclass, such as `other.data = this`, fail.
     """
 
     record: ShardedParameter
-    gathers: bool
+    has_true_shape: bool
+    addressed: Tensor  # It keeps the values here for a caller that has been given their address.
 
     @staticmethod
-    def of(record: ShardedParameter, gathers: bool) -> "Detached":
+    def of(record: ShardedParameter, has_true_shape: bool) -> "Detached":
         detached = make_subclass(Detached, torch.empty(0, dtype=record.dtype, device="meta"))
         detached.record = record
-        detached.gathers = gathers
-        if gathers:
-            _data_in_use[id(detached)] = detached
+        detached.has_true_shape = has_true_shape
+        _data_in_use.setdefault(record, weakref.WeakValueDictionary())[id(detached)] = detached
         return detached
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return _full_copy(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """`torch.save` keeps every tensor until it has seen the last, and the device may have no room for them all."""
+        return self.to("cpu", copy=True).__reduce_ex__(protocol)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return _describe(self.record)
@@ -125,7 +132,30 @@ class Detached(Tensor):
         )
 
 
-_data_in_use: "weakref.WeakValueDictionary[int, Detached]" = weakref.WeakValueDictionary()
+_data_in_use: "weakref.WeakKeyDictionary[ShardedParameter, weakref.WeakValueDictionary[int, Detached]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class _DistantStorage:
+    """The storage of a `Detached`. Savers ask for its size and address on every rank, to find tied weights."""
+
+    def __init__(self, detached: Detached) -> None:
+        self._detached = detached
+        self.device = detached.record.ledger.device
+
+    def nbytes(self) -> int:
+        return self._detached.nbytes
+
+    size = __len__ = nbytes
+
+    def data_ptr(self) -> int:
+        """While the values are elsewhere, this only tells one parameter from another."""
+        record = self._detached.record
+        return id(record) if record.state is State.SHARDED else record.values().data_ptr()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(use(data_of, (self._detached,), {}).untyped_storage(), name)
 
 
 class _Stage3(Variant):
@@ -135,6 +165,8 @@ class _Stage3(Variant):
     def ds_tensor(self) -> Tensor:
         """This rank's range. The caller may write to it, now or later."""
         record = self._ds_record
+        coordinator_of(record.ledger).before_writing()
+        record.ledger.lent.add(record.key)
         record.ledger.stale = True
         record.buffer.shared = True
         record.shard_lent = True
@@ -154,10 +186,7 @@ class Placeholder(_Stage3):
     def __deepcopy__(self, memo: dict) -> Any:
         record = self._ds_record
         builders = record.ledger.builders
-        if record.state is State.SHARDED and not builders:
-            raise sharded_error(record, "copied")
-        # All ranks run the same constructor, so here it is safe to gather.
-        if record.unloaded:
+        if record.unloaded and builders:
             values = torch.empty(record.shape, dtype=record.dtype, device=record.ledger.device)
         else:
             values = _full_copy(record.param)
@@ -358,12 +387,17 @@ def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: t
     first = args[0]
     in_pass = _in_pass(record)
     at_work = in_pass or bool(record.ledger.builders) or _shapes_are_true.get()
-    gathers = getattr(first, "gathers", True)
-    if name in _SIZES or (name in _STRIDES and not at_work):
-        like = meta_like(record) if at_work and gathers else _empty_like(record)
+    is_entry = getattr(first, "has_true_shape", False)
+    if name in _SIZES or (name in _STRIDES and (is_entry or not at_work)):
+        like = meta_like(record) if at_work or is_entry else _empty_like(record)
         return func(like, *args[1:], **kwargs)
     if name in ("data", "detach") and not in_pass:
-        return Detached.of(record, gathers and (name == "data" or at_work))
+        return Detached.of(record, is_entry or name == "detach")
+    if name == "untyped_storage" and is_entry and not in_pass:
+        return _DistantStorage(first)
+    if name in ("data_ptr", "storage", "_typed_storage") and is_entry:
+        first.addressed = use(data_of, (first,), {})
+        return func(first.addressed)
     if name == "data_ptr" and not record.ledger.depth:
         with plain_tensor_ops():
             return func(_as_probe(first) if isinstance(first, Detached) else record.param)
@@ -377,7 +411,7 @@ def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: t
         if not torch.is_tensor(result):
             return result
     if name in _COPIES and not record.ledger.depth:
-        raise sharded_error(record, "copied or saved")
+        raise sharded_error(record, "asked for its storage")
     if name == "data_ptr" and record.group:  # A kernel will read there, perhaps after other weights were gathered.
         coordinator_of(record.ledger).usage.extend_innermost(record.group)
     if name == "data":
@@ -405,7 +439,7 @@ def _assign(target: Tensor, values: Tensor) -> None:
     if record is None:
         set_data(target, values)
     elif isinstance(target, Detached):
-        _data_in_use.pop(id(target), None)
+        del _data_in_use[record][id(target)]
         become(target, values.detach())
     elif not (record.unloaded and record.ledger.builders):
         with using([record]):
@@ -414,10 +448,8 @@ def _assign(target: Tensor, values: Tensor) -> None:
 
 def _replace_data(record: ShardedParameter, values: Tensor) -> None:
     # Whoever took `.data` before, to put it back later, keeps the old values.
-    for key, detached in list(_data_in_use.items()):
-        if detached.record is record:
-            del _data_in_use[key]
-            become(detached, record.values().clone())
+    for detached in list(_data_in_use.pop(record, {}).values()):
+        become(detached, record.values().clone())
     record.touched = True
     with plain_tensor_ops():
         set_data(record.param, values)
@@ -434,21 +466,27 @@ def use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     if not found:
         raise RuntimeError(f"{func} got a parameter that ZeRO-3 has partitioned; use it inside GatheredParameters")
     for index, record in found.items():
-        if not getattr(leaves[index], "gathers", True):
-            raise sharded_error(record, "read through detach() or state_dict()")
         if record.unloaded and record.is_hidden and record.ledger.builders:
             return _skip(record, func, args or (leaves[index],), kwargs)
-    with using(dict.fromkeys(found.values())):
+    name = name_of(func)
+    others = [value for index, value in enumerate(leaves) if index not in found and isinstance(value, Tensor)]
+    # An edit and a step of training are the same on all ranks, so they take the quick way, a collective.
+    edits = _is_in_place(name) and min(found) == 0
+    trains = torch.is_grad_enabled() and any([other.requires_grad for other in others])
+    with using(dict.fromkeys(found.values()), alone=not (edits or trains)):
         stand_ins = {index: _stand_in(leaves[index], record) for index, record in found.items()}
         args, kwargs = tree_unflatten([stand_ins.get(index, value) for index, value in enumerate(leaves)], structure)
         result = func(*args, **kwargs)
-        name = name_of(func)
         for index, stand_in in stand_ins.items():
             if result is stand_in:
                 result = leaves[index]
         for index, stand_in in stand_ins.items():
             _note_use(found[index], stand_in, name, result)
     return result
+
+
+def _is_in_place(name: str) -> bool:
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _as_plain_sequence(value: Any) -> Any:
@@ -486,7 +524,6 @@ def _note_use(record: ShardedParameter, stand_in: Tensor, name: str, result: Any
 
 def _skip(record: ShardedParameter, func: Any, args: tuple, kwargs: dict) -> Any:
     """Under `skip_init` there are no values, so writes do nothing, and anything derived is a meta tensor."""
-    name = name_of(func)
-    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+    if _is_in_place(name_of(func)):
         return args[0]
     return func(meta_like(record), *args[1:], **kwargs)

@@ -36,7 +36,8 @@ class Edit(NamedTuple):
 @dataclass
 class _Open:
     final: bool = False  # It closes at the next agreement, even if the program still holds a view.
-    before: Tensor | None = None  # The values of a persistent parameter, which is small and is edited in place.
+    # The values that it had at first, if it is persistent, and so small and edited in place, or was read alone.
+    before: Tensor | None = None
 
 
 def source_among(source: int, among: Transport, holders: Transport) -> int:
@@ -65,6 +66,22 @@ class ExplicitGathers:
             if record.state is State.NEWBORN and record in self._open:
                 del self._open[record]
                 record.forget(record.values())
+
+    def receive_alone(self, record: ShardedParameter, on_host: Tensor) -> None:
+        """Hold values that this rank has read by itself. No agreement follows, so edits are found with the original."""
+        record.receive(on_host.to(self._ledger.device, copy=True))
+        self._open[record] = _Open(before=on_host)
+
+    def close_lone_reads(self) -> bool:
+        """Close those that were not edited, and cannot be any more. Return False if some edit needs an agreement."""
+        unedited = True
+        for record, entry in list(self._open.items()):
+            if record.state is State.PENDING and entry.before is not None and not record.lent_storages():
+                if same_bytes(entry.before, record.values()):
+                    self.close(record)
+                else:
+                    unedited = False
+        return unedited
 
     def pin(self, records: Sequence[ShardedParameter], compare: bool) -> None:
         """Keep parameters full whose values are here. `compare` is False if one rank's values will win in any case."""
@@ -135,9 +152,9 @@ class ExplicitGathers:
         return record.full is not None or not record.lent_storages()
 
     def _may_be_edited(self, record: ShardedParameter) -> bool:
-        if record.full is None:
-            return record.touched or record.state is State.NEWBORN or _differs_from_its_shard(record)
         before = self._open[record].before
+        if record.full is None and before is None:
+            return record.touched or record.state is State.NEWBORN or _differs_from_its_shard(record)
         return before is None or not same_bytes(before, record.values())
 
     # What all ranks do together.

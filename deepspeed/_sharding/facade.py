@@ -84,7 +84,7 @@ class Sharding:
             self.updater = Updater(
                 optimizer, self.model, self.reducer, self._passes, self._arrivals, self.optimizer_offload, mpu
             )
-        self._states = OffloadedStates(self.model, self.reducer, self.updater, coordinator.transport.streams)
+        self._states = OffloadedStates(self.model, self.reducer, self.updater, coordinator.ledger)
         self._intercepts: Intercepts | None = None
         self._refresh()
         if self.updater:
@@ -126,7 +126,9 @@ class Sharding:
         self._passes.end_forward()
         self.reduce("step()", wait_for_copies=False)
         with signals_held_back():
-            then(self.checked_updater().step())
+            with self.coordinator.ledger.rewriting():
+                applied = self.checked_updater().step()
+            then(applied)
 
     def zero_grad(self) -> None:
         """Drop the gradients so far, unless `engine.step()` has already accepted them all into an open window.

@@ -85,6 +85,7 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     """Below stage 3 and for small parameters, the other ranks see the change after the next update."""
     record = _managed(param)
+    coordinator_of(record.ledger).before_writing()
     if (updater := _updater(record)) and record in updater.masters:
         _write(updater.masters[record], value, record)
     _write(record.shard, value, record)

@@ -15,6 +15,7 @@ from deepspeed._utils.logging import warn_once
 
 from . import torch_patches, transformers_patch
 from .coordinator import coordinator_for
+from .lone_reads import offer_shards
 from .mesh import Mesh
 from .module_hooks import accept_full_weights
 from .offload.placement import Offload
@@ -74,6 +75,7 @@ class Init(contextlib.ContextDecorator):
         self._coordinator = coordinator_for(group, select_device())
         self._coordinator.fence_collectives()
         self._ledger = self._coordinator.ledger
+        offer_shards(self._ledger)
         self._mesh = Mesh(self._coordinator.transport)
         self._born: list[ShardedParameter] = []
         self._builder_id: int | None = None  # Of the module that registered a parameter last.
@@ -112,7 +114,8 @@ class Init(contextlib.ContextDecorator):
         self._builder_id = None
         try:
             if kind is None:
-                self._finish(born)
+                with self._ledger.rewriting():
+                    self._finish(born)
             else:
                 self._coordinator.explicit.disown(born)
         finally:

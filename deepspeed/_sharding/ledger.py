@@ -1,7 +1,10 @@
 """What all parameters, groups and models on one process group share."""
 
+import collections
+import contextlib
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +12,9 @@ import torch
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._comm.streams import Pending
 from deepspeed._comm.transport import Transport
+
+# The agreements so far, and since the last of them the writes to all shards and those to one parameter's.
+Stamp = tuple[int, int, int]
 
 
 class Builder(Protocol):
@@ -38,6 +44,13 @@ class Ledger:
         self.displaced: list[Any] = []
         # Gathers of updated weights that stages 1 and 2 have left to overlap with the next forward.
         self.arriving: list[Pending] = []
+        # The keys of the parameters whose shard the program has been given since the last agreement, to write to.
+        self.lent: set[int] = set()
+        self.has_read_alone = False  # It has done so since the last agreement.
+        self.is_rewriting = False
+        self._agreements = 0
+        self._rewrites = 0
+        self._writes: collections.Counter[int] = collections.Counter()
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._keys = itertools.count()
 
@@ -53,6 +66,34 @@ class Ledger:
         if thing is None:
             raise RanksOutOfStep("another rank uses a parameter that this one lacks; all must build the same model")
         return thing
+
+    # Two ranks' shards of a parameter belong together if their stamps are equal. See lone_reads.py.
+
+    def stamp(self, key: int) -> Stamp:
+        return self._agreements, self._rewrites, self._writes[key]
+
+    def note_agreement(self) -> None:
+        self.lent = set()
+        self.has_read_alone = False
+        self._rewrites = 0
+        self._writes = collections.Counter()
+        self._agreements += 1  # This comes last, since another thread reads the stamp.
+
+    def note_write(self, key: int) -> None:
+        self.transport.streams.mark_writes()
+        self._writes[key] += 1
+
+    @contextlib.contextmanager
+    def rewriting(self) -> Iterator[None]:
+        """The context of work that changes or moves the shards wholesale, such as an update."""
+        outer = self.is_rewriting
+        self.is_rewriting = True
+        try:
+            yield
+        finally:
+            self.transport.streams.mark_writes()
+            self._rewrites += 1
+            self.is_rewriting = outer
 
     def wait_for_weights(self) -> None:
         """Wait for the gathers that followed an update."""

@@ -20,6 +20,7 @@ from deepspeed.accelerator import get_accelerator
 from .buffer import FlatBuffer
 from .coordinator import Coordinator, coordinator_for
 from .group import ParameterGroup, Policy
+from .lone_reads import offer_shards
 from .mesh import PERSISTENT, STAGES, Mesh, Placement, Stage
 from .packing import block_limit, find_blocks, group_by_module, merged_size
 from .parameter import (
@@ -231,8 +232,9 @@ class Model:
         else:
             params = {param: name for param, name in params.items() if not _is_in_an_engine(param)}
         before = set(self.members)
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), self._ledger.rewriting():
             if self._shards_weights:
+                offer_shards(self._ledger)
                 self._shard(params)
             else:
                 self._replicate(params)

@@ -223,13 +223,14 @@ def _load_own_ranges(module: nn.Module, state: dict, prefix: str, metadata: dict
 def _load(record: ShardedParameter, values: torch.Tensor) -> str | None:
     source = standing_for(values)
     if source and source.is_hidden:
-        if not source.ledger.builders:
-            raise sharded_error(source, "loaded into another module")
-        values = source.param.clone()  # All ranks run the same constructor, so here it is safe to gather.
+        values = source.param.detach().clone()
     if values.shape != record.shape:
         return f"got {tuple(values.shape)}, need {tuple(record.shape)}"
+    coordinator = coordinator_of(record.ledger)
+    # Once the model has an engine, other ranks may still be evaluating or saving it when this one begins to load.
+    coordinator.before_writing(always=record.buffer.packed and not record.ledger.loaded)
     if record.state is State.PENDING:  # The load overwrites the edit.
-        coordinator_of(record.ledger).explicit.close(record)
+        coordinator.explicit.close(record)
     record.keep(values.detach())
     record.ledger.loaded.append(record.key)
     return None

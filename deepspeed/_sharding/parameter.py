@@ -403,6 +403,7 @@ class ShardedParameter:
         self.shard_lent = True
         self.buffer.writes += 1
         self.ledger.stale = True
+        self.ledger.note_write(self.key)
 
     def was_replaced(self) -> bool:
         """Whether `.data` of a persistent parameter has been pointed at other memory."""
@@ -498,10 +499,11 @@ def added_names(param: Tensor) -> list[str]:
 def _pickle_plain(param: Tensor, protocol: int) -> Any:
     """A saved parameter carries its values and the client's attributes, but no part of the engine."""
     record = vars(param)["_ds_record"]
-    if record.state in (State.SHARDED, State.PENDING):
-        raise sharded_error(record, "saved")
     record.ledger.wait_for_weights()
     added = added_names(param)
-    plain = torch.nn.Parameter(record.values(), record.requires_grad)
+    is_here = record.state not in (State.SHARDED, State.PENDING)
+    # `torch.save` keeps every tensor until it has seen the last, and the device may have no room for them all.
+    values = record.values() if is_here else param.detach().to("cpu", copy=True)
+    plain = torch.nn.Parameter(values, record.requires_grad)
     vars(plain).update({name: value for name, value in vars(param).items() if name not in added})
     return plain.__reduce_ex__(protocol)

@@ -5,6 +5,7 @@ import ctypes
 import datetime
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
@@ -293,6 +294,23 @@ def standalone_group(backend: str, store: dist.Store, rank: int, size: int, time
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def before_destroying(callback: Callable[[dist.ProcessGroup], None]) -> None:
+    """Have `destroy_process_group` call this with each group first. Torches before 2.7 offer no place for that."""
+    shutdown = getattr(dist.ProcessGroup, "shutdown", None)
+    if shutdown is None:
+        return
+
+    def call_first(group: dist.ProcessGroup) -> None:
+        callback(group)
+        shutdown(group)
+
+    dist.ProcessGroup.shutdown = call_first  # type: ignore[method-assign,assignment]
+
+
+# Unlike `atexit`, this also runs in a child of `multiprocessing`, and early enough that threads can still be started.
+before_exit: Callable[[Callable[[], None]], None] = vars(threading)["_register_atexit"]
 
 
 def belongs_to_this_job(group: dist.ProcessGroup) -> bool:

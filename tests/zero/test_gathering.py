@@ -157,13 +157,13 @@ def test_generation_with_the_hooks_taken_off_needs_no_other_rank(mode):
 
 
 @each_mode(["3"])
-def test_a_block_that_one_rank_never_enters_is_an_error_that_says_where_each_is(mode):
+def test_a_block_with_a_modifier_that_one_rank_never_enters_is_an_error_that_says_where_each_is(mode):
     def check():
         engine = Recipe().engine(mode)
         one_pass(engine, engine.backward, Recipe().turn(engine, 0))
         with pytest.raises(RanksOutOfStep, match=r"rank 0: .*GatheredParameters\n +rank 1: at step\(\)"):
-            if dist.get_rank() == 0:
-                whole_weights(engine)
+            with GatheredParameters(engine.parameters(), 0, enabled=dist.get_rank() == 0):
+                pass
             engine.step()
 
     on_ranks(check)

@@ -4,16 +4,18 @@ An offloaded tensor keeps its identity and its values, on the host, so checkpoin
 as ever. Whatever is still offloaded comes back when it is needed: weights for a forward, and the rest for a step.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from deepspeed._comm.streams import Lane, Streams
+from deepspeed._comm.streams import Lane
 from deepspeed._config.offload import OffloadStateTypeEnum as Kind
 from deepspeed._utils.torch_internals import get_data, plain_tensor_ops, set_data
 from deepspeed.accelerator import get_accelerator
 
+from ..ledger import Ledger
 from ..model import Model
 from ..optim.update import Updater
 from ..parameter import record_of
@@ -24,11 +26,12 @@ Family = Sequence[Tensor]
 
 
 class OffloadedStates:
-    def __init__(self, model: Model, reducer: Reducer, updater: Updater | None, streams: Streams) -> None:
+    def __init__(self, model: Model, reducer: Reducer, updater: Updater | None, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._model = model
         self._reducer = reducer
         self._updater = updater
-        self._streams = streams
+        self._streams = ledger.transport.streams
         self._offloaded: set[Kind] = set()
 
     @staticmethod
@@ -73,7 +76,8 @@ class OffloadedStates:
     def _move(self, kind: Kind, lane: Lane, empty: Callable[[Tensor], Tensor]) -> None:
         # One whose `.data` the program has pointed elsewhere stays there, until the next flush takes it back.
         following = [each for each in self._model.persistent() if kind is Kind.lp_params and not each.was_replaced()]
-        with torch.inference_mode(False), torch.no_grad(), plain_tensor_ops():
+        moving = self._ledger.rewriting() if kind is Kind.lp_params else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), plain_tensor_ops(), moving:
             for family in self._families(kind):
                 old = get_data(family[0])
                 new = empty(old).as_strided(old.shape, torch.empty_like(old, device="meta").stride())

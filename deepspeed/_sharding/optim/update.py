@@ -257,8 +257,9 @@ class Updater:
     @torch.no_grad()
     def end_edit(self) -> None:
         """Collective."""
-        self._write_back()
-        self._push(self.chunks)
+        with self._coordinator.ledger.rewriting():
+            self._write_back()
+            self._push(self.chunks)
         for gather in [buffer.publish() for buffer in self._chunks]:
             gather.wait()
 
