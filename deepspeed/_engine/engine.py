@@ -331,7 +331,7 @@ class DeepSpeedEngine(Queries, nn.Module):
             set_to_none: As in torch, for an engine with no optimizer. The gradients of any other always become None.
         """
         if self._updater:
-            self._sharding.zero_grad()
+            self._sharding.zero_grad(beyond_optimizer=True)
             self._backwards = 0
         else:
             self.module.zero_grad(set_to_none)

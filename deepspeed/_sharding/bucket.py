@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm.streams import Pending
-from deepspeed._utils.torch_internals import plain_tensor_ops
+from deepspeed._utils.torch_internals import plain_tensor_ops, set_grad
 
 from .buffer import FlatBuffer
 from .layout import cuts
@@ -85,7 +85,8 @@ class Bucket:
         self.width = sum(buffer.layout.width for buffer in buffers)
         self.replicated = first.replicated
         self.dtype = first.dtype
-        if not first.dtype.is_complex:
+        self.optimized = first.optimized
+        if self.optimized and not first.dtype.is_complex:
             self.dtype = settings.accumulation_dtype or first.dtype
         # At stage 0 the mean goes back to `param.grad`, where the program may read, change or clear it.
         self.in_place = self.replicated and self.dtype == first.dtype
@@ -114,7 +115,7 @@ class Bucket:
         self.buffer: Tensor | None = None
         self.total: Tensor | None = None  # This rank's row of what has been reduced since the last update.
         self._split: SplitTotal | None = None  # This takes the place of `total` if the optimizer is offloaded.
-        if settings.offload and self._transport.streams.apart:
+        if settings.offload and self.optimized and self._transport.streams.apart:
             self._split = SplitTotal(buffers, self.dtype, settings.offload)
         self._has_total = False
         self._views: dict[ShardedParameter, Tensor] = {}
@@ -133,8 +134,9 @@ class Bucket:
     def configure(self, settings: Settings) -> None:
         """Take the settings that may change between updates: the dtype on the wire, and where the division is done."""
         self._wire_dtype = self.dtype if self.dtype.is_complex else settings.wire_dtype or self.dtype
-        self._divisor = 1 if settings.divides_late else self._whole_divisor
-        exact = torch.promote_types(self.records[0].dtype, torch.float32)
+        self.divides_late = settings.divides_late and self.optimized
+        self._divisor = 1 if self.divides_late else self._whole_divisor
+        exact = torch.promote_types(self.dtype, torch.float32)
         self._share = torch.tensor(1 / self._divisor, dtype=exact, device="cpu")
 
     def _find_targets(self, record: ShardedParameter, column: int) -> list[_Target]:
@@ -156,7 +158,7 @@ class Bucket:
 
     def take(self, record: ShardedParameter, grad: Tensor) -> None:
         """Take a gradient from its parameter. Call under plain operations."""
-        record.param.grad = None
+        set_grad(record.param, None)
         if grad.is_sparse and self.replicated:
             share = grad.detach().to(self._wire_dtype) / self._divisor
             self._sparse[record] = self._sparse[record] + share if record in self._sparse else share
@@ -224,7 +226,7 @@ class Bucket:
         self.sent |= self._moved
         self._means = {}
         for record in self._sparse:
-            self.sent |= self._bits[record] << len(self.records)
+            self.sent |= self._bits[record] << len(self._bits)
         if not self._expects_only_sparse:
             self._reduce_buffer()
 
@@ -232,7 +234,7 @@ class Bucket:
         buffer = self._open()
         if not self._moved:
             buffer.zero_()
-        elif self._moved + 1 != 1 << len(self.records):
+        elif self._moved + 1 != 1 << len(self._bits):
             absent = [self._targets[record] for record, bit in self._bits.items() if not self._moved & bit]
             if places := [buffer.as_strided(*target[1:4]) for targets in absent for target in targets]:
                 torch._foreach_zero_(places)
@@ -266,7 +268,7 @@ class Bucket:
     def end_pass(self) -> None:
         """Collective, straight after the agreement that has set `used`."""
         self.sent = 0
-        sparse, dense = divmod(self.used, 1 << len(self.records))
+        sparse, dense = divmod(self.used, 1 << len(self._bits))
         self.used = dense
         if dense and self._expects_only_sparse:
             self._reduce_buffer()
@@ -280,7 +282,7 @@ class Bucket:
             if self.used & bit:
                 param = record.param
                 mean = self.total.as_strided(*self._targets[record][0][1:4]) if record.numel else param.detach()
-                param.grad = mean if param.grad is None else mean.add_(param.grad)
+                set_grad(param, mean if param.grad is None else mean.add_(param.grad))
                 self._means[record] = mean
         self.total = None
         self._has_total = False
@@ -332,10 +334,9 @@ class Bucket:
         return [] if self.total is None else [self.total]
 
     def clear(self, free: bool = False) -> None:
-        """Forget all gradients. With `free`, the memory for the reduced ones goes too."""
+        """Forget all gradients that are the engine's. With `free`, the memory for the reduced ones goes too."""
         self.buffer = None
         self._has_total = False
-        self._means = {}
         self._sparse = {}
         self._sparse_totals = {}
         self._unmoved = {}
@@ -348,6 +349,23 @@ class Bucket:
             self._views = {}
             if self._split:
                 self._split.free()
-        with plain_tensor_ops():
-            for record in self.records:
-                record.param.grad = None
+        if self.optimized:
+            self._means = {}
+            with plain_tensor_ops():
+                for record in self.records:
+                    set_grad(record.param, None)
+
+    def drop(self, record: ShardedParameter) -> bool:
+        """Between passes, forget one reduced gradient. Return whether there was one."""
+        grad = None if self.in_place else self.gradient(record)
+        if grad is not None and self._sparse_totals.pop(record, None) is None:
+            self._transport.streams.finish()
+            grad.zero_()
+            self.used &= ~self._bits[record]
+        return grad is not None
+
+    def release(self, record: ShardedParameter) -> None:
+        """Between passes, let a parameter go to another bucket. Zeros travel in its place."""
+        self.drop(record)
+        self.records.remove(record)
+        self._means.pop(record, None)

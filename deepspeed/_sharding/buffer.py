@@ -38,8 +38,12 @@ class FlatBuffer:
         self.offload = offload
         self.packed = packed
         self.transport = mesh.shard
+        self.holders = mesh.shard  # All the ranks that have these parameters.
+        # If this is False, the members are outside the engine's optimizer, and their gradients stay the program's.
+        self.optimized = True
         self.replicated = stage.optimizer is Placement.REPLICATED  # Every rank owns, and updates, all of it.
         self.rank = 0 if self.replicated else self.transport.rank
+        self.is_first_copy = self.rank == self.transport.rank  # A sum over all ranks counts this rank's shard.
         ranks = 1 if self.replicated else self.transport.size
         self.layout = Layout.of(sizes, ranks, ALIGNMENT if packed else 1)
         self.numel = sum(sizes)

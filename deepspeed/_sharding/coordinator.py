@@ -33,9 +33,10 @@ from deepspeed._comm.transport import Transport
 from deepspeed._comm.watchdog import Progress
 from deepspeed._utils.torch_internals import after_backward, group_timeout, in_backward, unrecorded
 
-from . import fences
+from . import claims, fences
 from .bucket import Bucket
-from .explicit import Edit, ExplicitGathers
+from .claims import Claims
+from .explicit import STILL_RUNNING, Edit, ExplicitGathers
 from .fences import Fence
 from .group import ParameterGroup
 from .ledger import Ledger
@@ -46,6 +47,11 @@ from .usage import Usage
 
 # The number of full buckets that may wait for their turn in the plan, before their memory forces them out.
 _MOST_WAITING = 2
+_EDIT_ALIKE = "Make the same edit on every rank. For an embedding's `max_norm`, renormalise all rows after each step."
+_SET_ALIKE = (
+    f"{_EDIT_ALIKE} An edit on one rank belongs inside `deepspeed.zero.GatheredParameters(params, modifier_rank=0)`. "
+    + STILL_RUNNING
+)
 _ON_OUR_GROUP = "a collective of the program's own"
 _ON_ANOTHER_GROUP = "a collective of the program's own, on another process group"
 
@@ -82,8 +88,10 @@ class Report(NamedTuple):
     trace: tuple[int, ...] | None = None  # The tasks that it reached in the pass, once it has left that.
     gradients: tuple[tuple[int, str], ...] = ()  # For each bucket, a bit for each parameter that had a gradient.
     reductions: tuple[tuple[int, int], ...] = ()
+    drops: tuple[tuple[int, int], ...] = ()
     edits: tuple[Edit, ...] = ()
-    loaded: tuple[int, ...] = ()
+    loaded: Claims = ()
+    edited_in_pass: Claims = ()
     stale: bool = False
 
 
@@ -99,6 +107,8 @@ class Coordinator:
         self.explicit = ExplicitGathers(self.ledger)
         # For each planner's key, the reductions that this rank has added up since it last cleared the gradients.
         self.reductions: collections.Counter[int] = collections.Counter()
+        # Likewise, a number that stands for the single gradients that the program has dropped since then.
+        self.drops: collections.Counter[int] = collections.Counter()
         # For each module call that is in progress, what cleans up after it. The outermost comes first.
         self.calls: list[Callable[[], None]] = []
         self._reports: list[Report] = []
@@ -230,7 +240,8 @@ class Coordinator:
     def uneven_reductions(self, planner: Planner) -> str:
         """Each rank's count of a model's reductions at the last agreement, or an empty text if all were equal."""
         counts = [str(dict(report.reductions).get(planner.key, 0)) for report in self._reports]
-        if len(set(counts)) == 1:
+        drops = {dict(report.drops).get(planner.key) for report in self._reports}
+        if len(set(counts)) == len(drops) == 1:
             return ""
         return by_rank(zip(self.transport.host.ranks, counts, strict=True))
 
@@ -375,7 +386,9 @@ class Coordinator:
             gradients=() if inside else tuple([(key, hex(bucket.sent)) for key, bucket in self._reduced.items()]),
             reductions=tuple(sorted(self.reductions.items())),
             edits=self.explicit.report(),
-            loaded=tuple(self.ledger.loaded),
+            drops=tuple(sorted(self.drops.items())),
+            loaded=claims.claims_of_loads(self.ledger),
+            edited_in_pass=() if inside else claims.claims_of_forward(self.ledger),
             stale=self.ledger.stale,
         )
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
@@ -389,9 +402,11 @@ class Coordinator:
         outdated = any(report.stale or report.edits for report in reports)
         if outdated:  # A gather in flight still reads the shards to which the edits are about to go.
             self.prefetcher.drop_all()
-        self.explicit.apply([report.edits for report in reports], [report.loaded for report in reports])
+        self.ledger.loaded = {}
+        self.explicit.apply([report.edits for report in reports])
         if outdated:
             self.ledger.stale = False
+        claims.check(self.ledger, [report.loaded for report in reports], "load_state_dict() or an edit set", _SET_ALIKE)
 
     def _act(self, reports: list[Report], wish: Report) -> bool:
         """Do what the table at the top of this file says, and return whether that grants this rank's wish."""
@@ -481,6 +496,8 @@ class Coordinator:
                 reduced[key].used |= int(bits, 16)
         for bucket in reduced.values():
             bucket.end_pass()
+        self.ledger.edited = []
+        claims.check(self.ledger, [report.edited_in_pass for report in reports], "the forward edited", _EDIT_ALIKE)
 
     def _check_same_place(self, reports: list[Report]) -> None:
         if len({(report.place, report.detail) for report in reports}) == 1:

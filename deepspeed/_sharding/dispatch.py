@@ -266,7 +266,7 @@ class Alias(_Stage3):
         if torch.compiler.is_compiling():  # A compiled edit of this moves the alias's version.
             return self.detach()  # type: ignore[attr-defined]
         record = self._ds_record
-        record.touched = True
+        record.touch()
         return record.lend(get_data(self))  # type: ignore[arg-type]
 
     @data.setter
@@ -376,7 +376,8 @@ def _call_on_object(record: ShardedParameter, name: str, func: Any, args: tuple,
 def _call_on_full(record: ShardedParameter, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     if isinstance(args[0], Detached) or not (name in _EXPOSING or name in NEEDS_NO_VALUES or name == "__repr__"):
         return use(func, args, kwargs)
-    record.touched |= name in _EXPOSING
+    if name in _EXPOSING:
+        record.touch()
     if name == "data" and record.state is State.GATHERED:
         return record.lend(record.values())
     with plain_tensor_ops():
@@ -403,7 +404,7 @@ def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: t
             return func(_as_probe(first) if isinstance(first, Detached) else record.param)
     if name == "copy_" and standing_for(args[1]) is record:
         return first
-    if name in _CONVERSIONS:
+    if name in _CONVERSIONS and kwargs.get("memory_format") not in (torch.channels_last, torch.channels_last_3d):
         probe = _empty_like(record)
         result = func(probe, *map(_as_probe, args[1:]), **kwargs)
         if result is probe:

@@ -21,7 +21,7 @@ from deepspeed._utils.torch_internals import in_backward, referent, set_data
 from .ledger import Ledger
 from .parameter import ShardedParameter, State, read_full
 
-_STILL_RUNNING = "If other ranks were merely still in a forward, wait for them with torch.distributed.barrier()."
+STILL_RUNNING = "If other ranks were merely still in a forward, wait for them with torch.distributed.barrier()."
 
 
 class Edit(NamedTuple):
@@ -171,8 +171,8 @@ class ExplicitGathers:
                     record.receive(values)
                     self._open[record] = _Open()
 
-    def apply(self, edits: Sequence[Sequence[Edit]], loads: Sequence[Sequence[int]]) -> None:
-        """Act on an agreement. Each argument has one entry for each rank, or a single one that stands for all."""
+    def apply(self, edits: Sequence[Sequence[Edit]]) -> None:
+        """Act on an agreement. `edits` has one entry for each rank, or a single one that stands for all."""
         closing = self._closing
         self._closing = []
         by_key: dict[int, dict[int, Edit]] = collections.defaultdict(dict)
@@ -180,7 +180,6 @@ class ExplicitGathers:
             for edit in reported:
                 by_key[edit.key][rank] = edit
         try:
-            self._check_loads(loads)
             for key in sorted(by_key):
                 record = self._ledger.lookup(key)
                 own = {}
@@ -243,28 +242,8 @@ class ExplicitGathers:
             raise RuntimeError(
                 f"{record.name} is partitioned by ZeRO-3 and was edited {who}, so the edit cannot be kept. Make it "
                 "inside `with deepspeed.zero.GatheredParameters(params, modifier_rank=0):` on every rank. "
-                + _STILL_RUNNING
+                + STILL_RUNNING
             )
-
-    def _check_loads(self, loads: Sequence[Sequence[int]]) -> None:
-        self._ledger.loaded = []
-        if len(loads) == 1:
-            return
-        loaded = list(map(set, loads))
-        for key in sorted(set.union(*loaded) - set.intersection(*loaded)):
-            record = self._ledger.lookup(key)
-            holders = self._holders(record)
-            ranks = [rank for rank in holders if key in loaded[rank]]
-            if not 0 < len(ranks) < len(holders):
-                continue
-            # The program may have sent a persistent weight to the other ranks by itself.
-            self._ledger.wait_for_weights()
-            if record.full is None or not record.buffer.transport.all_alike(record.full):
-                raise RuntimeError(
-                    f"load_state_dict() or an edit set {record.name} only on rank(s) {ranks}, each of which keeps just "
-                    "its own part under ZeRO. Do it on every rank, or on one rank inside "
-                    f"`deepspeed.zero.GatheredParameters(params, modifier_rank=0)`. {_STILL_RUNNING}"
-                )
 
     def _store(
         self,
@@ -277,6 +256,8 @@ class ExplicitGathers:
         """Move gathered values to the shards: those of rank `source` (collective), or else each rank's own."""
         was_unloaded = record.unloaded
         values = record.values() if record in self._open else None
+        if values is not None:
+            record.note_format(values)
         if (shape, dtype) != (record.shape, record.dtype):
             record.describe(shape, dtype)
             record.place_alone(record.buffer.mesh, record.buffer.offload)

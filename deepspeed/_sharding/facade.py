@@ -15,8 +15,9 @@ from deepspeed._config.offload import OffloadStateTypeEnum
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import mark_from_config
 from deepspeed._utils.signals import signals_held_back
+from deepspeed._utils.torch_internals import in_backward
 
-from . import access
+from . import access, habits
 from .arrival import Arrivals
 from .coordinator import coordinator_for
 from .group import Policy
@@ -57,6 +58,7 @@ class Sharding:
         self.window = Window(config)
         self.optimizer_offload = Offload.of(config, "offload_optimizer") if self.stage and trains else None
         self.retired = False
+        self.mpu = mpu
         coordinator = self.coordinator = coordinator_for(group, device)
         self.mesh = Mesh(coordinator.transport)
         if self.stage == 3 and trains and 1 < zero.zero_hpz_partition_size < coordinator.transport.size:
@@ -88,6 +90,7 @@ class Sharding:
         self._intercepts: Intercepts | None = None
         self._refresh()
         if self.updater:
+            habits.watch(self.updater)
             self.updater.facade = self
             lend_pieces(self.updater)
             self.updater.fetch_wholes()
@@ -130,14 +133,24 @@ class Sharding:
                 applied = self.checked_updater().step()
             then(applied)
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, beyond_optimizer: bool = False) -> None:
         """Drop the gradients so far, unless `engine.step()` has already accepted them all into an open window.
 
         Loops written for upstream clear gradients before every micro-batch, and expect accumulation to go on.
+
+        beyond_optimizer: also clear the gradients of the module's parameters that the optimizer does not have.
         """
         self._recover()
-        if self.window.fresh_gradients or not self.window.is_open:
+        if self.window.may_be_cleared:
             self.reducer.clear()
+            if beyond_optimizer:
+                self.reducer.clear_unoptimized()
+
+    def drop_gradient(self, record: ShardedParameter) -> None:
+        """This is `zero_grad` for one parameter. A hook that clears `.grad` inside a pass means only what is there."""
+        self._recover()
+        if self.window.may_be_cleared and not self.coordinator.ledger.depth and not in_backward():
+            self.reducer.drop(record)
 
     def forget_failure(self) -> None:
         """Drop what a backward that raised has left in the buckets, where torch's `zero_grad` cannot reach it."""
@@ -333,6 +346,16 @@ class Sharding:
 
     def rehook(self, record: ShardedParameter) -> None:
         self.reducer.rehook(record)
+
+    def yields(self, record: ShardedParameter, is_wanted: bool) -> bool:
+        """Whether this engine must retire for a later one that has the parameter, in its optimizer if `is_wanted`."""
+        return not self.model.trains or (is_wanted and record in self.checked_updater().masters)
+
+    def release(self, record: ShardedParameter) -> None:
+        """Give up a parameter that the optimizer does not have."""
+        self.reducer.release(record)
+        record.trainer = None
+        self._passes.reset((), ())
 
     def retire(self) -> None:
         """Stop training. The weights stay usable, and another engine may take them."""

@@ -113,7 +113,7 @@ def _gradient(record: ShardedParameter) -> tuple[Tensor | None, float]:
     updater = _updater(record)
     if updater is None:
         return None, 1.0
-    return updater.reducer.bucket_of[record].gradient(record), updater.reducer.scale
+    return updater.reducer.bucket_of[record].gradient(record), updater.reducer.scale_of(record)
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:

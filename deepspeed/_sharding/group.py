@@ -19,6 +19,7 @@ from deepspeed._comm.streams import Pending
 from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops
 
 from .buffer import FlatBuffer
+from .claims import checksum
 from .ledger import Ledger
 from .offload.placement import Offload
 from .parameter import ShardedParameter, State
@@ -127,6 +128,7 @@ class ParameterGroup:
     def _write_back(self, record: ShardedParameter, values: Tensor, linked_to: Tensor) -> None:
         self.wait()
         record.keep(values)
+        record.ledger.edited.append((record.key, record.untouched, checksum(values)))
         full = self.gathered.get(record.buffer, linked_to)
         if full is not linked_to:  # The group was dropped and gathered again before the edit reached the shards.
             full.narrow(0, record.offset, record.numel).copy_(values.reshape(-1))

@@ -78,6 +78,7 @@ class Init(contextlib.ContextDecorator):
         offer_shards(self._ledger)
         self._mesh = Mesh(self._coordinator.transport)
         self._born: list[ShardedParameter] = []
+        self._on_meta: list[tuple[nn.Module, str]] = []
         self._builder_id: int | None = None  # Of the module that registered a parameter last.
         self._exits: list[contextlib.ExitStack] = []
         if module is not None:
@@ -109,6 +110,9 @@ class Init(contextlib.ContextDecorator):
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         if not self._enabled:
             return
+        if kind is None and self._on_meta:
+            self._adopt_materialised()
+        self._on_meta = []
         born = self._born
         self._born = []
         self._builder_id = None
@@ -133,7 +137,12 @@ class Init(contextlib.ContextDecorator):
         if self._paused:
             return None
         accept_full_weights(module)
-        if record_of(param) or nn.parameter.is_lazy(param) or (param.is_meta and not self._skip):
+        if record_of(param) or nn.parameter.is_lazy(param):
+            return None
+        if self._on_meta and not _is_still_meta(*self._on_meta[-1]):
+            self._adopt_materialised()
+        if param.is_meta and not self._skip:
+            self._on_meta.append((module, name))
             return None
         if id(module) != self._builder_id and not self._skip:
             # Earlier modules are finished, and this barrier shards their parameters.
@@ -144,6 +153,19 @@ class Init(contextlib.ContextDecorator):
             param = nn.Parameter(blank.expand(param.shape), param.requires_grad)
         self._adopt(param, f"{type(module).__name__}.{name}")
         return param
+
+    def _adopt_materialised(self) -> None:
+        """`skip_init` and `to_empty` replace parameters on the meta device with real ones, and register nothing."""
+        places = self._on_meta
+        self._on_meta = []
+        for module, name in places:
+            if _is_still_meta(module, name):
+                self._on_meta.append((module, name))
+            elif (param := module._parameters.get(name)) is not None and not record_of(param):
+                self._adopt(param, f"{type(module).__name__}.{name}")
+                self._builder_id = None
+        if self._builder_id is None:
+            self._coordinator.barrier("zero.Init")
 
     def adopt_copy(self, param: nn.Parameter, name: str) -> None:
         """`copy.deepcopy` registers nothing, so the copy of a sharded parameter is announced here."""
@@ -181,6 +203,11 @@ class Init(contextlib.ContextDecorator):
                 record.place_alone(self._mesh, self._offload)
                 record.shard.copy_(shard)
                 record.reshard()
+
+
+def _is_still_meta(module: nn.Module, name: str) -> bool:
+    param = module._parameters.get(name)
+    return param is not None and param.is_meta
 
 
 def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> Any:

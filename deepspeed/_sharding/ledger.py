@@ -36,8 +36,10 @@ class Ledger:
         self.builders: list[Builder] = []
         # This rank has written to a shard, so the next agreement makes all ranks drop their gathered copies.
         self.stale = False
-        # The keys of the parameters that this rank has set outside any explicit gather. All ranks must set them.
-        self.loaded: list[int] = []
+        # Checksums, by key, of the parameters that this rank has set outside any explicit gather or pass (claims.py).
+        self.loaded: dict[int, torch.Tensor] = {}
+        # For each possible edit in the open pass, the key, and the checksums before, if that is known, and after.
+        self.edited: list[tuple[int, torch.Tensor | None, torch.Tensor]] = []
         # How often a parameter has left its buffer by changing its shape or dtype.
         self.reshaped = 0
         # The records whose alias was not in its module when it was unlinked, and may come back there.

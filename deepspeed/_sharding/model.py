@@ -14,12 +14,15 @@ from deepspeed._comm.transport import Transport
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import z3_leaf_module
 from deepspeed._utils.logging import warn_once
-from deepspeed._utils.torch_internals import is_wrapper_subclass, plain_tensor_ops, set_data
+from deepspeed._utils.torch_internals import is_wrapper_subclass, plain_tensor_ops, set_data, set_grad
 from deepspeed.accelerator import get_accelerator
 
 from .buffer import FlatBuffer
+from .claims import checksum
 from .coordinator import Coordinator, coordinator_for
+from .formats import keep_formats
 from .group import ParameterGroup, Policy
+from .habits import refuse_side_optimizers
 from .lone_reads import offer_shards
 from .mesh import PERSISTENT, STAGES, Mesh, Placement, Stage
 from .packing import block_limit, find_blocks, group_by_module, merged_size
@@ -83,7 +86,8 @@ class _TreeChanges:
 class Model:
     """Trained parameters go into flat buffers at every stage, and frozen ones only at stage 3.
 
-    A model that does not train leaves alone the parameters that another engine has packed.
+    A model leaves alone the parameters that another engine has packed, unless its optimizer has them. One that needs
+    gradients but is outside the optimizer is replicated, so that its mean gradient goes back to `.grad`.
     """
 
     def __init__(
@@ -103,7 +107,7 @@ class Model:
         self._shards_weights = self.stage.weights is Placement.SHARDED
         self._persistent_room = config.zero_config.model_persistence_threshold
         self._blocks: set[nn.Module] = set()
-        self._outside: dict[Tensor, str] = {}  # The optimizer's parameters, in case the module lacks some.
+        self._optimized: dict[Tensor, str] = {}  # The optimizer's parameters, with names in case the module lacks them.
         self._seen: dict[Tensor, FlatBuffer | None] = {}
         self._untrained: list[Tensor] = []
         self._changes: tuple[int, int] | None = None
@@ -113,8 +117,8 @@ class Model:
     def include(self, params: Iterable[tuple[str, Tensor]]) -> None:
         """Note parameters that the optimizer has."""
         for name, param in params:
-            if param not in self._seen:
-                self._outside[param] = name
+            if param not in self._optimized:
+                self._optimized[param] = name
                 self._changes = None
 
     def may_have_changed(self) -> bool:
@@ -144,11 +148,15 @@ class Model:
         record = record_of(param)
         if param not in self._seen or self._seen[param] is not (record and record.buffer):
             return False
-        return not (self.trains and param.requires_grad) or bool(record and record.trainer)
+        if not (self.trains and param.requires_grad):
+            return True
+        if not (record and record.trainer):
+            return False
+        return param not in self._optimized or (record.buffer in self.members and record.buffer.optimized)
 
     def _named(self) -> dict[Tensor, str]:
         named = {original_of(param): name for name, param in self.module.named_parameters()}
-        return named | {param: name for param, name in self._outside.items() if param not in named}
+        return named | {param: name for param, name in self._optimized.items() if param not in named}
 
     def take_stock(self) -> None:
         """Note the model as it is now, once every parameter has a place and those that train have their trainer."""
@@ -168,6 +176,7 @@ class Model:
         self._changes = (_TreeChanges.count, self._ledger.reshaped)
         groups = {record.group for record in self.names if record.group}
         dtypes = {buffer.dtype for group in groups for buffer in group.members}
+        keep_formats(self.module)
         policy = self._policy
         policy.sharded_numel = sum(group.numel for group in groups)
         policy.sharded_dtype = dtypes.pop() if len(dtypes) == 1 else None
@@ -176,7 +185,7 @@ class Model:
     def stop_training(self) -> None:
         self.trains = False
         self._untrained = []
-        self._outside = {}
+        self._optimized = {}
 
     def is_whole(self, module: nn.Module) -> bool:
         """Whether the module is gathered as one, with all that is in it."""
@@ -194,13 +203,15 @@ class Model:
             for record in self.persistent():
                 if record.param._version != record.version and not record.buffer.replicated:
                     record.version = record.param._version
-                    self._ledger.loaded.append(record.key)
+                    self._ledger.loaded[record.key] = checksum(record.values())
 
     def reclaim(self) -> None:
         """Take back the persistent parameters whose `.data` the program has replaced."""
-        for record in self.persistent():
-            if record.was_replaced():
-                self._reclaim(record)
+        replaced = [record for record in self.persistent() if record.was_replaced()]
+        for record in replaced:
+            self._reclaim(record)
+        if replaced:
+            keep_formats(self.module)
 
     def _reclaim(self, record: ShardedParameter) -> None:
         values = record.values()
@@ -210,6 +221,7 @@ class Model:
                 f"{record.name} became {tuple(values.shape)} {values.dtype} on {values.device} after initialize(), "
                 f"where it was {tuple(record.shape)} {record.dtype} on {device}; change it before that call"
             )
+        record.note_format(values)
         record.keep(values)
         record.persist()
         if record.trainer:
@@ -226,11 +238,7 @@ class Model:
         self._coordinator.flush("the packing of new or unfrozen parameters")
         self._coordinator.compare("config and parameters", self._describe(params))
         self._find_experts()
-        if self.trains:  # A parameter has one trainer, and the latest engine takes over.
-            for trainer in {record.trainer for record in map(record_of, params) if record and record.trainer}:
-                trainer.retire()
-        else:
-            params = {param: name for param, name in params.items() if not _is_in_an_engine(param)}
+        params = self._take_over(params)
         before = set(self.members)
         with torch.inference_mode(False), torch.no_grad(), self._ledger.rewriting():
             if self._shards_weights:
@@ -243,6 +251,24 @@ class Model:
                 del self.members[buffer]
         new = {buffer: records for buffer, records in self.members.items() if buffer not in before}
         return {buffer: records for buffer, records in new.items() if self.trains and records[0].requires_grad}
+
+    def _take_over(self, params: dict[Tensor, str]) -> dict[Tensor, str]:
+        """A parameter has one trainer. Get those that the optimizer has from theirs, and return all that are free."""
+        records = [record for record in map(record_of, params) if record]
+        wanted = {record for record in records if record.param in self._optimized and record.requires_grad}
+        if self.trains:
+            for record in records:
+                if record.trainer and record.trainer.yields(record, record in wanted):
+                    record.trainer.retire()
+        is_shared = any(record.trainer and record.buffer not in self.members for record in records)
+        for record in records:
+            if record in wanted and record.trainer:
+                record.trainer.release(record)
+                self._ledger.reshaped += 1
+        if self.trains and not is_shared:
+            return params
+        left = {record for record in records if record.buffer.packed and record not in wanted}
+        return {param: name for param, name in params.items() if record_of(param) not in left}
 
     def _check(self, params: dict[Tensor, str]) -> None:
         records = [record for record in map(record_of, params) if record]
@@ -263,7 +289,7 @@ class Model:
                     warn_once(f"{other} and {name} share memory but will be trained apart; tie them as one Parameter")
             if record and record.pins:
                 raise RuntimeError(f"{name} is inside GatheredParameters; leave the block before the engine packs it")
-            if record and record.trainer and self.trains and record in self.names:
+            if record and record.trainer and self.trains and not record.buffer.packed:
                 raise RuntimeError(f"{name} changed its shape or dtype after initialize(); change it before that call")
 
     def _describe(self, params: dict[Tensor, str]) -> list[str]:
@@ -273,6 +299,8 @@ class Model:
         lines.append(f"dtypes {config.dtype}, {config.communication_data_type}, {config.data_types.grad_accum_dtype}")
         for param, name in params.items():
             kind = "trainable" if param.requires_grad else "frozen"
+            if self._is_outside_optimizer(param):
+                kind += ", outside the optimizer"
             lines.append(f"{name}: {tuple(shape_of(param))}, {self._dtype(param)}, {kind}")
         return lines
 
@@ -308,6 +336,8 @@ class Model:
         every_size: dict[Tensor, int] = {param: numel_of(param) for param in self.module.parameters()}
         self._blocks = find_blocks(self.module, every_size, self._block_limit())
         sizes = {param: numel_of(param) for param in params if param not in small}
+        if any(map(self._is_outside_optimizer, sizes)):
+            refuse_side_optimizers()
         limit = merged_size(zero.reduce_bucket_size, zero.prefetch_bucket_size, zero.max_live_parameters)
         for group in group_by_module(self.module, sizes, limit, self.is_whole):
             members = self._make_buffers({param: params[param] for param in group}, self.stage)
@@ -321,9 +351,16 @@ class Model:
         return block_limit(memory, self.config.dtype or torch.float32)
 
     def _make_persistent(self, params: dict[Tensor, str], limit: int, stage: Stage) -> None:
-        sizes = {param: numel_of(param) for param in params}
-        for group in group_by_module(self.module, sizes, limit, lambda _: False):
-            self._make_buffers({param: params[param] for param in group}, stage)
+        outside = {param for param in params if self._is_outside_optimizer(param)}
+        for optimized in (True, False):
+            sizes = {param: numel_of(param) for param in params if (param not in outside) == optimized}
+            for group in group_by_module(self.module, sizes, limit, lambda _: False):
+                names = {param: params[param] for param in group}
+                for buffer in self._make_buffers(names, stage if optimized else STAGES[0]):
+                    buffer.optimized = optimized
+
+    def _is_outside_optimizer(self, param: Tensor) -> bool:
+        return self.trains and param.requires_grad and param not in self._optimized
 
     def _keep_plain(self, param: Tensor) -> None:
         record = record_of(param)
@@ -334,8 +371,10 @@ class Model:
             record.forget(values)
         else:
             if transport.size > 1:
-                values = values.contiguous()
-                transport.broadcast(values, 0).wait()
+                flat = values.contiguous()
+                transport.broadcast(flat, 0).wait()
+                # Only a dense layout, such as channels-last, is worth keeping, and `empty_like` knows which are.
+                values = flat if flat is values else torch.empty_like(values).copy_(flat)
             set_data(param, values)
         plain_replicas[param] = self._coordinator, (self._ledger.register(None), ""), transport
 
@@ -377,8 +416,9 @@ class Model:
             record = None
         record = record or ShardedParameter(param, self._ledger, name)
         grad = param.grad
-        param.grad = None
+        set_grad(param, None)
         record.describe(values.shape, buffer.dtype)
+        record.note_format(values)
         record.place(buffer, index)
         record.retained = False
         if self._shards_weights:
@@ -399,8 +439,3 @@ class Model:
                 record.retained = False
                 if record.state is State.SHARDED:
                     record.blank()
-
-
-def _is_in_an_engine(param: Tensor) -> bool:
-    record = record_of(param)
-    return bool(record and record.buffer.packed)

@@ -14,6 +14,7 @@ from torch import nn
 from deepspeed._utils.torch_internals import hook_entry, in_backward
 
 from . import torch_patches
+from .claims import checksum
 from .coordinator import Coordinator, coordinator_of
 from .dispatch import standing_for
 from .group import ParameterGroup, Policy
@@ -96,6 +97,7 @@ class ForwardHooks:
         self._begin_pass(self._name)
         self._owns_pass = True
         self._handling = sys.exc_info()[1]
+        torch_patches.enter_forward()
         if torch.is_grad_enabled() and not self._policy.stays_gathered:
             self._has_handles = start_handles(self._coordinator.ledger, self._policy)
 
@@ -121,6 +123,8 @@ class ForwardHooks:
                 table.move_to_end(key, last=last)
         if self._has_handles:
             stop_handles()
+        if self._owns_pass:
+            torch_patches.leave_forward()
         self._lifted = []
         self._owns_pass = False
         self._has_handles = False
@@ -232,5 +236,5 @@ def _load(record: ShardedParameter, values: torch.Tensor) -> str | None:
     if record.state is State.PENDING:  # The load overwrites the edit.
         coordinator.explicit.close(record)
     record.keep(values.detach())
-    record.ledger.loaded.append(record.key)
+    record.ledger.loaded[record.key] = checksum(values.to(record.dtype))
     return None

@@ -38,9 +38,11 @@ from deepspeed._utils.torch_internals import (
     plain_tensor_ops,
     referent,
     set_data,
+    unrecorded,
 )
 
 from .buffer import FlatBuffer
+from .claims import checksum
 from .ledger import Ledger
 from .mesh import STAGES, Mesh
 from .offload.placement import Offload
@@ -83,6 +85,12 @@ class Trainer(Protocol):
     """What trains a parameter. It is always the facade of an engine."""
 
     def rehook(self, record: "ShardedParameter") -> None: ...
+
+    def drop_gradient(self, record: "ShardedParameter") -> None: ...
+
+    def yields(self, record: "ShardedParameter", is_wanted: bool) -> bool: ...
+
+    def release(self, record: "ShardedParameter") -> None: ...
 
     def retire(self) -> None: ...
 
@@ -154,6 +162,8 @@ class ShardedParameter:
         self.partitioned = False  # It has the attributes of stage 3.
         self.unloaded = False  # Its initialisation was skipped, and nothing has filled it since.
         self.touched = False  # The program may have written to the gathered values in a way that no version shows.
+        self.untouched: Tensor | None = None  # The checksum of the values before a forward touched them, if known.
+        self.is_channels_last = False  # The program gave it in that memory format.
         self.swapped = False  # A forward has assigned its `.data`, so what that saved may not be in the shards later.
         self.retained = False  # A saved-tensor hook may hold the `Parameter` itself, so the values stay under it.
         self.version = 0  # The parameter's version when its values were last known to be unedited.
@@ -248,7 +258,10 @@ class ShardedParameter:
         The alias becomes a placeholder too, so a program that has kept it goes on seeing the current values.
         """
         alias = self.alias
-        edited = self.touched or alias._version or self.param._version != self.version
+        has_new_version = alias._version or self.param._version != self.version
+        edited = self.touched or has_new_version
+        if has_new_version or self.swapped:
+            self.untouched = None
         object.__setattr__(alias, "__class__", self._placeholder_class)
         self.alias = None
         self.state = State.SHARDED
@@ -259,6 +272,12 @@ class ShardedParameter:
             elif table.get(name) is not self.param:
                 self.ledger.displaced.append(self)
         return get_data(alias) if edited else None
+
+    def touch(self) -> None:
+        """The program is about to get memory through which it can write to the gathered values unseen."""
+        if self.state is State.UNSHARDED and not self.touched:
+            self.untouched = unrecorded(checksum)(self.values())
+        self.touched = True
 
     def restore_places(self) -> None:
         """`functional_call` takes an alias out of its module, and may put it back after it has been unlinked."""
@@ -335,6 +354,9 @@ class ShardedParameter:
     def requires_grad(self) -> bool:
         with plain_tensor_ops():
             return self.param.requires_grad
+
+    def note_format(self, values: Tensor) -> None:
+        self.is_channels_last |= values.dim() in (4, 5) and values.stride(1) == 1 and values.stride() != self.strides
 
     def note_version(self) -> bool:
         """Whether the `Parameter` was changed in place since the last call."""

@@ -14,10 +14,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from deepspeed._comm.host import RanksOutOfStep
+from deepspeed._comm.host import RanksOutOfStep, digest
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.logging import warn_once
-from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops
+from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops, set_grad
 
 from .bucket import Bucket, InFlight, Settings
 from .buffer import FlatBuffer
@@ -77,6 +77,9 @@ class Reducer:
         ranks = self._coordinator.transport.size if self._settings.divides_late else 1
         return self._window.scaler.cur_scale * ranks
 
+    def scale_of(self, record: ShardedParameter) -> float:
+        return self.scale if self.bucket_of[record].optimized else self._window.scaler.cur_scale
+
     def set_wire_dtype(self, dtype: torch.dtype) -> None:
         """Reduce in another dtype from now on. No gradient may be on its way."""
         divides_late = self._settings.divides_late and dtype is not torch.float16
@@ -90,7 +93,7 @@ class Reducer:
         """Reduce the gradients of these buffers from now on. `order` has all parameters, as the module lists them."""
         kinds: dict[tuple[Any, ...], list[FlatBuffer]] = {}
         for buffer in members:
-            kinds.setdefault((buffer.dtype, buffer.stage, buffer.transport), []).append(buffer)
+            kinds.setdefault((buffer.dtype, buffer.stage, buffer.optimized, buffer.mesh), []).append(buffer)
         for alike in kinds.values():
             for run in runs(((buffer, buffer.numel) for buffer in alike), self._bucket_size):
                 own = {buffer: members[buffer] for buffer in run}
@@ -101,6 +104,16 @@ class Reducer:
                     self.hook(record)
                 self._held_back |= bucket.holds_back()
         self._measure_spans(order)
+
+    def release(self, record: ShardedParameter) -> None:
+        """Stop reducing a parameter's gradient. One that is left from before the last update is dropped."""
+        self._unhook(record)
+        bucket = self.bucket_of.pop(record)
+        bucket.release(record)
+        if not bucket.records:
+            self.buckets.remove(bucket)
+        if not self.unread:
+            set_grad(record.param, None)
 
     def _measure_spans(self, order: Iterable[ShardedParameter]) -> None:
         """A bucket of norm weights is small, but its gradients come from one end of the backward to the other."""
@@ -259,8 +272,8 @@ class Reducer:
         if counts := self._coordinator.uneven_reductions(self._passes):
             self.clear()
             raise RanksOutOfStep(
-                "zero_grad() dropped different gradients on different ranks, so all have been dropped. To skip a "
-                f"batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
+                "zero_grad() or `grad = None` dropped different gradients on different ranks, so all have been "
+                f"dropped. To skip a batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
             )
         self.unread = False
         found: dict[ShardedParameter, Tensor] = {}
@@ -277,8 +290,21 @@ class Reducer:
         self.has_failed = False
         self._filling.clear()
         self._coordinator.reductions.pop(self._passes.key, None)
+        self._coordinator.drops.pop(self._passes.key, None)
         for bucket in self.buckets:
             bucket.clear(free)
+
+    def drop(self, record: ShardedParameter) -> None:
+        """Forget one parameter's reduced gradient."""
+        self._coordinator.finish_pass()
+        if self.bucket_of[record].drop(record):
+            self._coordinator.drops[self._passes.key] += digest(record.key)
+
+    def clear_unoptimized(self) -> None:
+        for bucket in self.buckets:
+            if not bucket.optimized:
+                for record in bucket.records:
+                    set_grad(record.param, None)
 
     def close(self) -> None:
         self.clear(free=True)

@@ -7,8 +7,9 @@ that gets past these hooks costs memory, never correctness.
 `_pack` and `_unpack` run for every tensor that autograd saves, so they call nothing else in the common cases.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -193,6 +194,20 @@ def start_handles(ledger: Ledger, policy: Policy) -> bool:
 
 
 stop_handles = internals.pop_saved_tensor_hooks
+
+
+def without_handles(disable: Callable[[str], Iterator[None]], error_message: str) -> Iterator[None]:
+    """`torch.func` refuses to run under saved-tensor hooks, so ours come off for it. What it saves then stays whole."""
+    lifted = []
+    with contextlib.suppress(LookupError):
+        while (hooks := internals.active_saved_tensor_hooks()) and getattr(hooks[0], "func", None) is _pack:
+            lifted.append(hooks)
+            stop_handles()
+    try:
+        yield from disable(error_message)
+    finally:
+        for hooks in reversed(lifted):
+            internals.push_saved_tensor_hooks(*hooks)
 
 
 def hide_from_compiler() -> None:

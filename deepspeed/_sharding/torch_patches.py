@@ -1,7 +1,7 @@
 """Changes to the functions of torch that never ask their argument's class.
 
 A patched function does exactly what torch's does for a tensor that has its own class. The patches go in when a
-parameter first needs them, and they stay, because a parameter can outlive every engine and `zero.Init` block.
+parameter first needs them, and most of them stay, because a parameter can outlive every engine and `zero.Init` block.
 """
 
 import functools
@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from deepspeed._utils.torch_internals import plain_tensor_ops
+from deepspeed._utils.torch_internals import before_compiling, has_compiled, plain_tensor_ops, replace_inner_function
 
-from .dispatch import data_of, meta_like, standing_for, use
+from .dispatch import Detached, Placeholder, data_of, meta_like, standing_for, use
 from .parameter import Variant, original_of
+from .saved_weights import without_handles
 
 # These look at the shape first, and would skip or refuse a placeholder, whose shape is (0,).
 _INITIALISERS = ("dirac_", "eye_", "kaiming_normal_", "orthogonal_", "sparse_", "trunc_normal_")
@@ -34,19 +36,73 @@ def install() -> None:
     _patch(nn.Parameter, "__new__", _new_parameter)
     _patch(torch.autograd, "_engine_run_backward", _run_backward)
     _patch(torch.autograd.graph, "get_gradient_edge", _gradient_edge)
+    _install_once()
+
+
+@functools.cache
+def _install_once() -> None:
+    replace_inner_function(torch.autograd.graph.disable_saved_tensors_hooks, without_handles)
+    for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
+        scripted.__call__ = _patched(scripted.__call__, _call_with_all_values)  # type: ignore[method-assign]
+
+
+class _Constructor:
+    """Stands for `torch.tensor` or its like during a forward. torch's tables of functions take it for the original."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+        functools.update_wrapper(self, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], Placeholder | Detached):
+            return use(self.original, args, kwargs)
+        return self.original(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.original
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+
+_constructors = {name: _Constructor(getattr(torch, name)) for name in ("as_tensor", "asarray", "tensor")}
+
+
+def enter_forward() -> None:
+    """torch's compilers know these functions by identity, so only a forward that is not compiled has them patched."""
+    if not has_compiled():
+        before_compiling(leave_forward)
+        for name, constructor in _constructors.items():
+            if getattr(torch, name) is constructor.original:
+                setattr(torch, name, constructor)
+
+
+def leave_forward(*_: Any) -> None:
+    for name, constructor in _constructors.items():
+        if getattr(torch, name) is constructor:
+            setattr(torch, name, constructor.original)
 
 
 def _patch(holder: Any, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(holder, name)
-    if getattr(original, "ds_replacement", None) is replacement:
-        return
+    if getattr(original, "ds_replacement", None) is not replacement:
+        patched = _patched(original, replacement)
+        setattr(holder, name, staticmethod(patched) if isinstance(holder, type) else patched)
 
+
+def _patched(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
     vars(patched)["ds_replacement"] = replacement
-    setattr(holder, name, staticmethod(patched) if isinstance(holder, type) else patched)
+    return patched
+
+
+def _call_with_all_values(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(leaf, Placeholder | Detached) for leaf in tree_leaves((args, kwargs))):
+        return use(original, args, kwargs)
+    return original(*args, **kwargs)
 
 
 def _call_with_values(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:

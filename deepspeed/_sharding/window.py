@@ -35,6 +35,10 @@ class Window:
         """Multiplies each gradient as it arrives, so that the mean over the data-parallel ranks is their sum."""
         return self._config.world_size if self._config.gradient_allreduce_op == "sum" else 1
 
+    @property
+    def may_be_cleared(self) -> bool:
+        return self.fresh_gradients or not self.is_open
+
     def at_boundary(self) -> bool:
         if self.boundary is not None:
             return self.boundary

@@ -24,6 +24,8 @@ without_dynamo = torch._disable_dynamo
 # These reach past any `data` property of a subclass.
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(torch._C.TensorBase)["data"].__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+get_grad: Callable[[torch.Tensor], torch.Tensor | None] = vars(torch._C.TensorBase)["grad"].__get__
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = vars(torch._C.TensorBase)["grad"].__set__
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_subclass: Any = torch.Tensor._make_subclass
@@ -198,6 +200,16 @@ def unrecorded(function: _F) -> _F:
                 return function(*args, **kwargs)
 
     return call  # type: ignore[return-value]
+
+
+def replace_inner_function(decorated: Any, replacement: Callable[..., Any]) -> None:
+    """Change what a decorator's wrapper calls, and so reach code that has imported the wrapper by name already.
+
+    `replacement` gets the function that it replaces as its first argument.
+    """
+    original = decorated.__wrapped__
+    [cell] = [cell for cell in decorated.__closure__ if cell.cell_contents is original]
+    cell.cell_contents = functools.partial(replacement, original)
 
 
 def hook_entry(handle: Any) -> tuple[dict[int, Any], int]:

@@ -8,19 +8,21 @@ from torch import nn
 
 from deepspeed._utils.logging import warn_once
 
-from ..reducer import Reducer
-
 
 class Owner(Protocol):
-    def zero_grad(self) -> None: ...
+    def zero_grad(self, beyond_optimizer: bool = False) -> None: ...
 
     def forget_failure(self) -> None: ...
+
+
+class Unread(Protocol):
+    unread: bool  # A backward has run, and no update has taken its gradients.
 
 
 class StepWarning:
     """A hook on the optimizer, for a program that steps it where it should step the engine."""
 
-    def __init__(self, reducer: Reducer) -> None:
+    def __init__(self, reducer: Unread) -> None:
         self._reducer = reducer
 
     def __call__(self, *_: Any) -> None:
@@ -30,10 +32,11 @@ class StepWarning:
 
 class Intercepts:
     def __init__(
-        self, owner: Owner, module: nn.Module, optimizer: torch.optim.Optimizer, reducer: Reducer, takes_over: bool
+        self, owner: Owner, module: nn.Module, optimizer: torch.optim.Optimizer, reducer: Unread, takes_over: bool
     ) -> None:
         self.owner = owner
         self.takes_over = takes_over
+        self.is_removed = False
         self._targets = (module, optimizer)
         for target in self._targets:
             vars(target)["zero_grad"] = _ZeroGrad(target, self)
@@ -42,8 +45,10 @@ class Intercepts:
             self._hook = optimizer.register_step_pre_hook(StepWarning(reducer))
 
     def remove(self) -> None:
+        self.is_removed = True
         for target in self._targets:
-            if intercepts_of(target) is self:
+            shadow = vars(target).get("zero_grad")
+            if isinstance(shadow, _ZeroGrad) and not shadow.live():
                 del vars(target)["zero_grad"]
         if self._hook:
             self._hook.remove()
@@ -54,14 +59,21 @@ class _ZeroGrad:
 
     def __init__(self, target: nn.Module | torch.optim.Optimizer, intercepts: Intercepts) -> None:
         self.target = target
-        self.intercepts = intercepts
+        earlier = vars(target).get("zero_grad")
+        # Several engines may train parts of one module.
+        self._all: list[Intercepts] = [*(earlier.live() if isinstance(earlier, _ZeroGrad) else ()), intercepts]
+
+    def live(self) -> list[Intercepts]:
+        self._all = [each for each in self._all if not each.is_removed]
+        return self._all
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if self.intercepts.takes_over:
-            self.intercepts.owner.zero_grad()
-        else:
-            self.intercepts.owner.forget_failure()
-            type(self.target).zero_grad(self.target, *args, **kwargs)  # type: ignore[arg-type]
+        for intercepts in self.live():
+            if intercepts.takes_over:
+                intercepts.owner.zero_grad(beyond_optimizer=isinstance(self.target, nn.Module))
+            else:
+                intercepts.owner.forget_failure()
+                type(self.target).zero_grad(self.target, *args, **kwargs)  # type: ignore[arg-type]
 
     def __reduce__(self) -> Any:
         return functools.partial, (type(self.target).zero_grad, self.target)
@@ -69,4 +81,4 @@ class _ZeroGrad:
 
 def intercepts_of(target: object) -> Intercepts | None:
     shadow = vars(target).get("zero_grad")
-    return shadow.intercepts if isinstance(shadow, _ZeroGrad) else None
+    return shadow.live()[-1] if isinstance(shadow, _ZeroGrad) else None

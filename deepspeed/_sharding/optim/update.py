@@ -104,6 +104,9 @@ class Updater:
         """What stands in the optimizer's groups, and has its state: the masters, unless it needs whole tensors."""
         return self.wholes.tensors if self.wholes else self.masters
 
+    def original_of(self, master: Tensor) -> Tensor | None:
+        return self._originals.get(master)
+
     def substitutes(self) -> list[Tensor]:
         """The tensors in the optimizer's groups that are not the client's parameters."""
         return [tensor for tensor in self.optimized.values() if tensor in self._originals]

@@ -1,0 +1,178 @@
+"""What PyTorch programs do to `param.grad`, carried out on the gradients that have moved from there into buckets.
+
+A reduced gradient is not in `param.grad`, so torch's own functions would find None and do nothing. Each replacement
+here is exactly torch's for parameters that no engine trains.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from deepspeed._comm import collectives as comm
+from deepspeed._comm.grid import counts_in_norm
+from deepspeed._utils.torch_internals import get_grad, replace_inner_function, set_grad
+
+from .optim.intercepts import StepWarning, intercepts_of
+from .parameter import ShardedParameter, record_of
+
+# For each facade, its parameters that have a gradient: this rank's range, and the factor by which that is too large.
+_Held = dict[Any, dict[ShardedParameter, tuple[Tensor, float]]]
+_updaters: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def watch(updater: Any) -> None:
+    _updaters.add(updater)
+    _install()
+
+
+@functools.cache
+def _install() -> None:
+    nn.Parameter.grad = property(get_grad, _assign_grad, functools.partial(_assign_grad, value=None))  # type: ignore[assignment]
+    zero_grad = nn.Module.zero_grad
+
+    @functools.wraps(zero_grad)
+    def zero_all_grads(module: nn.Module, set_to_none: bool = True) -> None:
+        zero_grad(module, set_to_none)
+        for param in module.parameters():
+            _drop(param)
+
+    nn.Module.zero_grad = zero_all_grads  # type: ignore[assignment,method-assign]
+    replace_inner_function(clip_grad.clip_grad_norm_, _clip_grad_norm)
+    replace_inner_function(clip_grad.clip_grad_value_, _clip_grad_value)
+
+
+def _assign_grad(param: Tensor, value: Tensor | None) -> None:
+    set_grad(param, value)
+    if value is None and "_ds_record" in param.__dict__:
+        _drop(param)
+
+
+def _drop(param: Tensor) -> None:
+    if (record := record_of(param)) and record.trainer:
+        record.trainer.drop_gradient(record)
+
+
+def _record_behind(master: Tensor) -> ShardedParameter | None:
+    """The optimizer's groups hold masters in place of the parameters."""
+    return next(filter(None, (record_of(updater.original_of(master)) for updater in _updaters)), None)
+
+
+def _sort_out(parameters: Tensor | Iterable[Tensor], place: str) -> tuple[_Held, list[Tensor]]:
+    """Collective, if an engine holds any of the gradients. Return those, and the parameters that torch can handle."""
+    trained: dict[Any, list[ShardedParameter]] = {}
+    plain = []
+    for param in [parameters] if isinstance(parameters, Tensor) else parameters:
+        record = record_of(param) or _record_behind(param)
+        trainer: Any = record and record.trainer
+        if (
+            record
+            and trainer
+            and not (trainer.reducer.bucket_of[record].in_place and trainer.reducer.scale_of(record) == 1)
+        ):
+            trained.setdefault(trainer, []).append(record)
+        else:
+            plain.append(record.param if record else param)
+    held: _Held = {}
+    for trainer, records in trained.items():
+        trainer.reduce(place)
+        reducer = trainer.reducer
+        grads = {record: reducer.bucket_of[record].gradient(record) for record in records}
+        held[trainer] = {record: (grad, reducer.scale_of(record)) for record, grad in grads.items() if grad is not None}
+    return held, plain
+
+
+def _clip_grad_norm(
+    original: Callable[..., Tensor],
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    held, plain = _sort_out(parameters, "clip_grad_norm_()")
+    if not held:
+        return original(plain, max_norm, norm_type, error_if_nonfinite, foreach)
+    order = float(norm_type)
+    grads = [param.grad for param in plain if param.grad is not None]
+    norms = [_norm_across_ranks(trainer, ranges, order) for trainer, ranges in held.items()]
+    norm = _combine([*norms, *(_norm(grad, order) for grad in grads)], order)
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(f"the gradients' total norm of order {order} is non-finite, so it cannot be clipped")
+    factor = float(max_norm) / (norm + 1e-6)
+    if factor < 1 and math.isfinite(norm):  # The update finds what is not finite, and is then skipped.
+        for grad in [*grads, *(grad for ranges in held.values() for grad, _ in ranges.values())]:
+            grad.mul_(factor)
+    return torch.tensor(norm, device=next(iter(held)).coordinator.ledger.device)
+
+
+def _norm(grad: Tensor, order: float) -> Tensor:
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    exact = torch.promote_types(values.dtype, torch.float32)
+    return torch.linalg.vector_norm(values if values.numel() else values.new_zeros(1), order, dtype=exact)
+
+
+def _combine(norms: Iterable[Tensor | float], order: float) -> float:
+    return torch.linalg.vector_norm(
+        torch.tensor([0, *map(float, norms)], dtype=torch.float64, device="cpu"), order
+    ).item()
+
+
+def _norm_across_ranks(trainer: Any, ranges: dict[ShardedParameter, tuple[Tensor, float]], order: float) -> float:
+    mpu = trainer.mpu
+    norms = [
+        _norm(grad, order) / scale
+        for record, (grad, scale) in ranges.items()
+        if record.buffer.is_first_copy and (mpu is None or counts_in_norm(record.param, mpu))
+    ]
+    norm = _combine(trainer.coordinator.transport.host.exchange(_combine(norms, order)), order)
+    if mpu is None:
+        return norm
+    group = mpu.get_model_parallel_group()
+    parts = torch.zeros(group.size(), dtype=torch.float64, device=trainer.coordinator.ledger.device)
+    parts[group.rank()] = norm
+    comm.all_reduce(parts, group=group)
+    return _combine(parts.tolist(), order)
+
+
+def _clip_grad_value(
+    original: Callable[..., None], parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    held, plain = _sort_out(parameters, "clip_grad_value_()")
+    if not held or any(param.grad is not None for param in plain):
+        original(plain, clip_value, foreach)
+    for ranges in held.values():
+        for grad, scale in ranges.values():
+            # An overflow must stay one, or the loss scale would never come down.
+            limit = min(float(clip_value) * scale, torch.finfo(grad.dtype).max)
+            grad.copy_(torch.where(grad.isfinite(), grad.clamp(-limit, limit), grad))
+
+
+class _SideOptimizerCheck(StepWarning):
+    """A hook on all optimizers, for one that is no engine's and would find None where a gradient has been sharded."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:  # type: ignore[override]
+        if intercepts_of(optimizer):
+            return
+        for group in optimizer.param_groups:
+            for record in filter(None, map(record_of, group["params"])):
+                if record.trainer and record.full is None and record.requires_grad:
+                    raise RuntimeError(
+                        f"{record.name} is partitioned by ZeRO-3, so only an engine's optimizer can update it. Give "
+                        "this optimizer to an initialize() of its own, or keep the parameter whole by raising "
+                        f"stage3_param_persistence_threshold to {record.numel}."
+                    )
+
+
+@functools.cache
+def refuse_side_optimizers() -> None:
+    register_optimizer_step_pre_hook(_SideOptimizerCheck())
