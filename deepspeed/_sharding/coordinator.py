@@ -17,8 +17,10 @@ collectives belongs to the process group, so all engines on a group share one co
 """
 
 import collections
+import functools
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -31,6 +33,7 @@ from deepspeed._comm.host import RanksOutOfStep, by_rank, digest
 from deepspeed._comm.selection import open_transport
 from deepspeed._comm.transport import Transport
 from deepspeed._comm.watchdog import Progress
+from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import after_backward, group_timeout, in_backward, unrecorded
 
 from . import claims, fences
@@ -47,6 +50,8 @@ from .usage import Usage
 
 # The number of full buckets that may wait for their turn in the plan, before their memory forces them out.
 _MOST_WAITING = 2
+# A signal for the whole job reaches its ranks within this time.
+_SIGNAL_SKEW_SECONDS = 1.0
 _EDIT_ALIKE = "Make the same edit on every rank. For an embedding's `max_norm`, renormalise all rows after each step."
 _SET_ALIKE = (
     f"{_EDIT_ALIKE} An edit on one rank belongs inside `deepspeed.zero.GatheredParameters(params, modifier_rank=0)`. "
@@ -124,6 +129,9 @@ class Coordinator:
         self._fences: weakref.WeakKeyDictionary[dist.ProcessGroup, Fence | None] = weakref.WeakKeyDictionary()
         self._home_thread: int | None = None  # The thread whose collectives get fences between passes.
         self._agreeing = False
+        self._signals_in_pass = signals_held_back()
+        # Collectives that were agreed on. One stays here if it fails for lack of memory, and is issued later.
+        self._due: collections.deque[Callable[[], None]] = collections.deque()
         self._place = "the start"
         self._last_place = "the start"
         transport.host.whereabouts = lambda: (f"waiting at {self._place}", self._last_place)
@@ -135,19 +143,29 @@ class Coordinator:
         if self.ledger.depth == 0:
             self.explicit.finish()
             self.note_use()
-            self._agree(Report(f"the start of {kind.name}", begins=(planner.key, kind)))
+            # A handler that ran in the middle of a step of the plan would leave this rank out of step.
+            self._signals_in_pass.__enter__()
+            try:
+                self._agree(Report(f"the start of {kind.name}", begins=(planner.key, kind)))
+            except BaseException:
+                self._signals_in_pass.__exit__()
+                raise
             self._trace = []
         self.ledger.depth += 1
 
     def leave(self, failed: bool = False) -> None:
         """A rank that failed does not wait here, so that its error comes out. Its next agreement finishes the pass."""
         self.ledger.depth -= 1
-        if self.ledger.depth == 0:
+        if self.ledger.depth:
+            return
+        try:
             self.usage.reshard_all()
             if failed:
                 self._trace = None
             else:
                 self.finish_pass()
+        finally:
+            self._signals_in_pass.__exit__()
 
     def finish_pass(self) -> None:
         """Wait for the end of the open pass, if this rank has left it."""
@@ -265,7 +283,7 @@ class Coordinator:
         if not in_backward():  # Autograd may run on a thread of its own.
             Coordinator._latest = id(self), threading.get_ident()
 
-    def fence(self, group: dist.ProcessGroup) -> None:
+    def fence(self, group: dist.ProcessGroup, description: str) -> None:
         """Serve the other ranks until those that take part in a collective on `group` have all reached it."""
         host = self.transport.host
         if self._home_thread is None or self._agreeing or host.failure or host.alone:
@@ -279,7 +297,7 @@ class Coordinator:
             self._trace.append(FENCE.key)
         place = _ON_OUR_GROUP if group is self.transport.group else _ON_ANOTHER_GROUP
         with host.waiting_at_least(group_timeout(group)):
-            self._agree(Report(place, fence=fence, defers=True))
+            self._agree(Report(place, description, fence=fence, defers=True))
 
     def _needs_fence(self, covers_all: bool) -> bool:
         """Between passes, ranks outside a collective's group may never come to an agreement, so they are not asked."""
@@ -330,13 +348,20 @@ class Coordinator:
     def _run_through(self, last: int) -> None:
         """Issue the plan's tasks up to and including the one at `last`."""
         assert self._plan is not None
+        if self._due:
+            self._run_due()
         while self._cursor <= last:
             task: Any = self._plan.tasks[self._cursor]
-            self._cursor += 1
             if task.gathers:
-                self.prefetcher.step(self._plan, self._cursor - 1)
+                self.prefetcher.step(self._plan, self._cursor)
             else:
                 self._reduce(task)
+            self._cursor += 1  # A step that has run out of memory is made again.
+
+    def _run_due(self) -> None:
+        while self._due:
+            self._due[0]()
+            self._due.popleft()
 
     def _run_waiting(self) -> None:
         assert self._plan is not None
@@ -345,11 +370,11 @@ class Coordinator:
             self._run_through(self._cursor)
 
     def _reduce(self, bucket: Bucket) -> None:
+        bucket.reduce()
         if bucket in self._waiting:
             self._waiting.remove(bucket)
         self._reduced[bucket.key] = bucket
         self.reductions[bucket.planner_key] += 1
-        bucket.reduce()
 
     def _pass_fence(self) -> None:
         if self._plan is not None and self._stop < len(self._plan.tasks):
@@ -361,15 +386,16 @@ class Coordinator:
         """Take part in agreements until one grants this rank's wish."""
         self._place = wish.place
         Progress.place = f"waiting at {wish.place}"
-        self._agreeing = True
-        try:
-            granted = False
-            while not granted:
-                if self._plan is not None:
-                    self._run_through(self._stop - 1)
-                granted = self._act(self._exchange(wish), wish)
-        finally:
-            self._agreeing = False
+        granted = False
+        with signals_held_back():
+            try:
+                while not granted:
+                    self._agreeing = True
+                    if self._plan is not None:
+                        self._run_through(self._stop - 1)
+                    granted = self._act(self._exchange(wish), wish)
+            finally:
+                self._agreeing = False
         self._last_place = wish.place
         self._place = f"a collective after {wish.place}"
         Progress.place = f"past {wish.place}"
@@ -412,6 +438,8 @@ class Coordinator:
         """Do what the table at the top of this file says, and return whether that grants this rank's wish."""
         at_fence = any([report.fence for report in reports])
         if at_fence and (released := self._complete_fences(reports)):
+            if all([report.place == _ON_OUR_GROUP for report in reports]) and not self._check_same_place(reports):
+                return False
             self._pass_fence()
             return self.transport.rank in released
         if needs := sorted({key for report in reports for key in report.needs}):
@@ -436,8 +464,7 @@ class Coordinator:
             return wish.pauses
         if at_fence:
             return self._break_tie(reports, wish)
-        self._check_same_place(reports)
-        return True
+        return self._check_same_place(reports)
 
     def _complete_fences(self, reports: list[Report]) -> Container[int]:
         if len(reports) == 1:
@@ -454,7 +481,9 @@ class Coordinator:
         if any(map(may_catch_up, reports)):
             return may_catch_up(wish)
         if any(report.place == _ON_OUR_GROUP for report in reports):
-            self._check_same_place(reports)
+            return self._check_same_place(reports)
+        if self._handle_signals(0):
+            return False
         # Ranks may issue asynchronous collectives on other groups in any order.
         self._pass_fence()
         return wish.fence == min(report.fence for report in reports if report.fence)
@@ -463,10 +492,10 @@ class Coordinator:
         self.explicit.serve([thing for thing in things if isinstance(thing, ShardedParameter)], mine)
         buckets = [thing for thing in things if isinstance(thing, Bucket)]
         groups = [thing for thing in things if isinstance(thing, ParameterGroup)]
-        for bucket in buckets:
-            self._reduce(bucket)
-        self.prefetcher.serve(groups)
         self._missed |= bool(buckets or groups)
+        self._due += [functools.partial(self._reduce, bucket) for bucket in buckets]
+        self._due.append(functools.partial(self.prefetcher.serve, groups))
+        self._run_due()
 
     def _open(self, planner: int, kind: Pass) -> None:
         plan = self._plan = self.ledger.lookup(planner).plan(kind)
@@ -499,9 +528,28 @@ class Coordinator:
         self.ledger.edited = []
         claims.check(self.ledger, [report.edited_in_pass for report in reports], "the forward edited", _EDIT_ALIKE)
 
-    def _check_same_place(self, reports: list[Report]) -> None:
+    def _handle_signals(self, seconds: float) -> bool:
+        """Collective. Wait a little for a signal, run the handlers that are due, and return whether any rank had one.
+
+        A signal often sends one rank to a save while another, which is holding its own back, waits somewhere else.
+        """
+        deadline = time.monotonic() + seconds
+        while not signals_held_back.held and time.monotonic() < deadline:
+            time.sleep(0.01)
+        is_due = bool(signals_held_back.held) and threading.current_thread() is threading.main_thread()
+        if not any(self.transport.flags(is_due)):
+            return False
+        self._agreeing = False
+        if is_due:
+            signals_held_back.deliver()
+        return True
+
+    def _check_same_place(self, reports: list[Report]) -> bool:
+        """Return False if the ranks should report again."""
         if len({(report.place, report.detail) for report in reports}) == 1:
-            return
+            return True
+        if self._handle_signals(_SIGNAL_SKEW_SECONDS):
+            return False
         places = [f"at {report.place}" for report in reports]
         if len(set(places)) == 1:
             places = [f"at {report.place}, with {report.detail}" for report in reports]
@@ -520,9 +568,9 @@ def coordinator_for(group: dist.ProcessGroup | None, device: torch.device) -> Co
     return _coordinators[group]
 
 
-def _before_collective(group: dist.ProcessGroup) -> None:
+def _before_collective(group: dist.ProcessGroup, description: str) -> None:
     for coordinator in sorted(_coordinators.values(), key=lambda each: each.transport.host.ranks):
-        coordinator.fence(group)
+        coordinator.fence(group, description)
 
 
 def coordinator_of(ledger: Ledger) -> Coordinator:

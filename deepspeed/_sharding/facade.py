@@ -122,13 +122,13 @@ class Sharding:
     def step(self, then: Callable[[bool], None] = lambda applied: None) -> None:
         """Collective. Update and clear the gradients, unless they are not finite.
 
-        then: gets whether the update was applied. No signal handler runs between the update's start and this call's
-            end, so one that saves a checkpoint finds a whole number of steps.
+        then: gets whether the update was applied. No signal handler runs in the middle of this call, so
+            one that saves a checkpoint finds a whole number of steps.
         """
-        self._states.reload()
-        self._passes.end_forward()
-        self.reduce("step()", wait_for_copies=False)
         with signals_held_back():
+            self._states.reload()
+            self._passes.end_forward()
+            self.reduce("step()", wait_for_copies=False)
             with self.coordinator.ledger.rewriting():
                 applied = self.checked_updater().step()
             then(applied)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from deepspeed._comm.transport import issuing
+from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import belongs_to_this_job, without_dynamo
 
 # Each torch has only some of these.
@@ -59,18 +60,31 @@ def complete(fences: Sequence[Fence | None]) -> set[int]:
     return found
 
 
+def _describe(name: str, args: tuple) -> str:
+    """It says only what must be the same on all ranks."""
+    if name == "allreduce" and args and isinstance(args[0], list):
+        return f"allreduce of {sum([tensor.numel() for tensor in args[0]])} element(s)"
+    return name
+
+
 @functools.cache
-def install(before: Callable[[dist.ProcessGroup], None]) -> None:
-    """From now on, call `before` ahead of each collective that is not the core's own."""
-    before_eagerly = without_dynamo(before)
+def install(before: Callable[[dist.ProcessGroup, str], None]) -> None:
+    """From now on, call `before` ahead of each collective that is not the core's own, with a description."""
+
+    def issue(original: Callable[..., Any], group: dist.ProcessGroup, args: tuple, kwargs: dict) -> Any:
+        with signals_held_back():  # Once past the fence, the other ranks count on this one.
+            before(group, _describe(original.__name__, args))
+            return original(group, *args, **kwargs)
+
+    issue_eagerly = without_dynamo(issue)
 
     def fenced(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            if not issuing.now:
-                # Shutting the compiler out imports it. Until someone else has, it cannot be tracing.
-                (before_eagerly if "torch._dynamo" in sys.modules else before)(group)
-            return original(group, *args, **kwargs)
+            if issuing.now:
+                return original(group, *args, **kwargs)
+            # Shutting the compiler out imports it. Until someone else has, it cannot be tracing.
+            return (issue_eagerly if "torch._dynamo" in sys.modules else issue)(original, group, args, kwargs)
 
         return call
 

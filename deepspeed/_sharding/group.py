@@ -78,6 +78,8 @@ class ParameterGroup:
         """Collective. A buffer that has an entry in `node_shards` is gathered from those, within the node."""
         with torch.inference_mode(False):
             for buffer in self.members:
+                if buffer in self.gathered:  # An earlier call ran out of memory after this one.
+                    continue
                 if buffer in node_shards:
                     self.gathered[buffer], pending = buffer.gather_in_node(node_shards[buffer])
                 else:

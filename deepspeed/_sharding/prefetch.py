@@ -139,9 +139,9 @@ class Prefetcher:
             self._drop(spare.pop())
 
     def _hold(self, group: ParameterGroup) -> None:
+        group.start_gather(self._node_shards if self._in_backward else {})
         self.held[group] = None
         self._held_numel += group.numel
-        group.start_gather(self._node_shards if self._in_backward else {})
 
     def _drop(self, group: ParameterGroup) -> None:
         del self.held[group]

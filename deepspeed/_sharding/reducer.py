@@ -17,6 +17,7 @@ from torch import Tensor
 from deepspeed._comm.host import RanksOutOfStep, digest
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.logging import warn_once
+from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops, set_grad
 
 from .bucket import Bucket, InFlight, Settings
@@ -229,34 +230,42 @@ class Reducer:
         if not self._active:
             return
         self._active = False
-        if failed:
-            self._held_back = True
-            self.has_failed = True
-        elif self._reducing:
-            for bucket in reversed(self.buckets):
-                if self._held_back:
-                    bucket.sweep(everything=True)
-                if bucket.has_gradients and not self._coordinator.is_waiting(bucket):
-                    self._send(bucket)
-            self._held_back = False
-        self._filling.clear()
-        if self._reducing or self._gathers:
-            self._coordinator.leave(failed)
+        try:
+            if self._reducing and not failed:
+                self._send_the_rest()
+        except BaseException:
+            failed = True
+            raise
+        finally:
+            self._held_back |= failed
+            self.has_failed |= failed
+            self._filling.clear()
+            if self._reducing or self._gathers:
+                self._coordinator.leave(failed)
+
+    def _send_the_rest(self) -> None:
+        for bucket in reversed(self.buckets):
+            if self._held_back:
+                bucket.sweep(everything=True)
+            if bucket.has_gradients and not self._coordinator.is_waiting(bucket):
+                self._send(bucket)
+        self._held_back = False
 
     @contextlib.contextmanager
     def driving(self, flush: bool = False) -> Iterator[None]:
         """The context of a backward that the engine runs itself, on a loss that it has scaled."""
-        outer = Reducer.driver
-        Reducer.driver = self
-        try:
-            self._begin(flush)
-            yield
-        except BaseException:
-            self._end(failed=True)
-            raise
-        finally:
-            Reducer.driver = outer
-        self._end()
+        with signals_held_back():
+            outer = Reducer.driver
+            Reducer.driver = self
+            try:
+                self._begin(flush)
+                yield
+            except BaseException:
+                self._end(failed=True)
+                raise
+            finally:
+                Reducer.driver = outer
+            self._end()
 
     def send_held_back(self) -> None:
         """Reduce what this rank has held back, or the program has assigned. The others join at their next agreement."""

@@ -3,6 +3,9 @@
 import gc
 import os
 import signal
+import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -146,10 +149,42 @@ def test_a_save_after_an_interrupted_wait_raises_on_all_ranks(tmp_path):
             signal.setitimer(signal.ITIMER_REAL, 1)
             with pytest.raises(KeyboardInterrupt):
                 engine(noise(4, WIDTH))  # The other rank never comes.
-        dist.barrier()
+            (tmp_path / "interrupted").touch()
+        while not (tmp_path / "interrupted").exists():
+            time.sleep(0.05)
         with pytest.raises(RanksOutOfStep, match="interrupted while waiting at the start of forward"):
             engine.save_checkpoint(tmp_path)
         dist.barrier()
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("from_handler", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "waits_in"), [("0", "backward"), ("3 tight", "forward"), ("2", "step"), ("2", "barrier")]
+)
+def test_a_signal_saves_while_one_rank_loads_data_and_the_other_waits_for_it(mode, waits_in, from_handler, tmp_path):
+    def check():
+        recipe = DEEP.but(steps=1)
+        engine = recipe.train(recipe.engine(mode))
+
+        def save(*_):
+            engine.save_checkpoint(tmp_path)
+            sys.exit()
+
+        signal.signal(signal.SIGTERM, save if from_handler else signal.default_int_handler)
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        with pytest.raises(SystemExit):
+            try:
+                if dist.get_rank() == 1:
+                    wait = {"step": engine.step, "barrier": dist.barrier}.get(waits_in)
+                    wait() if wait else engine.backward(loss_of(engine(noise(4, WIDTH))))
+                time.sleep(60)
+            except KeyboardInterrupt:
+                save()
+        engine.load_checkpoint(tmp_path)
+        assert engine.global_steps == 1
+        DEEP.compare(DEEP.train(engine, range(1, DEEP.steps)))
 
     on_ranks(check)
 

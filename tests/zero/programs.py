@@ -9,7 +9,9 @@ import dataclasses
 import logging
 import os
 import random
+import signal
 import sys
+from unittest import mock
 
 if __name__ == "__main__":
     sys.path[0] = os.path.dirname(sys.path[0])
@@ -21,13 +23,15 @@ from ranks import RankFailed, run_ranks
 from zero.generated_models import LAYERS, WIDTH, WRAPPERS, Model, linear
 
 import deepspeed
+from deepspeed._sharding.coordinator import coordinator_for
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.utils import safe_get_full_fp32_param
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ADAM = {"lr": 0.01, "eps": 0.05, "weight_decay": 0.1}  # So large an eps keeps the size of a gradient visible.
 MOVES = ("one", "one", "plain", "two forwards", "two backwards", "retain", "no_sync", "coalesce", "penalty", "peek")
-EVENTS = ("edit", "edit in place", "load", "thaw", "freeze", "attach", "evaluate", "nested")
+EVENTS = ("edit", "edit in place", "load", "thaw", "freeze", "attach", "evaluate", "nested", "read")
+EVENTS += ("fail",) * 3
 
 
 @dataclasses.dataclass
@@ -129,6 +133,7 @@ class OnEngine:
             optimizer = torch_optimizer(program, floats(self.model))
         self.net = deepspeed.initialize(model=self.model, optimizer=optimizer, config=config)[0]
         self.program, self.ranks, self.device, self.norms = program, [dist.get_rank()], self.net.device, []
+        self.reads = []
         self.backward, self.no_sync, self.coalesce = (
             self.net.backward,
             self.net.no_sync,
@@ -165,6 +170,7 @@ class InPlainTorch:
         self.program, self.ranks, self.device, self.norms = program, range(program.world), device, []
         self.no_sync = self.coalesce = contextlib.nullcontext
         self.plain_backward = self.backward
+        self.reads = []
         self.masters, self.optimizer = {}, None
         self.add(self.model)
 
@@ -242,6 +248,57 @@ def micro_batch(run, number, rank):
             run.backward(loss())
 
 
+@contextlib.contextmanager
+def fault(run, rng):
+    """Fails at a random point: in a module, at a gradient, at one of the core's allocations, or by a signal."""
+    kind = rng.choice(["module", "gradient", "memory", "signal"])
+    countdown = [rng.randrange({"signal": 3000}.get(kind, 8))]
+
+    def tick(*_):
+        countdown[0] -= 1
+        if countdown[0] == -1:
+            if kind != "signal":
+                raise torch.OutOfMemoryError
+            signal.raise_signal(signal.SIGINT)
+
+    def watch(module, inputs, output):
+        if torch.is_tensor(output) and output.requires_grad:
+            output.register_hook(tick)
+
+    with contextlib.ExitStack() as stack:
+        if kind == "signal":
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            stack.callback(sys.setprofile, None)
+            sys.setprofile(tick)
+        elif kind == "memory":
+            transport = transport_of(run.net)
+            empty = transport.empty
+            stack.enter_context(mock.patch.object(transport, "empty", lambda *size: tick() or empty(*size)))
+        else:
+            for module in run.model.layers.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_hook(tick if kind == "module" else watch))
+        yield
+        countdown[0] = -2
+
+
+def transport_of(engine):
+    return coordinator_for(None, engine.device).transport
+
+
+def lose_a_batch(run, rng, fails):
+    """All ranks run a batch, some fail in it, and all drop it. The oracle never sees it."""
+    x = torch.ones(2, WIDTH, device=run.device, dtype=DTYPES[run.program.precision])
+    with torch.no_grad():
+        run.net(x, random.Random(0))  # Whatever earlier events have added is packed by now.
+    backward = rng.choice([run.backward, run.plain_backward])
+    failure = fault(run, rng) if fails else contextlib.nullcontext()
+    with contextlib.suppress(torch.OutOfMemoryError, KeyboardInterrupt), failure:
+        backward(run.net(x, rng))
+    dist.barrier()
+    rng.choice([run.net, run.model, run.net.optimizer]).zero_grad()
+
+
 def happen(run, event, rng, more_events):
     model = run.model
     chosen = rng.sample(floats(model.layers), min(2, len(floats(model.layers))))
@@ -277,7 +334,17 @@ def happen(run, event, rng, more_events):
                 for number in range(counts[rank * run.program.ranks_differ]):
                     assert run.net(x, random.Random(number + rank)).isfinite()
         if more_events and isinstance(run, OnEngine):  # No rank may edit weights that another is still using.
-            run.net.empty_partition_cache()
+            dist.barrier()
+    elif event == "read":
+        if 0 in run.ranks:
+            run.reads.append(copy.deepcopy(model.layers.state_dict()))
+        if isinstance(run, OnEngine):
+            dist.barrier()
+    elif event == "fail":
+        failing = [rng.random() < 0.6 for _ in range(run.program.world)]
+        seeds = [rng.randrange(10**6) for _ in failing]
+        if isinstance(run, OnEngine):
+            lose_a_batch(run, random.Random(seeds[run.ranks[0]]), failing[run.ranks[0]])
 
 
 def train(run):
@@ -311,6 +378,7 @@ def check(program):
         relative, absolute = {"fp32": (1e-4, 1e-5), "fp16": (1e-2, 2e-4), "bf16": (5e-2, 1e-3)}[program.precision]
         torch.testing.assert_close(ours.norms, plain.norms, rtol=relative, atol=0)
         torch.testing.assert_close(masters, wanted, rtol=0, atol=absolute * max(1, *plain.norms), check_dtype=False)
+        torch.testing.assert_close(ours.reads, plain.reads, rtol=relative, atol=absolute * max(1, *plain.norms))
 
 
 def check_all(programs):

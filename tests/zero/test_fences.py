@@ -154,6 +154,8 @@ def test_a_collective_that_one_rank_lacks_is_named():
         engine = Recipe().engine("2")
         with pytest.raises(RanksOutOfStep, match=r"rank 0: at a collective of the program's own\n +rank 1: at step"):
             engine.step() if dist.get_rank() else meet(1)
+        with pytest.raises(RanksOutOfStep, match=r"allreduce of 6 element\(s\)\n +rank 1: .* with barrier"):
+            dist.barrier() if dist.get_rank() else meet(1)
 
     on_ranks(check)
 
