@@ -71,6 +71,7 @@ class HostGroup:
         # the text is built only for an error.
         self.whereabouts: Callable[[], tuple[str, str]] = lambda: ("waiting for the other ranks", "the start")
         self.failure: RanksOutOfStep | None = None
+        self.has_left = False
         # torch's fake backend simulates one rank of many, whose peers always agree with it.
         self.alone = self.size == 1 or dist.get_backend(group) == "fake"
         made = _made.setdefault(world, collections.Counter())
@@ -205,6 +206,7 @@ class HostGroup:
 
     def leave(self) -> None:
         """This rank will send nothing more, so ranks that wait for it should raise."""
+        self.has_left = True
         self.offer("has left", lambda: True)
 
     def outwait(self, is_patient: Callable[[], bool]) -> None:

@@ -286,7 +286,7 @@ class Coordinator:
     def fence(self, group: dist.ProcessGroup, description: str) -> None:
         """Serve the other ranks until those that take part in a collective on `group` have all reached it."""
         host = self.transport.host
-        if self._home_thread is None or self._agreeing or host.failure or host.alone:
+        if self._home_thread is None or self._agreeing or host.failure or host.has_left or host.alone:
             return
         if group not in self._fences:
             self._fences[group] = Fence.of(group, host.ranks)

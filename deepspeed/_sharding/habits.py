@@ -160,7 +160,7 @@ class _SideOptimizerCheck(StepWarning):
     def __init__(self) -> None:
         pass
 
-    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if intercepts_of(optimizer):
             return
         for group in optimizer.param_groups:

@@ -38,7 +38,6 @@ class _Source:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = weakref.ref(ledger)
         self._last_answer = 0.0
-        self._has_lingered = False
 
     def answer(self, key: int, start: int, stop: int, stamp: Stamp) -> Tensor:
         ledger = self._ledger()
@@ -61,9 +60,8 @@ class _Source:
 
     def linger(self) -> None:
         ledger = self._ledger()
-        if ledger is None or self._has_lingered:
+        if ledger is None or ledger.transport.host.has_left:
             return
-        self._has_lingered = True
         self._last_answer = time.monotonic()
         ledger.transport.leave()
         ledger.transport.host.outwait(lambda: time.monotonic() - self._last_answer < LINGERING_SECONDS)

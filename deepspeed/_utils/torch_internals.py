@@ -332,7 +332,7 @@ def belongs_to_this_job(group: dist.ProcessGroup) -> bool:
 
 
 def _underlying(store: Any) -> dist.Store:
-    return store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+    return getattr(store, "_underlying_non_prefix_store", store)
 
 
 def group_timeout(group: dist.ProcessGroup) -> datetime.timedelta:
