@@ -5,6 +5,7 @@ import io
 import os
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,17 @@ def test_a_report_is_complete(report):
     text = report.path.read_text()
     assert re.search(r"^Fault: `.+` in\s`deepspeed/\S+\.py`", text, re.MULTILINE) and "\nFix: " in text
     assert re.search(rf"^Run: .* {report.path.name}$", text, re.MULTILINE)
+
+
+@each_report
+def test_an_issue_has_the_whole_report_and_its_program(report, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["run.py", report.path.stem, "--issue"])
+    assert runner["main"]() == 0
+    issue = capsys.readouterr().out
+    _, docstring, program = report.path.read_text().split('"""', 2)
+    assert issue.startswith(f"[BUG] {report.title}\n") and f"```python\n{program.strip()}\n```" in issue
+    for part in re.split(r"\n\n|^(?:Kind|Run|Expected|Actual|Fault|Fix): ", docstring, flags=re.MULTILINE):
+        assert " ".join(part.split()) in issue
 
 
 @each_report

@@ -1,6 +1,7 @@
 """Runs the reports of this folder against this package and against upstream, and prints a table.
 
 Exits 0 if this package is right in each, and upstream shows each fault as its report records it.
+With --issue it runs nothing, and prints one report in Markdown, as the title and text of an issue.
 """
 
 import argparse
@@ -21,6 +22,43 @@ ENVIRONMENTS = {"ours": FOLDER.parents[1] / ".venv", "upstream": FOLDER.parents[
 KINDS = ["silent wrong result", "lost data", "crash or hang"]
 RIGHT, FAULT, UNAVAILABLE = "right", "fault", "cannot run here"
 
+ISSUE = """\
+[BUG] {title}
+
+{summary}**Severity:** {Kind}
+
+### To reproduce
+
+Save this as `{name}`, and run `{Run}`. It exits with 0 only if the result is right.
+
+```python
+{program}
+```
+
+### Expected
+
+```text
+{Expected}
+```
+
+### Actual
+
+```text
+{Actual}
+```
+
+### Cause
+
+{Fault}
+
+### Suggested fix
+
+{Fix}
+
+### Environment
+
+DeepSpeed 0.20.3, torch 2.13.0 and Python 3.11 on Linux, with CPU ranks over gloo. It was not tried on a GPU."""
+
 # A build that is killed leaves a lock that hangs every later run, so upstream compiles first, with no time limit.
 COMPILE = """
 from deepspeed.ops.op_builder import AsyncIOBuilder, CPUAdamBuilder, ShareMemCommBuilder
@@ -28,6 +66,12 @@ for builder in ShareMemCommBuilder(), CPUAdamBuilder(), AsyncIOBuilder():
     if builder.is_compatible():
         builder.load()
 """
+
+
+def fields_of(docstring):
+    """The entries of a report, such as "Kind". One goes on to the next entry, or to an empty line."""
+    entries = re.findall(r"^(\w+): (.*?)(?=^(?:Run|Expected|Actual): |\n\n|\Z)", docstring, re.MULTILINE | re.DOTALL)
+    return {name: " ".join(value.split()) for name, value in entries}
 
 
 @dataclass(frozen=True)
@@ -42,11 +86,20 @@ class Report:
     @classmethod
     def read(cls, path):
         text = ast.get_docstring(ast.parse(path.read_text()))
-        entries = re.findall(r"^(\w+): (.*(?:\n +.*)*)", text, re.MULTILINE)  # Indented lines continue an entry.
-        fields = {name: " ".join(value.split()) for name, value in entries}
+        fields = fields_of(text)
         ranks = re.search(r"--nproc-per-node (\d+)", fields["Run"])
         title = text.splitlines()[0]
         return cls(path, title, fields["Kind"], int(ranks[1]) if ranks else 0, fields["Expected"], fields["Actual"])
+
+    def as_issue(self):
+        """The first line is the issue's title. Paragraphs are unwrapped, since GitHub keeps an issue's line breaks."""
+        source = self.path.read_text()
+        module = ast.parse(source)
+        text = ast.get_docstring(module)
+        paragraphs = text.partition("\nKind: ")[0].strip().split("\n\n")[1:]
+        summary = "".join(" ".join(paragraph.split()) + "\n\n" for paragraph in paragraphs)
+        program = "\n".join(source.splitlines()[module.body[0].end_lineno :]).strip()
+        return ISSUE.format(title=self.title, summary=summary, name=self.path.name, program=program, **fields_of(text))
 
     def verdict(self, status, output):
         """A failure is the fault only if the program got as far as printing the result that the report records."""
@@ -128,9 +181,15 @@ def main():
     parser.add_argument("names", nargs="*", metavar="REPORT", help="file names without .py; by default all")
     parser.add_argument("--only", choices=ENVIRONMENTS, help="run one package")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each run (default: %(default)s)")
+    parser.add_argument("--issue", action="store_true", help="print one report as an issue's text, and run nothing")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in known]:
         parser.error(f"no report is called {unknown[0]}. There are: {', '.join(known)}")
+    if arguments.issue:
+        if len(arguments.names) != 1:
+            parser.error(f"--issue needs one report. The most severe come first: {', '.join(known)}")
+        print(known[arguments.names[0]].as_issue())
+        return 0
     packages = [arguments.only] if arguments.only else list(ENVIRONMENTS)
     for package in packages:
         if not (ENVIRONMENTS[package] / "bin/python").exists():
