@@ -18,15 +18,18 @@ from torch import Tensor
 from deepspeed.ops import native
 from deepspeed.ops.adam import FusedAdam
 from deepspeed.ops.lion import FusedLion
+from deepspeed.ops.moments import QuantizedMoment
 from deepspeed.ops.norm import sum_of_squares
 
 Call = Callable[[], object]
 
 
 def _on_cpu(call: Call) -> float:
-    start = time.perf_counter()
+    """One thread is timed by its own clock, which other processes disturb less."""
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     call()
-    return 1000 * (time.perf_counter() - start)
+    return 1000 * (clock() - start)
 
 
 def _on_gpu(call: Call, calls: int = 3) -> float:
@@ -91,6 +94,21 @@ class Workload:
 
         return 30, ours, theirs
 
+    def lean_adam(self, dtype: torch.dtype, moments: torch.dtype) -> tuple[int, Call, None]:
+        """The weights are their own masters. Moments of `torch.uint8` stand for those in 8 bits."""
+        params = self.tensors(dtype)
+        grads = dict(zip(params, self.tensors(dtype), strict=True))
+        optimizer = FusedAdam(params, weight_decay=0.01)
+        for param in params:
+            for key in optimizer.STATES:
+                if moments is torch.uint8:
+                    empty = lambda length, dtype: torch.empty(length, dtype=dtype, device=self.device)
+                    optimizer.state[param][key] = QuantizedMoment.zeros(self.size, key, empty)
+                else:
+                    optimizer.state[param][key] = torch.zeros_like(param, dtype=moments)
+        counters = {param: index * self.size for index, param in enumerate(params)}
+        return 6 + 4 * moments.itemsize, lambda: optimizer.step(grads=grads, grad_factor=0.5, counters=counters), None
+
     def mixed_lion(self) -> tuple[int, Call, None]:
         return 22, self._mixed(FusedLion)[0], None
 
@@ -104,6 +122,10 @@ def report(work: Workload) -> None:
     cases: dict[str, Callable[[], tuple[int, Call, Call | None]]] = {
         "AdamW, fp32": work.adam,
         "AdamW, bf16 with fp32 masters": work.mixed_adam,
+        "AdamW, bf16 masters": lambda: work.lean_adam(torch.bfloat16, torch.float32),
+        "AdamW, fp16 masters": lambda: work.lean_adam(torch.float16, torch.float32),
+        "AdamW, bf16 masters and moments": lambda: work.lean_adam(torch.bfloat16, torch.bfloat16),
+        "AdamW, bf16 masters and 8-bit moments": lambda: work.lean_adam(torch.bfloat16, torch.uint8),
         "Lion, bf16 with fp32 masters": work.mixed_lion,
         "Norm, fp32": lambda: work.norm(torch.float32),
         "Norm, bf16": lambda: work.norm(torch.bfloat16),

@@ -12,7 +12,7 @@ class CPUKernelsBuilder(OpBuilder):
     NAME = LIBRARY = "cpu_kernels"
 
     def sources(self) -> list[Path]:
-        return [CSRC / "cpu" / name for name in ("optimizers.c", "norm.c", "parallel.c", "table.c")]
+        return [CSRC / "cpu" / name for name in ("optimizers.c", "lean.c", "norm.c", "parallel.c", "table.c")]
 
 
 class CPUAdamBuilder(CPUKernelsBuilder):

@@ -21,7 +21,7 @@ class CUDAKernelsBuilder(OpBuilder):
     NAME = LIBRARY = "cuda_kernels"
 
     def sources(self) -> list[Path]:
-        return [CSRC / "cuda" / name for name in ("optimizers.cu", "norm.cu")]
+        return [CSRC / "cuda" / name for name in ("optimizers.cu", "lean.cu", "norm.cu")]
 
     def load(self, verbose: bool = False) -> ctypes.CDLL:
         """The library for the current device."""

@@ -8,26 +8,13 @@
 #include <immintrin.h>
 #endif
 
-#include "../includes/tensor.h"
+#include "../includes/rounding.h"
 
 #define DS_INLINE static inline __attribute__((always_inline))
 
-/* Elements converted at once: few enough that all the streams of a kernel stay in flight together. */
-enum { DS_TILE = 32 };
-
-DS_INLINE uint32_t bits_of(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-DS_INLINE float float_of(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
+/* Elements converted at once: few enough that all the streams of a kernel stay in flight together.
+ * Narrower state has fewer bytes to an element, and more kinds to tell apart for each tile. */
+enum { DS_TILE = 32, DS_LEAN_TILE = 64 };
 
 DS_INLINE float from_bf16(uint16_t half) { return float_of((uint32_t)half << 16); }
 
@@ -127,6 +114,8 @@ DS_INLINE void prefetch(ds_tensor t, int64_t start, int count)
     enum { AHEAD = 512, LINE = 64 };
     if (t.kind == DS_FP32)
         for (int i = 0; i < 4 * count; i += LINE) __builtin_prefetch((const char *)t.data + 4 * (start + AHEAD) + i);
+    else if (t.kind == DS_BYTES)
+        for (int i = 0; i < count; i += LINE) __builtin_prefetch((const char *)t.data + start + 2 * AHEAD + i);
     else if (t.kind != DS_ABSENT)
         for (int i = 0; i < 2 * count; i += LINE) __builtin_prefetch((const char *)t.data + 2 * (start + AHEAD) + i);
 }

@@ -10,7 +10,7 @@
 _Static_assert(sizeof(ds_tensor) == 24, "pointers must have 64 bits");
 
 /* The binary layout of DLPack 1.x, as far as it is used here. */
-enum { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3, DL_FLOAT = 2, DL_BFLOAT = 4 };
+enum { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3, DL_UNSIGNED = 1, DL_FLOAT = 2, DL_BFLOAT = 4 };
 
 typedef struct {
     char *base;
@@ -40,6 +40,7 @@ static int kind_of(const dl_view *v, int gpu)
 {
     int here = gpu < 0 ? v->device == DL_CPU || v->device == DL_PINNED : v->device == DL_CUDA && v->device_index == gpu;
     if (!here || v->lanes != 1) return DS_UNUSABLE;
+    if (v->format == DL_UNSIGNED) return v->bits == 8 ? DS_BYTES : DS_UNUSABLE;
     if (v->format == DL_FLOAT) return v->bits == 32 ? DS_FP32 : v->bits == 16 ? DS_FP16 : DS_UNUSABLE;
     return v->format == DL_BFLOAT && v->bits == 16 ? DS_BF16 : DS_UNUSABLE;
 }
@@ -68,6 +69,13 @@ void ds_describe(const interpreter *python, void *list, int64_t count, int gpu, 
     for (int64_t i = 0; i < count; i++) table[i] = describe(python, python->list_item(list, i), gpu);
 }
 
+static int fits_column(const ds_tensor *row, int64_t j, int64_t kinds)
+{
+    if (kinds != DS_SCALES) return (row[j].kind & kinds) && (row[j].kind == DS_ABSENT || row[j].size == row->size);
+    if (row[j - 1].kind != DS_BYTES) return 1;
+    return row[j].kind == DS_BYTES && row[j].size == (row->size + DS_BLOCK - 1) / DS_BLOCK;
+}
+
 /* Empties each row whose tensors differ in size or are not of their column's kinds. Lists and counts those rows. */
 int64_t ds_screen(ds_tensor *table, int64_t rows, const int64_t *columns, int64_t width, int64_t *rejected)
 {
@@ -75,8 +83,7 @@ int64_t ds_screen(ds_tensor *table, int64_t rows, const int64_t *columns, int64_
     for (int64_t i = 0; i < rows; i++) {
         ds_tensor *row = table + i * width;
         int fits = 1;
-        for (int64_t j = 0; j < width; j++)
-            fits &= (row[j].kind & columns[j]) && (row[j].kind == DS_ABSENT || row[j].size == row->size);
+        for (int64_t j = 0; j < width; j++) fits &= fits_column(row, j, columns[j]);
         if (!fits) {
             row->size = 0;
             rejected[count++] = i;

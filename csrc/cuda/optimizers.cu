@@ -1,17 +1,12 @@
 /* Optimizer steps that adopt edits, scale the gradient, update and write back in one pass over memory. */
 #include <string.h>
 
-#include "../includes/rules.h"
-#include "tiles.h"
+#include "step.h"
 
 /* The columns of deepspeed/ops/optimizer.py. An optimizer with one state tensor gives it twice. */
 enum { PARAM, GRAD, WEIGHT, FIRST, SECOND, COLUMNS };
 
 constexpr int STEP_ITEMS = 4;
-
-DS_DEVICE float update(ds_adam_rule r, float p, float g, float *a, float *b) { return ds_adam_element(r, p, g, a, b); }
-DS_DEVICE float update(ds_adagrad_rule r, float p, float g, float *a, float *) { return ds_adagrad_element(r, p, g, a); }
-DS_DEVICE float update(ds_lion_rule r, float p, float g, float *a, float *) { return ds_lion_element(r, p, g, a); }
 
 template <typename Rule, int STATES>
 static __global__ void __launch_bounds__(THREADS)

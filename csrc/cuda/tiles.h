@@ -55,6 +55,17 @@ static const char *for_each_batch(const ds_tensor *table, int64_t count, int dev
     return NULL;
 }
 
+template <int WIDTH> DS_DEVICE int row_of(const batch<WIDTH> &b, int tile)
+{
+    int row = 0;
+    for (int stop = b.rows; stop - row > 1;) {
+        int middle = (row + stop) / 2;
+        if (b.first_tile[middle] <= tile) row = middle;
+        else stop = middle;
+    }
+    return row;
+}
+
 /* A thread's elements are at `start + i * THREADS`, for each i < ITEMS with `i * THREADS < left`. */
 struct share {
     int row, left;
@@ -63,12 +74,7 @@ struct share {
 
 template <int ITEMS, int WIDTH> DS_DEVICE share share_of(const batch<WIDTH> &b, int tile)
 {
-    int row = 0;
-    for (int stop = b.rows; stop - row > 1;) {
-        int middle = (row + stop) / 2;
-        if (b.first_tile[middle] <= tile) row = middle;
-        else stop = middle;
-    }
+    int row = row_of(b, tile);
     int64_t start = (int64_t)(tile - b.first_tile[row]) * (THREADS * ITEMS) + threadIdx.x;
     int64_t left = b.size[row] - start;
     return {row, left < THREADS * ITEMS ? (int)left : THREADS * ITEMS, start};

@@ -29,6 +29,7 @@ set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = vars(torch._C.Te
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_subclass: Any = torch.Tensor._make_subclass
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 CastNode = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
 has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 # Inside `making_aliases`, autograd passes the gradient of the result on as it is, but does not count it as a view: it

@@ -1,14 +1,20 @@
 """The optimizer kernels in torch operations: for any device, dtype and layout, with no host synchronisation."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from deepspeed.ops.moments import BLOCK, store_rounded
+from deepspeed.ops.rounding import draws_for
+
 # Elements updated at a time, which bounds the temporaries: to the cache on a CPU, to little memory elsewhere.
 CPU_BATCH = 2**18
 DEVICE_BATCH = 2**24
+# One draw serves an element's parameter and both of its states. Each takes it shifted left by so many more bits.
+_DRAW_SHIFT = 8
 
 # Given lists of flat parameters, gradients and each kind of state, all of one dtype. May overwrite the gradients.
 Update = Callable[..., None]
@@ -21,6 +27,7 @@ class Operands(NamedTuple):
     grad: Tensor
     weight: Tensor | None
     states: Sequence[Tensor]
+    counter: int | None = None  # That of the first element, if results are rounded stochastically.
 
 
 def run(update: Update, operands: Sequence[Operands], grad_factor: float | Tensor) -> None:
@@ -44,14 +51,23 @@ def run(update: Update, operands: Sequence[Operands], grad_factor: float | Tenso
 
 
 def _pieces(whole: Operands, limit: int) -> Iterator[Operands]:
-    param, grad, weight, states = whole
+    param, grad, weight, states, counter = whole
     if param.numel() <= limit:
         yield whole
         return
-    rows = max(1, limit * len(param) // param.numel())
+    row_size = param.numel() // len(param)
+    rows = max(1, limit // row_size)
+    if counter is not None:  # A piece must begin with a block of an 8-bit state.
+        rows += -rows % (BLOCK // math.gcd(BLOCK, row_size))
     for start in range(0, len(param), rows):
         cut = slice(start, start + rows)
-        yield Operands(param[cut], grad[cut], None if weight is None else weight[cut], [s[cut] for s in states])
+        yield Operands(
+            param[cut],
+            grad[cut],
+            None if weight is None else weight[cut],
+            [state[cut] for state in states],
+            None if counter is None else counter + start * row_size,
+        )
 
 
 def _step(update: Update, batch: list[Operands], grad_factor: float | Tensor) -> None:
@@ -66,12 +82,21 @@ def _step(update: Update, batch: list[Operands], grad_factor: float | Tensor) ->
     grads = _joined([each.grad for each in batch]).to(dtype).mul_(grad_factor)
     update(params, list(grads.split([len(param) for param in params])), *states)
 
-    for originals, results in zip(stored, working, strict=True):
-        for original, result in zip(originals, results, strict=True):
-            if result is not original:
-                original.copy_(result)
+    for each, results in zip(batch, zip(*working, strict=True), strict=True):
+        _store(each, results)
     if weights:
         torch._foreach_copy_(weights, list(stored[0]))
+
+
+def _store(operands: Operands, results: Sequence[Tensor]) -> None:
+    draws = None if operands.counter is None else draws_for(operands.param, operands.counter)
+    for index, (original, result) in enumerate(zip((operands.param, *operands.states), results, strict=True)):
+        if result is original:
+            continue
+        if draws is None:
+            original.copy_(result)
+        else:
+            store_rounded(original, result, draws << index * _DRAW_SHIFT)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

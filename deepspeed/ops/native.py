@@ -22,8 +22,10 @@ FP32 = 1
 BF16 = 2
 FP16 = 4
 ABSENT = 8
+BYTES = 16
+SCALES = 32
 FLOATS = FP32 | BF16 | FP16
-_KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+_KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16, torch.uint8: BYTES}
 _WORDS = 3  # size, address and kind
 _NORM_BLOCKS = 8192  # several times what a GPU runs at once, so that its processors finish together
 
@@ -85,6 +87,12 @@ class Table:
     @property
     def has_work(self) -> bool:
         return bool(self._words)
+
+    def set_last_column(self, numbers: Sequence[int]) -> None:
+        """Give the kernel a number for each row, as the address of the row's last tensor, which must be None."""
+        for words in self._words.values():
+            row_length = len(words) // self._rows
+            words[row_length - _WORDS + 1 :: row_length] = array("q", numbers)
 
     def step(self, kernel: str, rule: Sequence[float], grad_factor: float | Tensor) -> None:
         for device in self._words:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from deepspeed.ops import fallback
-from deepspeed.ops.native import ABSENT, BF16, FLOATS, FP16, FP32, Table
+from deepspeed.ops.moments import QuantizedMoment
+from deepspeed.ops.native import ABSENT, BF16, BYTES, FLOATS, FP16, FP32, SCALES, Table
+from deepspeed.ops.rounding import counter_at
 
 Group = dict[str, Any]
 
@@ -20,6 +22,10 @@ _COLUMNS = {
     "cuda": (FLOATS, FLOATS, BF16 | FP16 | ABSENT, FLOATS, FLOATS),
 }
 _WIDTH = len(_COLUMNS["cpu"])
+# The kernels that round stochastically take each state with its scales, if it is in 8 bits, and then a counter.
+_MOMENT = (FLOATS | BYTES, SCALES)
+_LEAN_COLUMNS = dict.fromkeys(_COLUMNS, (FLOATS, FLOATS, BF16 | FP16 | ABSENT, *_MOMENT, *_MOMENT, ABSENT))
+Counters = Mapping[Tensor, int] | None
 
 
 @dataclass
@@ -29,6 +35,7 @@ class _Plan:
     group: Group
     step: int
     states: list[dict[str, Any]]
+    kernel: str
     table: Table
     written: list[Tensor]
     fallbacks: dict[tuple[Any, ...], list[fallback.Operands]]  # by device and dtypes
@@ -66,6 +73,7 @@ class OnePassOptimizer(torch.optim.Optimizer):
         grads: Mapping[Tensor, Tensor] | None = None,
         weights: Mapping[Tensor, Tensor] | None = None,
         grad_factor: float | Tensor = 1.0,
+        counters: Counters = None,
     ) -> Any:
         """Update the parameters that have a gradient. Bad input is refused before any of them changes.
 
@@ -73,24 +81,34 @@ class OnePassOptimizer(torch.optim.Optimizer):
         weights: 16-bit copies by parameter. An element that is not the rounded parameter counts as an edit, which
             the parameter adopts before the update. Afterwards the copy is the rounded result.
         grad_factor: multiplies every gradient, to unscale and clip.
+        counters: a number for each parameter, which asks for stochastic rounding of parameters and state that have
+            fewer than 32 bits. A piece of a tensor gets the whole one's draws if its offset is added to the number.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.update(grads, weights, grad_factor)
+        self.update(grads, weights, grad_factor, counters)
         return loss
 
     @torch.no_grad()
     def update(
-        self, grads: Mapping[Tensor, Tensor] | None, weights: Mapping[Tensor, Tensor] | None, factor: float | Tensor
+        self,
+        grads: Mapping[Tensor, Tensor] | None,
+        weights: Mapping[Tensor, Tensor] | None,
+        factor: float | Tensor,
+        counters: Counters = None,
     ) -> None:
         """`step`, without the hooks that torch puts around it."""
-        for plan in [plan for group in self.param_groups for plan in self._plans(group, grads, weights)]:
+        for plan in [plan for group in self.param_groups for plan in self._plans(group, grads, weights, counters)]:
             self._run(plan, -factor if plan.group.get("maximize") else factor)
 
     def _plans(
-        self, group: Group, grads: Mapping[Tensor, Tensor] | None, weights: Mapping[Tensor, Tensor] | None
+        self,
+        group: Group,
+        grads: Mapping[Tensor, Tensor] | None,
+        weights: Mapping[Tensor, Tensor] | None,
+        counters: Counters,
     ) -> Iterator[_Plan]:
         self._check_options(group)
         by_step: dict[int, list[Any]] = defaultdict(list)
@@ -106,26 +124,37 @@ class OnePassOptimizer(torch.optim.Optimizer):
                 self._complete_state(group, param, state)
             weight = weights.get(param) if weights else None
             by_step[state["step"]] += (param, grad, weight, state[first], state[last], state)
-        return self._plans_for(group, by_step)
+        return self._plans_for(group, by_step, counters)
 
-    def _plans_for(self, group: Group, by_step: Mapping[int, list[Any]]) -> Iterator[_Plan]:
+    def _plans_for(self, group: Group, by_step: Mapping[int, list[Any]], counters: Counters) -> Iterator[_Plan]:
         """by_step: for each count of steps taken, the rows of a table, each followed by its parameter's state."""
         for taken, rows in by_step.items():
             states = rows[_WIDTH :: _WIDTH + 1]
             del rows[_WIDTH :: _WIDTH + 1]
-            yield self._plan(group, taken + 1, states, rows)
+            yield self._plan(group, taken + 1, states, rows, counters)
 
-    def _plan(self, group: Group, step: int, states: list[dict[str, Any]], rows: list[Any]) -> _Plan:
-        table = Table(rows, _COLUMNS)
+    def _plan(
+        self, group: Group, step: int, states: list[dict[str, Any]], rows: list[Any], counters: Counters
+    ) -> _Plan:
+        if counters is None:
+            kernel = self.KERNEL
+            table = Table(rows, _COLUMNS)
+        else:
+            kernel = f"{self.KERNEL}_lean"
+            shift = counter_at(0, step)
+            table = Table(_lean_rows(rows), _LEAN_COLUMNS)
+            table.set_last_column([counters[param] + shift & 0xFFFFFFFF for param in rows[::_WIDTH]])
         fallbacks = defaultdict(list)
         for index in table.rejected:
             param, grad, weight = rows[index * _WIDTH : index * _WIDTH + 3]
             operands = self._operands(param, grad, weight, states[index])
+            if counters is not None and param.dtype is not torch.float64:
+                operands = operands._replace(counter=counter_at(counters[param], step))
             if param.numel():
                 weight_dtype = None if weight is None else weight.dtype
                 fallbacks[param.device, param.dtype, grad.dtype, weight_dtype].append(operands)
         written = rows[::_WIDTH] + [weight for weight in rows[2::_WIDTH] if weight is not None]
-        return _Plan(group, step, states, table, written, fallbacks)
+        return _Plan(group, step, states, kernel, table, written, fallbacks)
 
     def _operands(self, param: Tensor, grad: Tensor, weight: Tensor | None, state: dict[str, Any]) -> fallback.Operands:
         name = type(self).__name__
@@ -146,7 +175,7 @@ class OnePassOptimizer(torch.optim.Optimizer):
 
     def _run(self, plan: _Plan, grad_factor: float | Tensor) -> None:
         if plan.table.has_work:
-            plan.table.step(self.KERNEL, self._rule(plan.group, plan.step), grad_factor)
+            plan.table.step(plan.kernel, self._rule(plan.group, plan.step), grad_factor)
         # Autograd cannot see a kernel's writes, ours or torch's, and would run a stale graph over the new values.
         torch.autograd.graph.increment_version(plan.written)
         for operands in plan.fallbacks.values():
@@ -205,12 +234,26 @@ class OnePassOptimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), **{key: vars(self)[key] for key in options if key in vars(self)}}
 
 
+def _lean_rows(rows: list[Any]) -> list[Any]:
+    lean: list[Any] = []
+    for start in range(0, len(rows), _WIDTH):
+        param, grad, weight, first, last = rows[start : start + _WIDTH]
+        if weight is not None and param.dtype is not torch.float32:
+            raise TypeError(f"only fp32 parameters can have both `weights` and `counters`, and one is {param.dtype}")
+        lean += (param, grad, weight, *_with_scales(first), *_with_scales(last), None)
+    return lean
+
+
+def _with_scales(state: Tensor) -> tuple[Tensor, Tensor | None]:
+    return (isinstance(state, QuantizedMoment) and state.parts()) or (state, None)
+
+
 def _shaped_like(param: Tensor, tensor: Tensor, role: str) -> Tensor:
     if tensor.numel() != param.numel() or tensor.device != param.device:
         raise ValueError(
             f"a parameter has shape {tuple(param.shape)} on {param.device}, "
             f"but its {role} has shape {tuple(tensor.shape)} on {tensor.device}"
         )
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
+    if tensor.numel() and not tensor.untyped_storage().nbytes() and not isinstance(tensor, QuantizedMoment):
         raise ValueError(f"the storage of the {role} of a parameter of shape {tuple(param.shape)} has been released")
     return tensor if tensor.shape == param.shape else tensor.view(param.shape)

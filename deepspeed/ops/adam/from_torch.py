@@ -10,18 +10,23 @@ from torch import Tensor
 from deepspeed._utils.torch_internals import note_step_taken, step_is_torchs_own
 from deepspeed.ops.adam.base import OnePassAdam
 from deepspeed.ops.native import has_kernels
-from deepspeed.ops.optimizer import Group
+from deepspeed.ops.optimizer import Counters, Group
 
 _Row = tuple[Tensor, Tensor, Tensor | None, dict[str, Any]]  # A parameter, its gradient, 16-bit copy and state.
 _KERNEL_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _NOT_IN_THE_KERNEL = ("amsgrad", "capturable", "differentiable")
 
 
-def takes_the_kernel(optimizer: Any, grads: Mapping[Tensor, Tensor]) -> bool:
-    """Whether the kernel computes exactly what this optimizer's `step` would. A subclass may compute anything."""
+def is_plain_adam(optimizer: Any) -> bool:
+    """Whether the kernel's rule is exactly this optimizer's. A subclass may compute anything."""
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not step_is_torchs_own(optimizer):
         return False
-    if any(group.get(key) for group in optimizer.param_groups for key in _NOT_IN_THE_KERNEL):
+    return not any(group.get(key) for group in optimizer.param_groups for key in _NOT_IN_THE_KERNEL)
+
+
+def takes_the_kernel(optimizer: Any, grads: Mapping[Tensor, Tensor]) -> bool:
+    """Whether the kernel computes what this optimizer's `step` would, and is there for all of these tensors."""
+    if not is_plain_adam(optimizer):
         return False
     kinds = {(param.dtype, param.device, grad.dtype, grad.layout) for param, grad in grads.items()}
     return all(
@@ -38,7 +43,9 @@ class _View(OnePassAdam):
         self.defaults = {}
 
     @torch.no_grad()
-    def take_step(self, work: list[tuple[Group, list[_Row]]], taken: Iterator[float], grad_factor: float) -> None:
+    def take_step(
+        self, work: list[tuple[Group, list[_Row]]], taken: Iterator[float], grad_factor: float, counters: Counters
+    ) -> None:
         """`taken` has the count of steps of each row in turn."""
         plans: list[Any] = []
         for group, rows in work:
@@ -46,7 +53,7 @@ class _View(OnePassAdam):
             for param, grad, weight, state in rows:
                 # The driver counts steps in integers, so it gets a copy of the state and leaves torch's counter alone.
                 by_step[int(next(taken))] += (param, grad, weight, state["exp_avg"], state["exp_avg_sq"], dict(state))
-            plans += self._plans_for({**group, "bias_correction": True}, by_step)
+            plans += self._plans_for({**group, "bias_correction": True}, by_step, counters)
         for plan in plans:
             self._run(plan, -grad_factor if plan.group.get("maximize") else grad_factor)
 
@@ -56,24 +63,25 @@ def kernel_step(
     grads: Mapping[Tensor, Tensor] | None = None,
     weights: Mapping[Tensor, Tensor] | None = None,
     grad_factor: float = 1.0,
+    counters: Counters = None,
 ) -> None:
     """What `optimizer.step()` does between its hooks. The other arguments are those of `OnePassOptimizer.step`."""
     work: list[tuple[Group, list[_Row]]] = []
-    counters = []
+    step_counts = []
     for group in optimizer.param_groups:
         rows = []
         for param in group["params"]:
             grad = param.grad if grads is None else grads.get(param)
             if grad is not None:
                 state = optimizer.state[param]
-                if not state:
+                if "step" not in state:
                     _start_state(state, param, group)
                 rows.append((param, grad, weights.get(param) if weights else None, state))
-                counters.append(state["step"])
+                step_counts.append(state["step"])
         work.append((group, rows))
-    if counters:
-        _View(optimizer).take_step(work, iter(_read(counters)), grad_factor)
-        torch._foreach_add_(counters, 1)
+    if step_counts:
+        _View(optimizer).take_step(work, iter(_read(step_counts)), grad_factor, counters)
+        torch._foreach_add_(step_counts, 1)
     note_step_taken(optimizer)
 
 
@@ -81,7 +89,8 @@ def _start_state(state: dict[str, Any], param: Tensor, group: dict[str, Any]) ->
     """torch's fused implementation, which may take over later, wants its counter on the parameter's device."""
     state["step"] = torch.zeros((), dtype=torch.float32, device=param.device if group.get("fused") else "cpu")
     for key in OnePassAdam.STATES:
-        state[key] = torch.zeros_like(param)
+        if key not in state:
+            state[key] = torch.zeros_like(param)
 
 
 def _read(counters: list[Tensor]) -> list[float]:
