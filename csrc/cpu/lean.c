@@ -16,51 +16,63 @@ typedef struct {
 } row;
 
 enum { TILE = DS_LEAN_TILE, BLOCKS = TILE / DS_BLOCK };
+_Static_assert(BLOCKS == sizeof(uint64_t), "the scales of a tile must fill one word");
 
-/* These two move between a value for each block of a tile and one for each element. Compilers do not vectorise that. */
+/* Compilers do not vectorise work across the elements of a block. In 16 bits, a block is one 128-bit lane. */
 #ifdef __AVX2__
 
-DS_INLINE void spread(int32_t *restrict each, const uint8_t *restrict scales)
-{
-    __m256i all = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)scales));
-#ifdef __AVX512F__
-    const __m512i halves = _mm512_set_epi32(1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0);
-    for (int b = 0; b < BLOCKS; b += 2) {
-        __m512i blocks = _mm512_add_epi32(halves, _mm512_set1_epi32(b));
-        _mm512_storeu_si512(each + b * DS_BLOCK, _mm512_permutexvar_epi32(blocks, _mm512_castsi256_si512(all)));
-    }
+#ifdef __AVX512BW__
+typedef __m512i vector;
+#define VECTOR(operation) _mm512_##operation
 #else
-    for (int b = 0; b < BLOCKS; b++)
-        _mm256_storeu_si256((void *)(each + b * DS_BLOCK), _mm256_permutevar8x32_epi32(all, _mm256_set1_epi32(b)));
+typedef __m256i vector;
+#define VECTOR(operation) _mm256_##operation
 #endif
+
+enum { PER_VECTOR = sizeof(vector) / sizeof(int16_t) };
+
+/* Gives each element of a tile its block's byte of `scales`. */
+DS_INLINE void spread(int16_t *each, uint64_t scales)
+{
+    int16_t places[TILE];
+    for (int i = 0; i < TILE; i++) places[i] = 0xff00 | i / DS_BLOCK; /* A negative index gives a zero byte. */
+    for (int i = 0; i < TILE; i += PER_VECTOR) {
+        vector v;
+        memcpy(&v, places + i, sizeof v);
+        v = VECTOR(shuffle_epi8)((vector){0} + (long long)scales, v);
+        memcpy(each + i, &v, sizeof v);
+    }
 }
 
-/* Each round halves the number of vectors, and the number of lanes that belong to a block. */
-DS_INLINE void find_largest(int32_t *restrict largest, const int32_t *restrict each)
+/* Replaces each element of a tile by the largest of its block. */
+DS_INLINE void spread_largest(int16_t *each)
 {
-    __m256i v[BLOCKS];
-    for (int b = 0; b < BLOCKS; b++) v[b] = _mm256_loadu_si256((const void *)(each + b * DS_BLOCK));
-    for (int b = 0; b < 8; b += 2)
-        v[b] = _mm256_max_epi32(_mm256_unpacklo_epi32(v[b], v[b + 1]), _mm256_unpackhi_epi32(v[b], v[b + 1]));
-    for (int b = 0; b < 8; b += 4)
-        v[b] = _mm256_max_epi32(_mm256_unpacklo_epi64(v[b], v[b + 2]), _mm256_unpackhi_epi64(v[b], v[b + 2]));
-    __m256i low = _mm256_permute2x128_si256(v[0], v[4], 0x20), high = _mm256_permute2x128_si256(v[0], v[4], 0x31);
-    _mm256_storeu_si256((void *)largest, _mm256_max_epi32(low, high));
+    for (int i = 0; i < TILE; i += PER_VECTOR) {
+        vector v;
+        memcpy(&v, each + i, sizeof v);
+        v = VECTOR(max_epi16)(v, VECTOR(alignr_epi8)(v, v, 8));
+        v = VECTOR(max_epi16)(v, VECTOR(alignr_epi8)(v, v, 4));
+        v = VECTOR(max_epi16)(v, VECTOR(alignr_epi8)(v, v, 2));
+        memcpy(each + i, &v, sizeof v);
+    }
 }
 
 #else
 
-DS_INLINE void spread(int32_t *restrict each, const uint8_t *restrict scales)
+DS_INLINE void spread(int16_t *each, uint64_t scales)
 {
+    uint8_t bytes[BLOCKS];
+    memcpy(bytes, &scales, BLOCKS);
     for (int b = 0; b < BLOCKS; b++)
-        for (int i = 0; i < DS_BLOCK; i++) each[b * DS_BLOCK + i] = scales[b];
+        for (int i = 0; i < DS_BLOCK; i++) each[b * DS_BLOCK + i] = bytes[b];
 }
 
-DS_INLINE void find_largest(int32_t *restrict largest, const int32_t *restrict each)
+DS_INLINE void spread_largest(int16_t *each)
 {
-    for (int b = 0; b < BLOCKS; b++) {
-        largest[b] = 0;
-        for (int i = 0; i < DS_BLOCK; i++) largest[b] = ds_greatest(largest[b], each[b * DS_BLOCK + i]);
+    for (int16_t *block = each; block < each + TILE; block += DS_BLOCK) {
+        int16_t largest = 0;
+        for (int i = 0; i < DS_BLOCK; i++) largest = ds_greatest(largest, block[i]);
+        for (int i = 0; i < DS_BLOCK; i++) block[i] = largest;
     }
 }
 
@@ -72,11 +84,11 @@ DS_INLINE float *load_moment(float *restrict scratch, moment m, int64_t at, int 
 {
     if (m.values.kind != DS_BYTES) return (float *)as_floats(scratch, m.values, at, count);
     const uint8_t *codes = (const uint8_t *)m.values.data + at;
-    uint8_t scales[BLOCKS] = {0};
-    int32_t each[TILE];
-    memcpy(scales, (const uint8_t *)m.scales.data + at / DS_BLOCK, blocks_in(count));
+    uint64_t scales = 0;
+    int16_t each[TILE];
+    memcpy(&scales, (const uint8_t *)m.scales.data + at / DS_BLOCK, blocks_in(count));
     spread(each, scales);
-    for (int i = 0; i < count; i++) scratch[i] = ds_decode(codes[i], each[i], is_signed);
+    for (int i = 0; i < count; i++) scratch[i] = from_bf16(ds_decode(codes[i], each[i], is_signed));
     return scratch;
 }
 
@@ -95,15 +107,16 @@ DS_INLINE void store_moment(moment m, const float *restrict values, const uint32
                             int64_t at, int count, int is_signed)
 {
     if (m.values.kind != DS_BYTES) return store(m.values, values, draws, shift, at, count);
-    uint8_t *restrict codes = (uint8_t *)m.values.data + at, scales[BLOCKS];
-    int32_t each[TILE], largest[BLOCKS];
-    for (int i = 0; i < count; i++) each[i] = ds_magnitude(values[i]);
-    for (int i = count; i < TILE; i++) each[i] = 0;
-    find_largest(largest, each);
-    for (int b = 0; b < BLOCKS; b++) scales[b] = ds_block_scale(largest[b], is_signed);
-    spread(each, scales);
-    for (int i = 0; i < count; i++) codes[i] = ds_encode(values[i], each[i], is_signed, draws[i] << shift);
-    memcpy((uint8_t *)m.scales.data + at / DS_BLOCK, scales, blocks_in(count));
+    uint8_t *restrict codes = (uint8_t *)m.values.data + at;
+    uint8_t *restrict scales = (uint8_t *)m.scales.data + at / DS_BLOCK;
+    int16_t stubs[TILE], each[TILE];
+    for (int i = 0; i < count; i++) stubs[i] = ds_round_stub(values[i], draws[i] << shift);
+    for (int i = count; i < TILE; i++) stubs[i] = 0;
+    for (int i = 0; i < TILE; i++) each[i] = ds_magnitude(stubs[i]);
+    spread_largest(each);
+    for (int i = 0; i < TILE; i++) each[i] = ds_block_scale(each[i], is_signed);
+    for (int i = 0; i < count; i++) codes[i] = ds_encode(stubs[i], each[i], is_signed);
+    for (int b = 0; b < blocks_in(count); b++) scales[b] = each[b * DS_BLOCK];
 }
 
 DS_INLINE void step_tile(algorithm which, settings s, const row *r, int64_t at, int count)

@@ -36,7 +36,7 @@ struct block {
 
     __device__ __forceinline__ float get(int i, bool is_signed = true) const
     {
-        if (kind == DS_BYTES) return ds_decode(bits[i], scale, is_signed);
+        if (kind == DS_BYTES) return __uint_as_float((uint32_t)ds_decode(bits[i], scale, is_signed) << 16);
         if (kind == DS_FP16) return __half2float(__ushort_as_half(bits[i]));
         return __uint_as_float(kind == DS_BF16 ? bits[i] << 16 : bits[i]);
     }
@@ -60,12 +60,13 @@ struct block {
             DS_UNROLL for (int i = 0; i < DS_BLOCK; i++) bits[i] = __float_as_uint(values[i]);
             store_as<uint32_t>();
         } else if (kind == DS_BYTES) {
-            int32_t largest = 0;
-            DS_UNROLL for (int i = 0; i < DS_BLOCK; i++)
-                if (i < count) largest = ds_greatest(largest, ds_magnitude(values[i]));
+            int16_t largest = 0;
+            DS_UNROLL for (int i = 0; i < DS_BLOCK; i++) {
+                bits[i] = i < count ? ds_round_stub(values[i], draws[i] << shift) : 0;
+                largest = ds_greatest(largest, ds_magnitude(bits[i]));
+            }
             *scale_at = scale = ds_block_scale(largest, is_signed);
-            DS_UNROLL for (int i = 0; i < DS_BLOCK; i++)
-                bits[i] = ds_encode(values[i], scale, is_signed, draws[i] << shift);
+            DS_UNROLL for (int i = 0; i < DS_BLOCK; i++) bits[i] = ds_encode(bits[i], scale, is_signed);
             store_as<uint8_t>();
         } else if (kind == DS_BF16) {
             DS_UNROLL for (int i = 0; i < DS_BLOCK; i++) bits[i] = ds_round_bf16(values[i], draws[i] << shift);

@@ -27,10 +27,6 @@ DS_ELEMENT float float_of(uint32_t bits)
     return value;
 }
 
-DS_ELEMENT int32_t ds_least(int32_t a, int32_t b) { return a < b ? a : b; }
-
-DS_ELEMENT int32_t ds_greatest(int32_t a, int32_t b) { return a > b ? a : b; }
-
 /* The constants are those of MurmurHash3's finalizer, in which every bit of the input moves every bit of the result. */
 DS_ELEMENT uint32_t ds_draw(uint32_t counter)
 {
@@ -44,42 +40,40 @@ DS_ELEMENT uint32_t ds_round_bf16(float value, uint32_t draw)
     return value != value ? 0x7fc0 : (bits_of(value) + (draw >> 16)) >> 16;
 }
 
-/* The bits of a magnitude in a narrower format, whose least normal number has the bits `normal`, and which drops
- * `dropped` bits of a float. Adding that number to a smaller one spaces the results evenly, as subnormals are. */
-DS_ELEMENT int32_t ds_round_magnitude(int32_t magnitude, int32_t normal, int dropped, uint32_t draw)
-{
-    int32_t moved = ds_greatest(bits_of(float_of(magnitude) + float_of(normal)), magnitude + (1 << 23));
-    return (moved - normal + (int32_t)(draw >> (32 - dropped))) >> dropped;
-}
-
 DS_ELEMENT uint32_t ds_round_fp16(float value, uint32_t draw)
 {
-    int32_t magnitude = ds_least(bits_of(value) & 0x7fffffff, bits_of(0x1p16f));
-    uint32_t half = ds_round_magnitude(magnitude, bits_of(0x1p-14f), 13, draw);
+    float size = fabsf(value) < 0x1p16f ? fabsf(value) : 0x1p16f;
+    /* Adding the least normal number to smaller ones spaces the results evenly, as subnormals are. */
+    uint32_t moved = bits_of(size + (size < 0x1p-14f ? 0x1p-14f : size));
+    uint32_t half = (moved - bits_of(0x1p-14f) + (draw >> 19)) >> 13;
     return value != value ? 0x7e00 : (bits_of(value) >> 16 & 0x8000) | half;
 }
 
-/* The bits of a moment's magnitude. What is not finite, or nearly so, counts as 2^126. */
-DS_ELEMENT int32_t ds_magnitude(float value) { return ds_least(bits_of(value) & 0x7fffffff, bits_of(0x1p126f)); }
+/* A moment on its way to 8 bits is a *stub*: a float's sign, its exponent and three bits of its mantissa. */
+DS_ELEMENT int16_t ds_round_stub(float value, uint32_t draw) { return (bits_of(value) + (draw >> 12)) >> 20; }
 
-/* The scale of a block: the float exponent of its least normal code, such that `largest` fits even if rounded up. */
-DS_ELEMENT int32_t ds_block_scale(int32_t largest, int is_signed)
+DS_ELEMENT int16_t ds_greatest(int16_t a, int16_t b) { return a > b ? a : b; }
+
+DS_ELEMENT int16_t ds_magnitude(int16_t stub) { return stub & 0x7ff; }
+
+/* A block's scale is the exponent that its codes count from. It puts the largest magnitude among the last eight. */
+DS_ELEMENT int16_t ds_block_scale(int16_t largest, int is_signed)
 {
-    return ds_greatest(((largest + (1 << 19) - 1) >> 23) - (is_signed ? 6 : 14), 5);
+    return ds_greatest((largest >> 3) - (is_signed ? 15 : 31), 0);
 }
 
-DS_ELEMENT uint32_t ds_encode(float value, int32_t scale, int is_signed, uint32_t draw)
+DS_ELEMENT uint8_t ds_encode(int16_t stub, int16_t scale, int is_signed)
 {
-    int32_t magnitude = ds_magnitude(value);
-    int32_t code = ds_round_magnitude(magnitude, scale << 23, 19, draw);
+    int16_t magnitude = ds_magnitude(stub);
     /* An update is divided by the root of a second moment, so one that is above zero must stay so. */
-    return is_signed ? code | (bits_of(value) >> 24 & 0x80) : ds_greatest(code, ds_least(magnitude, 1));
+    int16_t code = ds_greatest(magnitude - (scale << 3), !is_signed && magnitude);
+    return is_signed ? code | (stub >> 4 & 0x80) : code;
 }
 
-DS_ELEMENT float ds_decode(uint32_t code, int32_t scale, int is_signed)
+/* The result is a bf16. */
+DS_ELEMENT uint16_t ds_decode(uint16_t code, uint16_t scale, int is_signed)
 {
-    int32_t normal = scale << 23;
-    int32_t moved = ((is_signed ? code & 0x7f : code) << 19) + normal;
-    uint32_t magnitude = moved - normal < 1 << 23 ? bits_of(float_of(moved) - float_of(normal)) : moved - (1 << 23);
-    return float_of(is_signed ? magnitude | (code & 0x80) << 24 : magnitude);
+    uint16_t steps = is_signed ? code & 0x7f : code;
+    uint16_t magnitude = steps ? (steps << 4) + (scale << 7) : 0;
+    return is_signed ? magnitude | (code << 8 & 0x8000) : magnitude;
 }

@@ -1,13 +1,14 @@
 """An optimizer's moments in 8 bits: a byte for each element, and one for each block of eight.
 
-A block's *scale* is a power of two that follows its largest element. Each *code* is a small float under that scale:
+An element keeps three bits of its mantissa. Its *code* has those, and the distance of its exponent from the block's
+*scale*, which is an exponent that follows the block's largest element:
 
-    first moment     sign, 3 bits of exponent, 4 of mantissa     reaches 2^-10 of the block's largest power of two
-    second moment          4 bits of exponent, 4 of mantissa     reaches 2^-18 of it, and never rounds down to zero
+    first moment     a sign, and 4 bits of exponent     what is below about 2^-16 of the largest becomes zero
+    second moment    5 bits of exponent                 what is below about 2^-32 of it is raised to that
 
-Blocks are this short so that an outlier costs few neighbours their precision, and so that none is ever divided between
-two ranks: flat buffers are cut at multiples of eight. Every value is exact in bf16, and encoding it again loses nothing.
-So a checkpoint holds the moments in bf16, and needs to know nothing of blocks.
+Blocks are this short so that an outlier has few neighbours, and so that none is ever divided between two ranks: flat
+buffers are cut at multiples of eight. Every value is exact in bf16, and encoding it again loses nothing. So a
+checkpoint holds the moments in bf16, and needs to know nothing of blocks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +20,12 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deepspeed._utils.torch_internals import make_wrapper_subclass, no_torch_function, written_arguments
-from deepspeed.ops.rounding import NEAREST, rounded, rounded_magnitudes
+from deepspeed.ops.rounding import NEAREST, rounded, without_low_bits
 
 BLOCK = 8
 # The states that can be held in 8 bits, each with whether it can be negative.
 IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False, "sum": False}
 _SLICE = 1 << 20  # The elements that are converted at a time, which bounds the temporaries.
-_DROPPED = 19  # The bits of a float's mantissa that a code lacks.
 
 
 class QuantizedMoment(Tensor):
@@ -133,17 +133,13 @@ def blocks_in(numel: int) -> int:
 
 
 def encode(values: Tensor, codes: Tensor, scales: Tensor, is_signed: bool, draws: Tensor | int) -> None:
-    """Write flat fp32 values to `codes` and `scales`. What is not finite, or nearly so, is stored as 2^126."""
-    bits = _in_blocks(values).view(torch.int32)
-    magnitudes = (bits & 0x7FFFFFFF).clamp_(max=253 << 23)
-    # The largest must fit even if it is rounded up, and the least code must be a normal number in bf16.
-    largest = magnitudes.amax(dim=1, keepdim=True) + ((1 << _DROPPED) - 1)
-    exponents = ((largest >> 23) - (6 if is_signed else 14)).clamp_(min=5)
-    found = rounded_magnitudes(
-        magnitudes, exponents << 23, _DROPPED, _in_blocks(draws) if isinstance(draws, Tensor) else draws
-    )
+    """Round flat fp32 values, each with its draw, and write them to `codes` and `scales`."""
+    stubs = _in_blocks(without_low_bits(values.view(torch.int32), 20, draws))
+    magnitudes = stubs & 0x7FF
+    exponents = ((magnitudes.amax(dim=1, keepdim=True) >> 3) - (15 if is_signed else 31)).clamp_(min=0)
+    found = magnitudes - (exponents << 3)
     if is_signed:
-        found |= bits >> 24 & 0x80
+        found = found.clamp_(min=0) | (stubs >> 4 & 0x80)
     else:  # An update is divided by the root of a second moment, so one that is above zero must stay so.
         found = torch.maximum(found, magnitudes.clamp_(max=1))
     codes.copy_(found.view(-1)[: len(codes)])
@@ -151,16 +147,13 @@ def encode(values: Tensor, codes: Tensor, scales: Tensor, is_signed: bool, draws
 
 
 def decode(codes: Tensor, scales: Tensor, is_signed: bool) -> Tensor:
-    """The flat fp32 values of `codes` and `scales`."""
-    words = _in_blocks(codes).to(torch.int32)
-    normal = scales.to(torch.int32).unsqueeze(1) << 23
-    above = (words & 0x7F if is_signed else words) << _DROPPED
-    moved = above + normal
-    subnormals = (moved.view(torch.float32) - normal.view(torch.float32)).view(torch.int32)
-    bits = torch.where(above < 1 << 23, subnormals, moved - (1 << 23))
+    """The flat bf16 values of `codes` and `scales`."""
+    words = _in_blocks(codes).to(torch.int16)
+    steps = words & 0x7F if is_signed else words
+    bits = torch.where(steps > 0, (steps << 4) + (scales.to(torch.int16).unsqueeze(1) << 7), 0)
     if is_signed:
-        bits |= (words & 0x80) << 24
-    return bits.view(torch.float32).view(-1)[: len(codes)]
+        bits |= words << 8 & -0x8000
+    return bits.view(torch.bfloat16).view(-1)[: len(codes)]
 
 
 def store_rounded(target: Tensor, values: Tensor, draws: Tensor) -> None:

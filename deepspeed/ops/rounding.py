@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 NEAREST = -(1 << 31)  # This draw is one half, so it rounds to nearest, with ties away from zero.
+_LEAST_NORMAL_FP16 = 113 << 23  # The bits of 2^-14 in fp32.
 _WORD = (1 << 32) - 1
 _MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)  # They are those of MurmurHash3's finalizer.
 
@@ -24,7 +25,7 @@ def counter_at(counter: int, step: int) -> int:
 
 
 def draws_for(values: Tensor, counter: int) -> Tensor:
-    """32 random bits for each element, from consecutive counters. torch's int32 arithmetic wraps around, as C's does."""
+    """32 random bits for each element, from consecutive counters. The arithmetic in int32 wraps around."""
     draws = torch.arange(values.numel(), dtype=torch.int32, device=values.device).add_(_signed(counter))
     for shift, multiplier in zip((16, 13), _MULTIPLIERS, strict=True):
         draws.bitwise_xor_(_top_bits(draws, 32 - shift)).mul_(_signed(multiplier))
@@ -32,26 +33,21 @@ def draws_for(values: Tensor, counter: int) -> Tensor:
 
 
 def rounded(values: Tensor, dtype: torch.dtype, draws: Tensor) -> Tensor:
-    """Round fp32 values to bf16 or fp16, by adding the top bits of each draw to the bits that are dropped."""
+    """Round fp32 values to bf16 or fp16, each with its draw."""
     bits = values.view(torch.int32)
     if dtype is torch.bfloat16:
-        halves = (bits + _top_bits(draws, 16)) >> 16
+        halves = without_low_bits(bits, 16, draws)
     else:
-        magnitudes = (bits & 0x7FFFFFFF).clamp_(max=143 << 23)  # That is 2^16, which becomes infinity.
-        least_normal = torch.full((), 113 << 23, dtype=torch.int32, device=values.device)  # That is 2^-14.
-        halves = rounded_magnitudes(magnitudes, least_normal, 13, draws) | (bits >> 16 & -0x8000)
+        sizes = values.abs().clamp_(max=2.0**16)
+        # Adding the least normal number to smaller ones spaces the results evenly, as subnormals are.
+        moved = sizes.add_(sizes.clamp(min=2.0**-14)).view(torch.int32)
+        halves = without_low_bits(moved - _LEAST_NORMAL_FP16, 13, draws) | (bits >> 16 & -0x8000)
     return halves.to(torch.int16).view(dtype).masked_fill_(values.isnan(), torch.nan)
 
 
-def rounded_magnitudes(magnitudes: Tensor, normal: Tensor, dropped: int, draws: Tensor | int) -> Tensor:
-    """The bits of magnitudes in a narrower format. All tensors hold the bits of floats, as int32.
-
-    normal: the format's least normal number. Adding it to smaller ones spaces the results evenly, as subnormals are.
-    dropped: how many bits of a float's mantissa the format lacks.
-    """
-    subnormals = (magnitudes.view(torch.float32) + normal.view(torch.float32)).view(torch.int32)
-    moved = torch.maximum(subnormals, magnitudes + (1 << 23))
-    return moved.sub_(normal).add_(_top_bits(draws, dropped)) >> dropped
+def without_low_bits(bits: Tensor, count: int, draws: Tensor | int) -> Tensor:
+    """Drop `count` bits of each int32. The top bits of its draw are added to those first, and may carry."""
+    return (bits + _top_bits(draws, count)) >> count
 
 
 def _top_bits(draws: Tensor | int, count: int) -> Tensor | int:
