@@ -58,7 +58,7 @@ class FP16Config(Section):
     hysteresis: Count = works(2, "Overflows that it takes to halve the scale.")
     consecutive_hysteresis: bool = works(False, "Count only overflows in a row.")
     min_loss_scale: Amount = works(1.0, "The dynamic scale's floor.")
-    fp16_master_weights_and_grads: bool = refused(False, "Master weights in fp16.")
+    fp16_master_weights_and_grads: bool = works(False, "Keep no fp32 masters: round the weights stochastically.")
 
     @model_validator(mode="after")
     def _has_window(self) -> "FP16Config":
@@ -71,8 +71,8 @@ class BF16Config(Section):
     enabled: bool = works(False, "Train in bf16, with fp32 master weights.")
     check_grad_overflow: bool = hint(True, "An update with non-finite gradients is always skipped.")
     immediate_grad_update: bool = hint(False)
-    bf16_master_weights_and_grads: bool = refused(False, "Master weights in bf16.")
-    bf16_optimizer_states: bool = refused(False, "Optimizer state in bf16.")
+    bf16_master_weights_and_grads: bool = works(False, "Keep no fp32 masters: round the weights stochastically.")
+    bf16_optimizer_states: bool = works(False, "Keep the optimizer's moments in bf16, rounded stochastically.")
 
 
 class TorchAutocastConfig(Section):
@@ -90,6 +90,9 @@ class TorchAutocastConfig(Section):
 class DataTypesConfig(Section):
     grad_accum_dtype: Dtype = works(None, "The dtype in which gradients add up over micro-batches.")
     param_dtype: Dtype = works(None, "Checked against `fp16.enabled` and `bf16.enabled`, which decide it.")
+    quantized_optimizer_states: bool = works(
+        False, "Keep the optimizer's moments in 8 bits, rounded stochastically. Upstream has no such key."
+    )
     buffer_dtype: Dtype = refused(None, "Casting buffers; they keep their own dtype.")
     keep_in_fp32_modules: Names | None = refused(None, "Exempting parameters from the cast by name.", on=bool)
 

@@ -168,6 +168,8 @@ class ParsedConfig(ConfigViews):
         stated = self.data_types.param_dtype
         if stated not in (None, actual):
             raise ValueError(f"data_types.param_dtype is {stated}, but fp16.enabled and bf16.enabled give {actual}")
+        if not self.zero_optimization.stage and (lean := list(filter(None, self.lean_keys))):
+            raise ValueError(f"{lean[0]} needs zero_optimization.stage 1, 2 or 3, on a single device too")
         if self.gradient_clipping < 0:
             warn_once(f"gradient_clipping is negative ({self.gradient_clipping}), so gradients are not clipped")
         if not 0 < self.gradient_clipping < math.inf:
@@ -189,6 +191,20 @@ class ParsedConfig(ConfigViews):
         if self.fp16.enabled:
             return torch.float16
         return torch.bfloat16 if self.bf16.enabled else None
+
+    @property
+    def lean_keys(self) -> tuple[str, str, str]:
+        """The keys that ask for 16-bit masters, bf16 moments and 8-bit moments. Each is empty unless it is in force."""
+        masters = bf16_moments = quantized_moments = ""
+        if self.fp16.enabled and self.fp16.fp16_master_weights_and_grads:
+            masters = "fp16.fp16_master_weights_and_grads"
+        if self.bf16.enabled and self.bf16.bf16_master_weights_and_grads:
+            masters = "bf16.bf16_master_weights_and_grads"
+        if self.bf16.enabled and self.bf16.bf16_optimizer_states:
+            bf16_moments = "bf16.bf16_optimizer_states"
+        if self.data_types.quantized_optimizer_states:
+            quantized_moments = "data_types.quantized_optimizer_states"
+        return masters, bf16_moments, quantized_moments
 
     @property
     def zero_config(self) -> DeepSpeedZeroConfig:

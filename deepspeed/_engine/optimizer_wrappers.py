@@ -221,7 +221,7 @@ class DeepSpeedOptimizer:
             sharding.flush("load_state_dict()")
         sharding.coordinator.transport.streams.finish()
         if load_optimizer_states:
-            updater.optimizer.load_state_dict(state["optimizer_state_dict"])
+            updater.load_optimizer_state(state["optimizer_state_dict"])
         updater.scaler.load_state_dict(state["loss_scaler"])
         for record, master in updater.masters.items():
             saved = state["masters"][record.name]

@@ -40,5 +40,5 @@ def describe(sharding: Sharding, config: DeepSpeedConfig, grid: Grid, device: to
         f"{config.gradient_accumulation_steps} micro-batches x {ranks} ranks; "
         f"clipping {config.gradient_clipping or 'off'}; {type(sharding.updater.optimizer).__name__}"
         f"{' on the host' if sharding.optimizer_offload else ''}; memory per rank: weights {weights}, "
-        f"gradients {gradients}, {masters} for each fp32 optimizer state"
+        f"gradients {gradients}, {masters} for {'masters' if any(config.lean_keys) else 'each fp32 optimizer state'}"
     )

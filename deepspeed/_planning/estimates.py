@@ -9,21 +9,39 @@ from torch import nn
 
 from deepspeed._config.zero import DeepSpeedZeroConfig
 from deepspeed._sharding import STAGES, Placement, shape_of
+from deepspeed.ops.moments import BLOCK
 
 # The bytes for each element.
 _FP32 = 4
 _HALF = 2
-_MOMENTS = 8
 _DEFAULTS = DeepSpeedZeroConfig()
+
+
+class Form(NamedTuple):
+    """How masters and Adam's moments are held (docs/lean-state.md)."""
+
+    narrow_masters: bool = False
+    moment_bits: int = 32
+
+    def nbytes(self, itemsize: int) -> float:
+        """Those of a master and two moments. Weights in fp32 are their own masters, as lean ones are."""
+        masters = 0 if self.narrow_masters or itemsize >= _FP32 else _FP32
+        scales = 1 / BLOCK if self.moment_bits == 8 else 0
+        return masters + 2 * (self.moment_bits / 8 + scales)
+
+
+# By the names that users give them. Each is leaner than the one before.
+FORMS = {"fp32": Form(), "masters": Form(True), "16bit": Form(True, 16), "8bit": Form(True, 8)}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A stage, and the devices of `offload_optimizer` and `offload_param`. The second goes only with the first."""
+    """A stage, the devices of `offload_optimizer` and `offload_param`, and the form of the optimizer's state."""
 
     stage: int
     optimizer: str = "none"
     params: str = "none"
+    form: Form = Form()
 
 
 @dataclass(frozen=True)
@@ -68,7 +86,7 @@ def model_states(counts: Counts, choice: Choice, ranks: int, itemsize: int = _HA
     whole = counts.small_trained + counts.small_frozen if stage.weights is Placement.SHARDED else counts.total
     held["none"] += itemsize * whole
     held[choice.params] += itemsize * (counts.total - whole) / ranks
-    held[choice.optimizer] += owned * (_MOMENTS + (_FP32 if itemsize < _FP32 else 0))  # fp32 is its own master.
+    held[choice.optimizer] += owned * choice.form.nbytes(itemsize)
     if choice.optimizer == "none":
         held["none"] += itemsize * owned
     else:  # The host has the gradients, and a copy of each owned weight that lies on the device.

@@ -78,7 +78,8 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
     updater = _updater(_managed(param))
     if updater is None or record not in updater.masters:
         return record.shard.to(torch.promote_types(record.dtype, torch.float32), copy=True)
-    master = updater.masters[record].detach().reshape(-1).to(record.shard.device)
+    master = updater.masters[record].detach().reshape(-1)
+    master = master.to(record.shard.device, torch.promote_types(master.dtype, torch.float32))
     return torch.where(record.shard == master.to(record.dtype), master, record.shard)  # An edited weight is the newer.
 
 

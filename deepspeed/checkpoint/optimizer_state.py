@@ -172,8 +172,9 @@ class OptimizerLoad:
     def _room(self, master: torch.Tensor, key: str, dtype: torch.dtype, old: Any) -> torch.Tensor:
         if isinstance(old, torch.Tensor) and old.shape == master.shape:
             return old
-        adapts = dtype.is_floating_point and not self.same_class
-        return self.updater.empty_state(master, key, master.dtype if adapts else dtype)
+        if dtype.is_floating_point and not self.same_class:
+            dtype = torch.promote_types(master.dtype, torch.float32)
+        return self.updater.empty_state(master, key, dtype)
 
 
 def _load_extra(optimizer: Any, extra: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 import xxhash
 
+from deepspeed._utils.torch_internals import is_wrapper_subclass
 from deepspeed.checkpoint.errors import CheckpointError, damaged, listed, missing
 from deepspeed.checkpoint.filesystem import appears
 
@@ -118,7 +119,7 @@ class StoredTensor:
         target = target.detach()
         if self.load is not None:
             target.copy_(self.load().reshape(-1)[start : start + target.numel()].view(target.shape))
-        elif not target.is_contiguous():
+        elif not target.is_contiguous() or is_wrapper_subclass(target):
             dense = torch.empty(target.shape, dtype=self.dtype, device="cpu")
             self.read_into(dense, start)
             target.copy_(dense)

@@ -139,7 +139,7 @@ def encode(values: Tensor, codes: Tensor, scales: Tensor, is_signed: bool, draws
     exponents = ((magnitudes.amax(dim=1, keepdim=True) >> 3) - (15 if is_signed else 31)).clamp_(min=0)
     found = magnitudes - (exponents << 3)
     if is_signed:
-        found = found.clamp_(min=0) | (stubs >> 4 & 0x80)
+        found.clamp_(min=0).bitwise_or_(stubs >> 4 & 0x80)
     else:  # An update is divided by the root of a second moment, so one that is above zero must stay so.
         found = torch.maximum(found, magnitudes.clamp_(max=1))
     codes.copy_(found.view(-1)[: len(codes)])
@@ -154,6 +154,13 @@ def decode(codes: Tensor, scales: Tensor, is_signed: bool) -> Tensor:
     if is_signed:
         bits |= words << 8 & -0x8000
     return bits.view(torch.bfloat16).view(-1)[: len(codes)]
+
+
+def address_of(state: Tensor) -> int:
+    """Where the first element of a tensor lies, or that element's code."""
+    if isinstance(state, QuantizedMoment):
+        return state.codes.data_ptr() + int(state.storage_offset())
+    return state.data_ptr()
 
 
 def store_rounded(target: Tensor, values: Tensor, draws: Tensor) -> None:

@@ -269,7 +269,6 @@ def test_contradictions(config, words):
         ("zero_optimization.mics_shard_size", -1, 4),
         ("compile.passes", ["z3"], ["autosp"]),
         ("deterministic_mode", "false", "true"),
-        ("bf16.bf16_optimizer_states", False, True),
         ("data_types.keep_in_fp32_modules", [], ["norm"]),
         ("amp", {"enabled": "false"}, {"enabled": True}),
         ("quantization", {"subchannel": {"enabled": False}}, {"subchannel": {"enabled": True}}),

@@ -58,6 +58,7 @@ def remove_each_wait(jobs, folder):
 @needs_cpu
 def test_removing_any_one_wait_is_caught(tmp_path):
     jobs = [Job(2, "cpu", dtype=BF16), Job(3, "nvme", "nvme", 0.5, BF16, accumulation=1), Job(0, accumulation=1)]
+    jobs.append(Job(3, "none", "cpu", accumulation=1))
     caught = run_ranks(remove_each_wait, jobs, tmp_path)[0]
     assert {site.split(":")[0] for site in caught} >= {"streams.py", "transport.py", "bucket.py", "group.py"}
     assert [site for site, noticed in caught.items() if not noticed] == []

@@ -5,8 +5,17 @@ import itertools
 import torch
 
 from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.ops.moments import QuantizedMoment
 
 EDGE_SIZES = [0, 1, 3, 100_003, 0, *(2**power + more for power in range(5, 14) for more in (-1, 0, 1))]
+LEAN_SIZE = 6003
+# The dtypes of a parameter and of its state.
+LEAN_FORMS = [
+    (torch.float32, torch.uint8),
+    (torch.float16, torch.float32),
+    (torch.bfloat16, torch.bfloat16),
+    (torch.bfloat16, torch.uint8),
+]
 
 
 def many_sizes():
@@ -65,3 +74,41 @@ def stepped_in_buffers(optimizer, device, sizes, grad_dtype, half):
         instance.step(grads=grads, weights=weights if half else None, grad_factor=0.7)
     states = [instance.state[param][key] for key in optimizer.STATES for param in params]
     return torch.cat([master, weight.float(), *states]).cpu()
+
+
+def lean_state(key, size, dtype, device=None):
+    """Zeros. `torch.uint8` stands for a moment in 8 bits."""
+    if dtype is torch.uint8:
+        return QuantizedMoment.zeros(size, key, lambda length, dtype: torch.empty(length, dtype=dtype, device=device))
+    return torch.zeros(size, dtype=dtype, device=device)
+
+
+def stepped_lean(optimizer, device, dtype, moments, cuts=(8, 64, 72, 2048, 2248)):
+    """The bits of one tensor and its state after steps with stochastic rounding, taken on its pieces."""
+    generator = torch.Generator().manual_seed(2)
+    size = LEAN_SIZE
+
+    def noise(dtype):
+        """Of many magnitudes, fp16's subnormals among them, with zeros, and at an odd address."""
+        values = torch.randn(size + 1, generator=generator) * torch.rand(size + 1, generator=generator) ** 12
+        values[::13] = 0
+        return values.to(dtype).to(device)[1:]
+
+    whole = noise(dtype)
+    weight = whole.bfloat16()
+    states = {key: lean_state(key, size, moments, device) for key in optimizer.STATES}
+    spans = [slice(start, stop) for start, stop in itertools.pairwise([0, *cuts, size])]
+    pieces = {whole[span]: span for span in spans}
+    instance = optimizer(list(pieces), lr=1e-3, weight_decay=0.1)
+    for piece, span in pieces.items():
+        instance.state[piece] = {key: state[span] for key, state in states.items()}
+    for _ in range(3):
+        weight[::97] *= 2
+        grad = noise(torch.bfloat16 if dtype is torch.float32 else dtype)
+        instance.step(
+            grads={piece: grad[span] for piece, span in pieces.items()},
+            weights={piece: weight[span] for piece, span in pieces.items()} if dtype is torch.float32 else None,
+            grad_factor=0.7,
+            counters={piece: 2**32 - 3000 + span.start for piece, span in pieces.items()},
+        )
+    return torch.cat([each.float() for each in (whole, weight, *states.values())]).cpu().view(torch.int32)

@@ -4,7 +4,15 @@ import threading
 
 import pytest
 import torch
-from ops.checks import EDGE_SIZES, check_conversions, check_smallest_edits, many_sizes, stepped_in_buffers
+from ops.checks import (
+    EDGE_SIZES,
+    LEAN_FORMS,
+    check_conversions,
+    check_smallest_edits,
+    many_sizes,
+    stepped_in_buffers,
+    stepped_lean,
+)
 from torch.testing import assert_close
 
 from deepspeed._utils.logging import logger, warn_once
@@ -33,6 +41,12 @@ def test_the_bits_are_those_of_the_cpu(optimizer, grad_dtype, half, only_kernels
     assert torch.equal(
         *(stepped_in_buffers(optimizer, device, EDGE_SIZES, grad_dtype, half) for device in ("cuda", "cpu"))
     )
+
+
+@pytest.mark.parametrize("form", LEAN_FORMS)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_stochastic_rounding_gives_the_bits_of_the_cpu(optimizer, form, only_kernels):
+    assert torch.equal(*(stepped_lean(optimizer, device, *form) for device in ("cuda", "cpu")))
 
 
 def test_thousands_of_tensors(only_kernels):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ops.checks import check_conversions, check_smallest_edits
+from ops.checks import LEAN_FORMS, check_conversions, check_smallest_edits, stepped_lean
 from ranks import run_ranks
 
 import deepspeed.ops
@@ -103,7 +103,8 @@ def _results():
     optimizer = DeepSpeedCPUAdam([param], lr=0.1, weight_decay=0.1)
     for _ in range(3):
         optimizer.step(grads={param: torch.randn(1001).half()})
-    return param.tolist(), sum_of_squares([param]).item()
+    lean = [stepped_lean(DeepSpeedCPUAdam, "cpu", *form).tolist() for form in LEAN_FORMS]
+    return param.tolist(), sum_of_squares([param]).item(), lean
 
 
 @pytest.mark.parametrize("isa", builder.instruction_sets())

@@ -22,7 +22,7 @@ def test_the_kernels_compile(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("NVCC_APPEND_FLAGS", f"{os.environ.get('NVCC_APPEND_FLAGS', '')} {strict}")
     cuda.CUDAKernelsBuilder()._compile(tmp_path / "kernels.so", architecture, verbose=False)
     library = ctypes.CDLL(str(tmp_path / "kernels.so"))
-    for name in ("ds_adam", "ds_adagrad", "ds_lion", "ds_sum_of_squares", "ds_check_device"):
+    for name in ("ds_adam", "ds_adagrad", "ds_lion", "ds_adam_lean", "ds_sum_of_squares", "ds_check_device"):
         assert hasattr(library, name)
 
 
@@ -55,6 +55,7 @@ def test_a_torch_for_other_gpus_gets_no_cuda_kernels(monkeypatch):
 @pytest.mark.skipif(os.environ["DS_ACCELERATOR"] != "cuda", reason="needs a CUDA device")
 def test_the_ops_on_a_gpu():
     """Every test that takes `path`, and those of on_cuda.py. They get a process, as this one must not start CUDA."""
-    files = [HERE / name for name in ("test_optimizers.py", "test_one_pass.py", "test_norm.py", "on_cuda.py")]
+    names = ("test_optimizers.py", "test_one_pass.py", "test_lean.py", "test_norm.py", "on_cuda.py")
+    files = [HERE / name for name in names]
     command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider", "-k", "path or on_cuda.py"]
     subprocess.run([*command, *files], env={**os.environ, "DS_TEST_OPS_DEVICE": "cuda"}, check=True)

@@ -8,7 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from ops.checks import EDGE_SIZES, check_conversions, check_smallest_edits, many_sizes, stepped_in_buffers
+from ops.checks import (
+    EDGE_SIZES,
+    LEAN_FORMS,
+    check_conversions,
+    check_smallest_edits,
+    many_sizes,
+    stepped_in_buffers,
+    stepped_lean,
+)
 
 from deepspeed.ops import native
 from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
@@ -31,7 +39,7 @@ def library(tmp_path_factory):
         source.write_text(re.sub(r"(\w.*)<<<(.*)>>>", r"EACH_THREAD(\2) \1", source.read_text()))
     for header in ("cuda_bf16.h", "cuda_fp16.h"):
         (folder / header).write_text(f'#include "{Path(__file__).with_name("cuda_on_cpu.h")}"')
-    flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-I.", "-xc++"]
+    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-ffp-contract=off", "-shared", "-fPIC", "-I.", "-xc++"]
     subprocess.run(["c++", *flags, *sources, "-o", "library.so"], cwd=folder, check=True)
     return ctypes.CDLL(str(folder / "library.so"))
 
@@ -58,6 +66,14 @@ def test_steps(optimizer, grad_dtype, half, emulate):
     expected = stepped_in_buffers(optimizer, "cpu", EDGE_SIZES, grad_dtype, half)
     emulate()
     assert torch.equal(stepped_in_buffers(optimizer, "cpu", EDGE_SIZES, grad_dtype, half), expected)
+
+
+@pytest.mark.parametrize("optimizer", [FusedAdam, DeepSpeedCPUAdagrad, FusedLion])
+def test_steps_that_round_stochastically(optimizer, emulate):
+    expected = [stepped_lean(optimizer, "cpu", *form) for form in LEAN_FORMS]
+    emulate()
+    for form, bits in zip(LEAN_FORMS, expected, strict=True):
+        assert torch.equal(stepped_lean(optimizer, "cpu", *form), bits), form
 
 
 def test_thousands_of_tensors(emulate):

@@ -12,7 +12,7 @@ from storages import live_bytes
 from torch import nn
 
 import deepspeed
-from deepspeed._planning.estimates import Choice, Counts, model_states
+from deepspeed._planning.estimates import FORMS, Choice, Counts, model_states
 from deepspeed._sharding.offload.swap import is_swapped
 from deepspeed._utils.torch_internals import plain_tensor_ops
 from deepspeed.runtime.zero import stage3, stage_1_and_2
@@ -35,7 +35,11 @@ def trained(choice, dtype, folder):
     for key, device in (("offload_optimizer", choice.optimizer), ("offload_param", choice.params)):
         zero[key] = {"device": device, "nvme_path": str(folder)}
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}, "zero_optimization": zero}
-    engine = deepspeed.initialize(model=build(), config={**config, "bf16": {"enabled": dtype == torch.bfloat16}})[0]
+    masters, bits = choice.form
+    lean = {"bf16_master_weights_and_grads": masters, "bf16_optimizer_states": bits == 16}
+    config |= {"bf16": {"enabled": dtype == torch.bfloat16, **lean}}
+    config |= {"data_types": {"quantized_optimizer_states": bits == 8}}
+    engine = deepspeed.initialize(model=build(), config=config)[0]
     for step in (True, False):
         engine.backward(engine(torch.ones(1, SIDE, dtype=dtype)).sum())
         if step:
@@ -56,7 +60,11 @@ def bytes_where(chosen):
 def test_the_states_are_the_bytes_that_a_rank_holds(dtype, tmp_path):
     """The stand-in for a GPU has a host apart from the device, and knows the host memory that is copied to and from."""
     offloads = [Choice(2, "cpu"), Choice(3, "cpu"), Choice(3, "cpu", "cpu"), Choice(3, "nvme", "nvme")]
-    choices = [*map(Choice, range(4)), *offloads, Choice(3, "nvme", "cpu")]
+    choices = [*map(Choice, range(4)), *offloads, Choice(3, "nvme", "cpu"), Choice(3, "none", "cpu")]
+    choices += [Choice(3, "nvme", "nvme", FORMS["8bit"])]
+    if dtype == torch.bfloat16:
+        choices += [Choice(1, form=FORMS["masters"]), Choice(2, "cpu", form=FORMS["16bit"])]
+        choices += [Choice(3, "none", "cpu", FORMS["8bit"])]
 
     def rank():
         device = delayed.install()
@@ -73,9 +81,9 @@ def test_the_states_are_the_bytes_that_a_rank_holds(dtype, tmp_path):
             engine.empty_partition_cache()
             everything, copied, disk = held()
             expected = model_states(counts, choice, 2, dtype.itemsize)
-            updated = (dtype.itemsize % 4 * 2 + 8) * counts.trained // 2 if choice.optimizer == "cpu" else 0
+            updated = choice.form.nbytes(dtype.itemsize) * counts.trained // 2 if choice.optimizer == "cpu" else 0
             found = (everything - copied - disk - updated, copied + updated, disk)
-            slack = 16384 if choice.optimizer != "none" else 256  # Fingerprints of the twins; scalars.
+            slack = 16384 if choice.optimizer != "none" else 256  # Whole pages of the swap file; scalars.
             assert found == pytest.approx(tuple(expected), abs=slack), choice
 
     run_ranks(rank)

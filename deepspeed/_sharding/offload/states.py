@@ -14,9 +14,11 @@ from deepspeed._comm.streams import Lane
 from deepspeed._config.offload import OffloadStateTypeEnum as Kind
 from deepspeed._utils.torch_internals import get_data, plain_tensor_ops, set_data
 from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.moments import QuantizedMoment
 
 from ..ledger import Ledger
 from ..model import Model
+from ..optim.masters import Chunk
 from ..optim.update import Updater
 from ..parameter import record_of
 from ..reducer import Reducer
@@ -108,13 +110,26 @@ class OffloadedStates:
             if updater.wholes and not updater.wholes.on_host:
                 yield from ([whole] for whole in updater.wholes.tensors.values())
         elif updater and kind is Kind.optim_states:
-            records = [record for chunk in chunks for record in chunk.records]
-            if updater.wholes:
-                records = [] if updater.wholes.on_host else list(updater.masters)
-            for master in map(updater.optimized.__getitem__, records):
-                for key, value in updater.optimizer.state.get(master, {}).items():
-                    if torch.is_tensor(value) and value.dim() and key != "step" and value.layout is torch.strided:
-                        yield [value]
+            yield from self._optimizer_states(updater, chunks)
+
+    def _optimizer_states(self, updater: Updater, chunks: list[Chunk]) -> Iterator[Family]:
+        records = [record for chunk in chunks for record in chunk.records]
+        if updater.wholes:
+            records = [] if updater.wholes.on_host else list(updater.masters)
+        # The chunks' own arrays come first, so that each heads the family of its views.
+        tensors = [array for chunk in chunks for array in chunk.states.values()]
+        heads = {array.untyped_storage(): array for array in tensors}
+        for master in map(updater.optimized.__getitem__, records):
+            for key, value in updater.optimizer.state.get(master, {}).items():
+                if torch.is_tensor(value) and value.dim() and key != "step" and value.layout is torch.strided:
+                    tensors.append(value)
+        families: dict[int, list[Tensor]] = {}
+        for tensor in tensors:
+            if isinstance(tensor, QuantizedMoment):
+                families |= {id(part): [part] for part in (tensor.codes, tensor.scales)}
+            else:
+                families.setdefault(id(heads.get(tensor.untyped_storage(), tensor)), []).append(tensor)
+        yield from families.values()
 
     def _weights(self) -> Iterator[Family]:
         members = self._model.members

@@ -1,5 +1,6 @@
 """A rank's weights as the optimizer sees them, and one call of the optimizer on some of them."""
 
+import contextlib
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from deepspeed._comm.streams import Lane, Pending
 from deepspeed._utils.torch_internals import move_to_own_memory, own_storage, step_hooks
-from deepspeed.ops.adam.from_torch import kernel_step, takes_the_kernel
+from deepspeed.ops.adam.base import OnePassAdam
+from deepspeed.ops.adam.from_torch import is_plain_adam, kernel_step, takes_the_kernel
+from deepspeed.ops.moments import address_of
 from deepspeed.ops.optimizer import OnePassOptimizer
 from deepspeed.ops.whole import WholeTensorOptimizer
 
@@ -18,6 +21,7 @@ from ..offload.placement import Offload
 from ..offload.swap import is_swapped
 from ..parameter import ShardedParameter, added_names, record_of
 from .intercepts import StepWarning
+from .lean import Rounding, StateForm, prepare_state, widened
 
 _SLICE = 1 << 22  # The number of elements that the host compares at a time.
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -28,44 +32,57 @@ class Chunk:
     """The part of a buffer's shard that is updated in one place: on the host if `offload` is given, else on the device.
 
     `weights` is the shard itself, or a *local copy* of it where the shard lies in the other memory. `master` is the
-    same in fp32, and for fp32 weights it is the same tensor.
+    same in fp32. For fp32 weights, and in a lean form, it is the same tensor.
+
+    The device keeps no local copy: the weights *visit* it, for as long as they are being updated.
+
+    pins_master: the optimizer may use its masters at any time, so they must stay beside its state.
     """
 
-    def __init__(self, buffer: FlatBuffer, start: int, stop: int, offload: Offload | None) -> None:
+    def __init__(
+        self, buffer: FlatBuffer, start: int, stop: int, offload: Offload | None, form: StateForm, pins_master: bool
+    ) -> None:
         self.buffer = buffer
         self.start = start
         self.offload = offload
+        self.form = form
         self._streams = buffer.transport.streams
+        self.device = torch.device("cpu") if offload else self._streams.device
         self.records: list[ShardedParameter] = []  # Those of the buffer's members that the optimizer has.
         self.shard = buffer.shard[start:stop]
         self.weights = self.shard
-        self.has_copy = self._streams.apart and bool(offload) != bool(buffer.offload)
+        dtype = form.master_dtype(buffer.dtype)
+        is_elsewhere = self._streams.apart and bool(offload) != bool(buffer.offload)
+        self.visits = is_elsewhere and not offload and not (pins_master and dtype == buffer.dtype)
+        self.has_copy = is_elsewhere and not self.visits
         # The optimizer's state, laid out like the master, for updates in sub-groups.
         self.states: dict[tuple[str, torch.dtype], Tensor] = {}
-        self._pushes: list[Pending] = []
+        self._copies: list[Pending] = []
         self._writes_seen = -1
+        length = stop - start
         if self.has_copy:
-            self.weights = offload.empty(stop - start, buffer.dtype) if offload else self._empty(buffer.dtype)
+            self.weights = offload.empty(length, buffer.dtype) if offload else self._empty(length, buffer.dtype)
             self.pull()
-        if offload or self.has_copy:
+        if offload or is_elsewhere:
             self._streams.finish()
-        dtype = torch.promote_types(buffer.dtype, torch.float32)
-        self.master = self.weights if dtype == buffer.dtype else self._empty(dtype).copy_(self.weights)
+        self.master = self.weights if dtype == buffer.dtype else self._empty(length, dtype).copy_(self.weights)
         self.swapped = bool(offload and (offload.swap or is_swapped(self.weights)))
 
-    def _empty(self, dtype: torch.dtype) -> Tensor:
+    def _empty(self, length: int, dtype: torch.dtype) -> Tensor:
         if self.offload and self.offload.swap:
-            return self.offload.swap.empty(len(self.shard), dtype)
-        return torch.empty(len(self.shard), dtype=dtype, device="cpu" if self.offload else self._streams.device)
+            return self.offload.swap.empty(length, dtype)
+        return torch.empty(length, dtype=dtype, device=self.device)
 
     def owned(self, record: ShardedParameter, array: Tensor) -> Tensor:
         """A parameter's range in anything that is laid out like the master."""
         return array.narrow(0, max(record.position - self.start, 0), record.stop - record.start)
 
     def state(self, key: str, dtype: torch.dtype) -> Tensor:
+        """The chunk's own array for an element-wise state, in the form that stands for `dtype`."""
+        dtype = self.form.state_dtype(dtype)
         if (key, dtype) not in self.states:
             with torch.inference_mode(False):
-                self.states[key, dtype] = self._empty(dtype)
+                self.states[key, dtype] = self.form.empty_state(key, dtype, len(self.shard), self._empty)
         return self.states[key, dtype]
 
     def stow(self, record: ShardedParameter, state: dict[str, Any]) -> None:
@@ -73,7 +90,7 @@ class Chunk:
         for key, value in state.items():
             if torch.is_tensor(value) and value.shape == (record.stop - record.start,) and len(value):
                 home = self.owned(record, self.state(key, value.dtype))
-                if home.data_ptr() != value.data_ptr():
+                if address_of(home) != address_of(value):
                     state[key] = home.copy_(value)
 
     def pull(self) -> None:
@@ -83,21 +100,40 @@ class Chunk:
             self._writes_seen = buffer.writes
             self._streams.copy(Lane.TO_HOST if self.offload else Lane.TO_DEVICE, self.weights, self.shard)
 
+    def begin_visit(self) -> None:
+        """Start copying the weights to the device, unless they are there. Follow it with `join`."""
+        if self.weights is self.shard:
+            self._use(self._empty(len(self.shard), self.shard.dtype))
+            self._copies.append(self._streams.copy(Lane.TO_DEVICE, self.weights, self.shard))
+
+    def end_visit(self) -> None:
+        """Let go of the weights on the device. What was not pushed is lost."""
+        self.join()
+        self._use(self.shard)
+
+    def _use(self, weights: Tensor) -> None:
+        if self.master is self.weights:
+            self.master = weights
+        self.weights = weights
+
     def push(self, span: slice = slice(None)) -> None:
         """Start copying updated weights to the shard. Follow the last call with `join`."""
-        if self.has_copy:
+        if self.weights is not self.shard:
             lane = Lane.TO_DEVICE if self.offload else Lane.TO_HOST
-            self._pushes.append(self._streams.copy(lane, self.shard[span], self.weights[span]))
+            self._copies.append(self._streams.copy(lane, self.shard[span], self.weights[span]))
 
     def join(self) -> None:
-        while self._pushes:
-            self._pushes.pop().wait()
+        """Let the device wait for the copies that have been started."""
+        while self._copies:
+            self._copies.pop().wait()
 
     def adopt(self) -> None:
         """Make the master agree with the weights."""
+        if self.master is self.weights:
+            return
         if not self.offload:
-            adopt(self.master, self.weights)
-        elif self.master is not self.weights:
+            adopt(self.master, self.weights.to(self.master.device))
+        else:
             # Slices keep the temporaries small, and a slice that agrees is not written to its file for nothing.
             for master, weights in zip(self.master.split(_SLICE), self.weights.split(_SLICE), strict=True):
                 if not torch.equal(weights, master.to(weights.dtype)):
@@ -119,6 +155,13 @@ def is_known(optimizer: torch.optim.Optimizer) -> bool:
 def is_one_pass(optimizer: torch.optim.Optimizer) -> TypeGuard[OnePassOptimizer]:
     """A subclass with a `step` of its own expects to find `.grad`, as any other optimizer does."""
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(OnePassOptimizer.step)
+
+
+def steps_in_one_pass(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step needs no `.grad`: the optimizer has a kernel, or is torch's Adam and has no hooks."""
+    if is_one_pass(optimizer):
+        return True
+    return is_plain_adam(optimizer) and all(isinstance(hook, StepWarning) for hook in step_hooks(optimizer))
 
 
 def client_attributes(param: Tensor) -> dict[str, Any]:
@@ -194,14 +237,14 @@ def call_optimizer(
     copies: Mapping[Tensor, Tensor],
     arrays: Iterable[tuple[Tensor, Tensor]],
     factor: float,
+    rounding: Rounding | None,
 ) -> None:
-    """Adopt edits, update and write back. `copies` has each master's 16-bit weights; both lie in a pair of `arrays`."""
-    if is_one_pass(optimizer):
-        optimizer.step(grads=grads, weights=copies, grad_factor=factor)
-        return
-    in_kernel = takes_the_kernel(optimizer, grads)
-    if in_kernel and all(isinstance(hook, StepWarning) for hook in step_hooks(optimizer)):
-        kernel_step(optimizer, grads, copies, factor)
+    """Adopt edits, update and write back. `copies` has each master's 16-bit weights; both lie in a pair of `arrays`.
+
+    rounding: given if the state is lean.
+    """
+    if steps_in_one_pass(optimizer) and (rounding or is_one_pass(optimizer) or takes_the_kernel(optimizer, grads)):
+        _step_in_one_pass(optimizer, grads, copies, factor, rounding)
         return
     # Other optimizers, and the program's hooks, read `.grad` and may write to the masters.
     if isinstance(optimizer, WholeTensorOptimizer):
@@ -209,6 +252,31 @@ def call_optimizer(
     arrays = [(master, weights) for master, weights in arrays if master.dtype != weights.dtype]
     for master, weights in arrays:
         adopt(master, weights)
+    with widened(optimizer, grads, rounding) if rounding else contextlib.nullcontext():
+        _step_on_grads(optimizer, grads, factor)
+    for master, weights in arrays:
+        weights.copy_(master)
+
+
+def _step_in_one_pass(
+    optimizer: torch.optim.Optimizer,
+    grads: Mapping[Tensor, Tensor],
+    copies: Mapping[Tensor, Tensor],
+    factor: float,
+    rounding: Rounding | None,
+) -> None:
+    counters = None
+    if rounding:
+        counters = rounding.counters
+        keys = optimizer.STATES if is_one_pass(optimizer) else OnePassAdam.STATES
+        prepare_state(optimizer, keys, grads, rounding.form)
+    if is_one_pass(optimizer):
+        optimizer.step(grads=grads, weights=copies, grad_factor=factor, counters=counters)
+    else:
+        kernel_step(optimizer, grads, copies, factor, counters)
+
+
+def _step_on_grads(optimizer: torch.optim.Optimizer, grads: Mapping[Tensor, Tensor], factor: float) -> None:
     for master, grad in grads.items():
         master.grad = grad.to(master.dtype)
     if factor != 1 and grads:
@@ -217,7 +285,7 @@ def call_optimizer(
     params = [] if is_known(optimizer) else [param for group in optimizer.param_groups for param in group["params"]]
     views = MasterViews(param for param in params if (param.requires_grad or param in grads) and not record_of(param))
     try:
-        if in_kernel:
+        if takes_the_kernel(optimizer, grads):
             torch.optim.Optimizer.profile_hook_step(kernel_step)(optimizer)
         else:
             optimizer.step()
@@ -226,5 +294,3 @@ def call_optimizer(
             master.grad = None
         for master, values in views.close().items():
             master.data.copy_(values)
-    for master, weights in arrays:
-        weights.copy_(master)

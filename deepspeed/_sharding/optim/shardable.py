@@ -10,7 +10,8 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 from deepspeed.ops.whole import WholeTensorOptimizer
 
-from .masters import is_known
+from .lean import StateForm
+from .masters import is_known, is_one_pass
 from .trial import TrialFailed, Verdict, try_splitting
 
 # A client that adds a class here vouches for it, as `zero_allow_untested_optimizer` does for all.
@@ -33,6 +34,28 @@ class ZeRORuntimeException(RuntimeError):
 def is_zero_param(parameter: object) -> bool:
     """Whether stage 3 or `zero.Init` manages it."""
     return isinstance(parameter, torch.Tensor) and hasattr(parameter, "ds_id")
+
+
+def check_form(optimizer: torch.optim.Optimizer, form: StateForm) -> None:
+    """Refuse lean state for an optimizer whose result it could spoil."""
+    name = type(optimizer).__name__
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if form.quantized_moments and not (is_adam or is_one_pass(optimizer)):
+        raise ZeRORuntimeException(
+            f"{form.quantized_moments} is for torch's Adam and AdamW, and for the Adam, Lion and Adagrad of "
+            f"deepspeed.ops, but the optimizer is {name}. Switch the key off, or use one of those."
+        )
+    stepping = [optimizer, getattr(optimizer, "aux_optimizer", optimizer)]
+    if form.bf16_moments and not all(is_known(each) or is_one_pass(each) for each in stepping):
+        raise ZeRORuntimeException(
+            f"{form.bf16_moments} is for the element-wise optimizers of torch.optim and those of deepspeed.ops. What "
+            f"{name} keeps in its state may need more bits than bf16 has, so switch the key off."
+        )
+    if form.narrow_masters and all(callable(getattr(optimizer, method, None)) for method in ("train", "eval")):
+        raise ZeRORuntimeException(
+            f"{name} moves the weights in train() and eval(), and with {form.narrow_masters} they would not come "
+            "back to where they were. Switch the key off."
+        )
 
 
 def needs_whole_tensors(

@@ -6,6 +6,7 @@
 
 A sub-group is a page-aligned range of a chunk's master, weights and states, and may cut through a parameter. The
 optimizer is shown each piece as a parameter of its own, with the step count that the whole parameter had before.
+That also bounds the fp32 copies which an optimizer without a kernel needs of lean state, on the device too.
 """
 
 import collections
@@ -18,10 +19,12 @@ import torch
 from torch import Tensor
 
 from deepspeed.ops.aio.files import aligned
+from deepspeed.ops.moments import BLOCK, QuantizedMoment, address_of
 from deepspeed.ops.whole import WholeTensorOptimizer
 
 from ..offload.swap import Staged
 from ..parameter import ShardedParameter
+from .lean import Rounding
 from .masters import Chunk, call_optimizer
 from .shardable import ZeRORuntimeException
 
@@ -49,18 +52,26 @@ class _SubGroup:
         for array in (self.chunk.master, self.chunk.weights, *self.chunk.states.values()):
             self._stage(array)
 
-    def _stage(self, array: Tensor) -> Staged:
-        if array not in self.staged:
-            self.staged[array] = Staged(array[self.span])
-        return self.staged[array]
+    def _stage(self, array: Tensor) -> list[Staged]:
+        parts = {array: self.span}
+        if isinstance(array, QuantizedMoment):
+            parts = {array.codes: self.span, array.scales: slice(self.span.start // BLOCK, self.span.stop // BLOCK)}
+        for part, span in parts.items():
+            if part not in self.staged:
+                self.staged[part] = Staged(part[span])
+        return [self.staged[part] for part in parts]
 
     def values(self, array: Tensor) -> Tensor:
-        return self._stage(array).wait()
+        """This sub-group's range of one of the chunk's arrays, in memory."""
+        parts = [staged.wait() for staged in self._stage(array)]
+        if isinstance(array, QuantizedMoment):
+            return QuantizedMoment(parts[0], parts[1], array.is_signed_moment)
+        return parts[0]
 
     def write(self) -> None:
-        for array in self.staged:
-            self.values(array)  # It may hold only the state of parameters that had no gradient.
-            self.staged[array].store()
+        for staged in self.staged.values():
+            staged.wait()  # It may hold only the state of parameters that had no gradient.
+            staged.store()
 
     def close(self) -> None:
         while self.staged:
@@ -70,6 +81,8 @@ class _SubGroup:
 def _cut(chunk: Chunk, grads: Mapping[ShardedParameter, Tensor], limit: int) -> list[_SubGroup]:
     """The sub-groups that have a gradient."""
     size = min(aligned(limit) or _HOST_SIZE, _SWAPPED_SIZE if chunk.swapped else _HOST_SIZE)
+    if chunk.form.quantized_moments:  # The scales must begin on a page too.
+        size = BLOCK * aligned(size // BLOCK)
     pieces: dict[int, list[_Piece]] = collections.defaultdict(list)
     for record in chunk.records:
         first = record.position - chunk.start
@@ -94,12 +107,14 @@ class SubGroupStep:
         grads: Mapping[ShardedParameter, Tensor],
         factor: float,
         limit: int,
+        rounding: Rounding | None,
     ) -> None:
         assert not isinstance(optimizer, WholeTensorOptimizer), "LAMB and Muon cannot be stepped in sub-groups"
         self._optimizer = optimizer
         self._masters = masters
         self._grads = grads
         self._factor = factor
+        self._rounding = rounding
         self._group_of = {p: index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._options: dict[int, dict[str, Any]] = {}  # What the optimizer made of each group; some count steps there.
         for chunk in chunks:
@@ -108,7 +123,7 @@ class SubGroupStep:
         self._unread = collections.deque(sub_group for chunk in chunks for sub_group in _cut(chunk, grads, limit))
         self._reading: collections.deque[_SubGroup] = collections.deque()
         self._writing: collections.deque[_SubGroup] = collections.deque()
-        buffers = max(chunk.offload.buffers for chunk in chunks if chunk.offload)
+        buffers = max((chunk.offload.buffers for chunk in chunks if chunk.offload), default=0)
         self._most_staged = min(max(buffers, _FEWEST_STAGED), _MOST_STAGED)
 
     def __enter__(self) -> "SubGroupStep":
@@ -154,9 +169,16 @@ class SubGroupStep:
             dict, {param: self._state(sub_group, piece) for param, piece in pieces.items()}
         )
         with self._showing(pieces, states):
-            call_optimizer(self._optimizer, grads, copies, [(master, weights)], self._factor)
+            call_optimizer(self._optimizer, grads, copies, [(master, weights)], self._factor, self._rounding_of(pieces))
         for param, piece in pieces.items():
             self._keep(sub_group, piece, states[param], param.shape)
+
+    def _rounding_of(self, pieces: Mapping[Tensor, _Piece]) -> Rounding | None:
+        if self._rounding is None:
+            return None
+        form, firsts = self._rounding
+        counters = {param: firsts[self._masters[each.record]] + each.in_range.start for param, each in pieces.items()}
+        return Rounding(form, counters)
 
     def _state(self, sub_group: _SubGroup, piece: _Piece) -> dict[str, Any]:
         master = self._masters[piece.record]
@@ -171,7 +193,7 @@ class SubGroupStep:
         for key, value in state.items():
             if self._is_elementwise(key, value, shape):
                 array = sub_group.chunk.state(key, value.dtype)
-                if (place := sub_group.values(array)[piece.in_sub_group]).data_ptr() != value.data_ptr():
+                if address_of(place := sub_group.values(array)[piece.in_sub_group]) != address_of(value):
                     place.copy_(value)
                 state[key] = sub_group.chunk.owned(piece.record, array)
         if state and piece.in_range.stop == len(master := self._masters[piece.record]):

@@ -1,8 +1,9 @@
 """The optimizer step: norm, overflow, clipping, the update of each rank's ranges, and their write-back.
 
 The client's optimizer is changed in place. Each trained parameter in its groups gives way to a *master*: the range
-that this rank owns, in fp32. In fp32 with no offload, the master is the weight's own memory. An optimizer that cannot
-work on ranges gets whole copies beside the masters (whole_masters.py).
+that this rank owns, in fp32. In fp32 with no offload, the master is the weight's own memory, and so it is in 16 bits
+if the state is lean (lean.py). An optimizer that cannot work on ranges gets whole copies beside the masters
+(whole_masters.py).
 """
 
 import contextlib
@@ -30,9 +31,10 @@ from ..parameter import ShardedParameter, check_loaded, record_of
 from ..passes import Passes
 from ..reducer import Reducer
 from .dealing import LARGEST_HAND
-from .masters import Chunk, call_optimizer, client_attributes, is_known, is_one_pass, substitute
+from .lean import Rounding, StateForm, counter_of, widened_dtype
+from .masters import Chunk, call_optimizer, client_attributes, is_known, is_one_pass, steps_in_one_pass, substitute
 from .own_methods import OwnMethods
-from .shardable import needs_whole_tensors
+from .shardable import check_form, needs_whole_tensors
 from .sub_groups import SubGroupStep
 from .whole_masters import WholeMasters, joined_slices
 
@@ -75,6 +77,10 @@ class Updater:
         self._own_methods: OwnMethods | None = None
         self.wholes: WholeMasters | None = None
         config = model.config
+        self.form = StateForm.of(config)
+        check_form(optimizer, self.form)
+        self._counters: dict[Tensor, int] = {}  # Those of the optimizer's tensors, for stochastic rounding.
+        self._rounding = Rounding(self.form, self._counters) if self.form.is_lean else None
         if self._sharded or config.tensor_parallel.autotp_size > 1:
             is_alone = self._transport.size == 1 and mpu is None
             if needs_whole_tensors(optimizer, self._transport.device, config.zero_allow_untested_optimizer, is_alone):
@@ -162,6 +168,7 @@ class Updater:
             self._originals[master] = param
             if not is_known(self.optimizer) or self.wholes:
                 vars(master).update(client_attributes(param))
+        self._counters[master] = counter_of(record.name) + (0 if self.wholes else record.start)
         # The optimizer's constructor may have made state, and so may steps before initialize().
         if state := self.optimizer.state.pop(param, None):
             own_part = _kept_part if self.wholes else _own_part
@@ -182,6 +189,7 @@ class Updater:
         self.wholes = None
         for record, whole in wholes.items():
             del self._originals[whole]
+            del self._counters[whole]
             self.optimizer.state.pop(whole, None)
             self._take_place(record)
         self._substitute({whole: self.masters[record] for record, whole in wholes.items()})
@@ -193,11 +201,12 @@ class Updater:
         parts = self._chunks.setdefault(buffer, {})
         if hosted not in parts:
             cut = offload.cut(buffer.layout, buffer.rank) if offload else 0
-            chunk = Chunk(buffer, 0, cut, offload) if hosted else Chunk(buffer, cut, len(buffer.shard), None)
+            start, stop = (0, cut) if hosted else (cut, len(buffer.shard))
+            chunk = Chunk(buffer, start, stop, offload if hosted else None, self.form, not is_known(self.optimizer))
             parts[hosted] = chunk
             if chunk.swapped and is_one_pass(self.optimizer) and not self.wholes:
                 for key in self.optimizer.STATES:  # A disk that is too small then shows at the start.
-                    chunk.state(key, chunk.master.dtype)
+                    chunk.state(key, widened_dtype(chunk.master.dtype))
         return parts[hosted]
 
     @property
@@ -209,17 +218,44 @@ class Updater:
 
     def _in_sub_groups(self, chunk: Chunk) -> bool:
         """Other optimizers get one call a step where they can, as some keep totals over all parameters."""
-        if not chunk.offload or self.wholes or isinstance(self.optimizer, WholeTensorOptimizer):
+        if chunk.visits or self.wholes or isinstance(self.optimizer, WholeTensorOptimizer):
             return False  # LAMB and Muon reach what is swapped through its mapping.
-        return chunk.swapped or (chunk.has_copy and is_one_pass(self.optimizer))
+        if self._rounding and is_known(self.optimizer) and not steps_in_one_pass(self.optimizer):
+            return True
+        return chunk.swapped or bool(chunk.offload and chunk.has_copy and is_one_pass(self.optimizer))
 
     def empty_state(self, master: Tensor, key: str, dtype: torch.dtype) -> Tensor:
-        """Room for an element-wise state of a master, where it belongs."""
+        """Room for an element-wise state of a master, where it belongs and in this engine's form.
+
+        dtype: what the state has had so far, perhaps in another form.
+        """
+        if dtype.is_floating_point and (is_known(self.optimizer) or is_one_pass(self.optimizer)):
+            dtype = widened_dtype(master.dtype)
         record = record_of(self._originals.get(master))
-        if record and not self.wholes and ((chunk := self._chunk(record)).swapped or self._in_sub_groups(chunk)):
-            return chunk.owned(record, chunk.state(key, dtype))
         with torch.inference_mode(False):
-            return torch.empty(master.shape, dtype=dtype, device=master.device)
+            if not record or self.wholes or not self._sharded:
+                return torch.empty(master.shape, dtype=dtype, device=master.device)
+            chunk = self._chunk(record)
+            if chunk.swapped or self._in_sub_groups(chunk):
+                return chunk.owned(record, chunk.state(key, dtype))
+            return self.form.empty_state(
+                key, dtype, len(master), lambda length, dtype: torch.empty(length, dtype=dtype, device=chunk.device)
+            )
+
+    def load_optimizer_state(self, state_dict: dict[str, Any]) -> None:
+        """The optimizer's `load_state_dict`, which by itself would give all state the dtype of a lean master."""
+        self.optimizer.load_state_dict(state_dict)
+        if not self._rounding:
+            return
+        for saved, group in zip(state_dict["param_groups"], self.optimizer.param_groups, strict=True):
+            for index, master in zip(saved["params"], group["params"], strict=True):
+                for key, value in state_dict["state"].get(index, {}).items():
+                    if not torch.is_tensor(value) or not value.dim():
+                        continue
+                    if value.shape == master.shape:
+                        self.optimizer.state[master][key] = self.empty_state(master, key, value.dtype).copy_(value)
+                    else:
+                        self.optimizer.state[master][key] = value.to(master.device, copy=True)
 
     def adopt_edits(self) -> None:
         """Make the masters agree with the weights."""
@@ -366,33 +402,85 @@ class Updater:
     def _apply(self, grads: Gradients, factor: float) -> None:
         chunks = self.chunks
         in_sub_groups = dict.fromkeys(filter(self._in_sub_groups, chunks))
-        at_once = [chunk for chunk in chunks if chunk not in in_sub_groups]
-        owned = [record for chunk in at_once for record in chunk.records if record.start < record.stop]
-        by_master = {self.masters[record]: grads[record] for record in owned if record in grads}
+        others = [chunk for chunk in chunks if chunk not in in_sub_groups]
         if self.wholes:
             for chunk in chunks:
                 chunk.adopt()
             self.wholes.fetch()
-            call_optimizer(self.optimizer, self.wholes.gradients(grads), {}, (), factor)
+            call_optimizer(self.optimizer, self.wholes.gradients(grads), {}, (), factor, self._rounding)
             self._write_back()
-        elif by_master or not in_sub_groups:
-            arrays = ((chunk.master, chunk.weights) for chunk in at_once)
-            call_optimizer(self.optimizer, by_master, self._weights, arrays, factor)
-        self._push(at_once)
+            self._push(chunks)
+        else:
+            self._update_in_turns(others, grads, factor, is_all=not in_sub_groups)
         if not in_sub_groups:
             self._arrivals.publish({buffer: self.model.members[buffer] for buffer in self._chunks})
             return
         limit = self.model.config.zero_config.sub_group_size
-        with SubGroupStep(self.optimizer, self.masters, list(in_sub_groups), grads, factor, limit) as step:
+        step = SubGroupStep(self.optimizer, self.masters, list(in_sub_groups), grads, factor, limit, self._rounding)
+        with step:
             for buffer, parts in self._chunks.items():
                 for chunk in filter(in_sub_groups.__contains__, parts.values()):
                     step.update(chunk)
                     chunk.join()
                 buffer.publish().wait()  # This overlaps with the host's work on the next buffer.
 
+    def _update_in_turns(self, chunks: list[Chunk], grads: Gradients, factor: float, is_all: bool) -> None:
+        """Weights that visit the device come a chunk at a time, if the optimizer can be called for each."""
+        in_turn = [chunk for chunk in chunks if chunk.visits and steps_in_one_pass(self.optimizer)]
+        turns = [[chunk for chunk in chunks if not (in_turn and chunk.visits)], *([chunk] for chunk in in_turn)]
+        try:
+            for turn, following in zip(turns, [*turns[1:], []], strict=True):
+                for chunk in turn + following:
+                    if chunk.visits:
+                        chunk.begin_visit()
+                self._update(turn, grads, factor, is_all=is_all and not in_turn)
+        finally:
+            self._end_visits(chunks)
+
+    def _update(self, chunks: list[Chunk], grads: Gradients, factor: float, is_all: bool) -> None:
+        """One call of the optimizer. If these are all chunks, it is made even on a rank that owns no gradient."""
+        for chunk in chunks:
+            if chunk.visits:
+                chunk.join()
+                self._follow_weights(chunk)
+                self._gather_state(chunk)
+        owned = [record for chunk in chunks for record in chunk.records if record.start < record.stop]
+        by_master = {self.masters[record]: grads[record] for record in owned if record in grads}
+        if by_master or is_all:
+            arrays = ((chunk.master, chunk.weights) for chunk in chunks)
+            call_optimizer(self.optimizer, by_master, self._weights, arrays, factor, self._rounding)
+        for chunk in chunks:
+            if chunk.swapped and self.form.narrow_moments:  # LAMB and Muon have made theirs in memory.
+                for record in chunk.records:
+                    chunk.stow(record, self.optimizer.state.get(self.masters[record], {}))
+        self._push(chunks)
+        self._end_visits(chunks)
+
+    def _end_visits(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.visits and chunk.weights is not chunk.shard:
+                chunk.end_visit()
+                self._follow_weights(chunk)
+
+    def _follow_weights(self, chunk: Chunk) -> None:
+        for record in chunk.records:
+            if chunk.master is chunk.weights:
+                self.masters[record].data = chunk.owned(record, chunk.weights)
+            else:
+                self._weights[self.masters[record]] = chunk.owned(record, chunk.weights)
+
+    def _gather_state(self, chunk: Chunk) -> None:
+        """A load puts state beside its master, which between steps may be the shard on the host."""
+        counts_on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+        for record in chunk.records:
+            state = self.optimizer.state.get(self.masters[record], {})
+            for key, value in state.items():
+                if torch.is_tensor(value) and value.device != chunk.device and (value.dim() or counts_on_device):
+                    state[key] = value.to(chunk.device)
+
     def _push(self, chunks: list[Chunk]) -> None:
         """Copy updated weights to the shards that lie in the other memory."""
-        copied = [chunk for chunk in chunks if chunk.has_copy]
+        copied = [chunk for chunk in chunks if chunk.weights is not chunk.shard]
         for chunk in copied:
             chunk.push()
         if any(is_swapped(chunk.shard) for chunk in copied):
@@ -425,6 +513,7 @@ class Updater:
         self._chunks = {}
         self._weights = {}
         self._originals = {}
+        self._counters.clear()
 
 
 def _stored_values(grad: Tensor) -> Tensor:
@@ -435,7 +524,7 @@ def _kept_part(value: Any, record: ShardedParameter, whole: Tensor) -> Any:
     """One entry of a parameter's state, for its whole copy. That is empty on all ranks but its keeper."""
     if not torch.is_tensor(value) or (not value.dim() and record.shape):
         return value
-    dtype = whole.dtype if value.is_floating_point() else value.dtype
+    dtype = widened_dtype(whole.dtype) if value.is_floating_point() else value.dtype
     if not whole.numel():
         return whole.new_empty(whole.shape, dtype=dtype)
     if value.shape == record.shape:
@@ -448,4 +537,5 @@ def _own_part(value: Any, record: ShardedParameter, master: Tensor) -> Any:
     if not torch.is_tensor(value) or value.shape != record.shape or (not value.dim() and record.stop == record.start):
         return value
     part = value.reshape(-1)[record.start : record.stop].view(master.shape)
-    return part.to(master.device, master.dtype if value.is_floating_point() else value.dtype, copy=True)
+    dtype = widened_dtype(master.dtype) if value.is_floating_point() else value.dtype
+    return part.to(master.device, dtype, copy=True)

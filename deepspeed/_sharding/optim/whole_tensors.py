@@ -46,7 +46,8 @@ class ShardedPieces(Pieces):
         return whole_shape(record) if (record := self._record(tensor)) else super().shape(tensor)
 
     def zeros(self, tensor: Tensor, key: str) -> Tensor:
-        if self._record(tensor) and (updater := self._updater()):
+        # Lean state takes its form only when the step's results are rounded.
+        if self._record(tensor) and (updater := self._updater()) and not updater.form.narrow_moments:
             return updater.empty_state(tensor, key, tensor.dtype).zero_()
         return super().zeros(tensor, key)
 
