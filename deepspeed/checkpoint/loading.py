@@ -48,17 +48,24 @@ def load_checkpoint(
     def attempt(source: _Source) -> _Load:
         nonlocal has_written
         load = agree(team.peers, lambda: _Load(training))
-        if team.stages > 1:
-            keys = list(load.inventory.entries)
-            listed_keys = team.peers.exchange(keys if team.brings_names and team.part % team.width == 0 else [])
-            load.other_stages = {key for theirs in listed_keys for key in theirs}.difference(keys)
+        groups = group_names(training.updater, load.parameters) if with_optimizer else None
+        all_groups = load.meet_other_stages(team, groups) if team.stages > 1 else None
 
         def check() -> None:
-            groups = group_names(training.updater, load.parameters) if with_optimizer else None
-            replica = team.replicas.index(team.rank)
-            slices = load.inventory.slices() if training.is_tensor_parallel else None
-            place = (replica, len(team.replicas), team.part % team.width, team.width)
-            reader = Reader(*place, load_client_state, groups, slices, team.stage, team.stages)
+            reader = Reader(
+                rank=team.replicas.index(team.rank),
+                world=len(team.replicas),
+                part=team.part % team.width,
+                parts=team.width,
+                allow_pickle=load_client_state,
+                groups=groups,
+                slices=load.inventory.slices() if training.is_tensor_parallel else None,
+                stage=team.stage,
+                stages=team.stages,
+                shapes={key: each.shape for each in load.inventory.parameters for key in each.keys},
+                tied_layers=_tied_layers(training.module),
+                groups_of_all_stages=all_groups,
+            )
             load.open(open_with(source.manifest, root / source.tag, reader), reader)
             load.check_module(load_module_strict, custom_load_fn)
             if with_optimizer:
@@ -139,6 +146,18 @@ def _read_together(team: Team, action: Callable[[], None]) -> None:
         raise _ReadFailed(error) from error
 
 
+def _tied_layers(module: torch.nn.Module) -> dict[int, str] | None:
+    """For a pipeline: by its index, how the keys of each layer that is a shared module begin."""
+    if not hasattr(module, "_layer_specs"):
+        return None
+    first: dict[str, Any] = {}
+    specs: Any = module._layer_specs
+    tied = {index: spec for index, spec in enumerate(specs) if hasattr(spec, "tied_weight_attr")}
+    return {
+        i: f"tied_modules.{spec.key}." for i, spec in tied.items() if spec.builds_like(first.setdefault(spec.key, spec))
+    }
+
+
 class _Load:
     def __init__(self, training: TrainingState) -> None:
         self.training = training
@@ -154,6 +173,16 @@ class _Load:
         self.optimizer: OptimizerLoad | None = None
         self.scheduler = None
         self.other_stages: set[str] = set()  # The keys that only they have.
+
+    def meet_other_stages(self, team: Team, groups: list[list[str]] | None) -> list[list[str]]:
+        """Collective. Learn the other stages' keys. Returns the names in each of the optimizers' groups over all."""
+        keys = list(self.inventory.entries)
+        speaks = team.brings_names and team.part % team.width == 0
+        told = team.peers.exchange((team.stage, keys, groups or []) if speaks else None)
+        stages = sorted(filter(None, told), key=lambda each: each[0])
+        self.other_stages = {key for _, theirs, _ in stages for key in theirs}.difference(keys)
+        by_position = itertools.zip_longest(*(theirs for *_, theirs in stages), fillvalue=())
+        return [list(dict.fromkeys(itertools.chain(*alike))) for alike in by_position]
 
     def _is_elsewhere(self, key: str) -> bool:
         return key in self.other_stages or self.inventory.is_elsewhere(key)
@@ -184,8 +213,7 @@ class _Load:
         inventory = self.inventory
         tensors = {key: tensor for key in state.keys if (tensor := state.tensor(key))}
         self.custom = custom_load_fn
-        if not self.custom and not state.parameters and state.unlisted and inventory.parameters:
-            # The client swapped `state_dict` for the save, as Megatron does: only the module knows that form.
+        if not self.custom and state.has_clients_form and inventory.parameters:
             self.custom = lambda src, dst: dst.load_state_dict(src, strict=strict)
         if not self.custom:
             self._check_names(tensors, strict)

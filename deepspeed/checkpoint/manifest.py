@@ -150,6 +150,7 @@ class Part(BaseModel):
     replicas: list[Replica] = []  # Version 1 only.
     optimizer: Optimizer | None
     scheduler: Any
+    patterns: Any = None  # The `universal_checkpoint_info` in the client's state, which says how it split its tensors.
     stored: dict[str, Tensor]  # The large tensors inside encoded values, by a digest of their content.
 
 

@@ -13,7 +13,7 @@ from deepspeed.checkpoint import runs
 from deepspeed.checkpoint.errors import CheckpointError, damaged
 from deepspeed.checkpoint.filesystem import checksum
 from deepspeed.checkpoint.manifest import MANIFEST, Manifest
-from deepspeed.checkpoint.stages import join_stages
+from deepspeed.checkpoint.patterns import Patterns
 from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameter, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import BLOCK_BYTES, Extent, StoredTensor, open_stored, read_exactly, verify_bytes
 from deepspeed.checkpoint.upstream.names import model_file
@@ -61,7 +61,11 @@ class _RangeStates(Mapping[tuple[int, int], Callable[[], dict[str, Any]]]):
         return functools.partial(self._read, ranks)
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        return iter(dict.fromkeys((start, stop) for start, stop, _ in runs.pieces(self._holders)))
+        seen = set()
+        for start, stop, _ in runs.pieces(self._holders):
+            if (start, stop) not in seen:
+                seen.add((start, stop))
+                yield start, stop
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -71,33 +75,17 @@ class _RangeStates(Mapping[tuple[int, int], Callable[[], dict[str, Any]]]):
 
 
 class Ranges:
-    """A checkpoint in this package's format."""
+    """A checkpoint in this package's format, as a `reading.Source`."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
         self.paths = {name: folder / name for name in manifest.files}
+        self.stages = manifest.stages
         self.width = len(manifest.parts) // manifest.stages
         self._indexes: dict[Path, schema.Index] = {}
 
-    def parts_for(self, reader: Reader) -> list[SavedState]:
-        """The reader's own part, or all parts if they were split differently than it needs and can be joined."""
-        count = self.width
-        stages = self.manifest.stages
-        own = self._open_stages(reader, reader.part % count)
-        kept = {key: part for key, part in (reader.slices or {}).items() if key in own.parameters}
-        same = kept.items() <= own.slices.items() if reader.stages > 1 else kept == own.slices
-        joinable = self.manifest.joinable or (stages > 1 and own.slices)
-        if not joinable or (reader.slices is not None and reader.parts == count and same):
-            return [own]
-        return [self._open_stages(reader, index) for index in range(count)]
-
-    def _open_stages(self, reader: Reader, index: int) -> SavedState:
-        stages = [self._open(reader, each) for each in range(index, len(self.manifest.parts), self.width)]
-        own = reader.stage if reader.stages == len(stages) else 0
-        return join_stages(stages, own, reader.groups) if len(stages) > 1 else stages[0]
-
-    def _open(self, reader: Reader, index: int) -> SavedState:
+    def open(self, reader: Reader, index: int) -> SavedState:
         manifest = self.manifest
         part = manifest.parts[index]
         position = reader.saved_rank(len(part.ranks))
@@ -107,6 +95,7 @@ class Ranges:
         rank = part.ranks[position]
         buffers, extra = self._replica(part, rank, reader)
         restore = self._restorer(part.stored, reader)
+        slices = {name: record.slice for name, record in part.parameters.items() if record.slice}
         return SavedState(
             path=self.state_file(index, position),
             format=f"{schema.FORMAT} {manifest.version}",
@@ -122,7 +111,9 @@ class Ranges:
             aliases=part.aliases,
             unlisted=self._parameters(part.unlisted),
             excluded=part.excluded,
-            slices={name: record.slice for name, record in part.parameters.items() if record.slice},
+            slices=slices,
+            joinable=manifest.joinable or (self.stages > 1 and bool(slices)),
+            patterns=Patterns(decode(part.patterns)),
             buffers=buffers,
             extra=extra,
             optimizer=lambda: self._optimizer(part.optimizer, restore, reader) if part.optimizer else None,

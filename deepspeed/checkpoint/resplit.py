@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
 from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError
-from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState, SavedState
+from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import StoredTensor
 
 
@@ -54,8 +54,53 @@ def sliced(whole: StoredTensor, wanted: Slice | None) -> StoredTensor:
     return _Derived(wanted.local_shape, whole.dtype, load=lambda: wanted.take(_values(whole)), sources=[whole])
 
 
-def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice]) -> SavedState:
-    """Join all `parts` of a checkpoint and cut out the wanted slices. Unsplit tensors come from the first part."""
+def _with_rows(whole: StoredTensor, rows: int) -> StoredTensor:
+    """The tensor cut short, or padded with zeros."""
+
+    def load() -> torch.Tensor:
+        values = torch.zeros(rows, *whole.shape[1:], dtype=whole.dtype, device="cpu")
+        whole.read_into(values[: whole.shape[0]])
+        return values
+
+    return _Derived((rows, *whole.shape[1:]), whole.dtype, load=load, sources=[whole])
+
+
+def needs_padding(state: SavedState, reader: Reader) -> bool:
+    """Whether the reader pads a vocabulary to another size than the checkpoint does."""
+    saved = {name: state.parameter(name) for name in reader.shapes if state.patterns.vocabulary(name)}
+    return any(each and each.tensor.shape != reader.shapes[name] for name, each in saved.items())
+
+
+def resplit_by_patterns(parts: Sequence[SavedState], reader: Reader) -> SavedState:
+    """Like `resplit`, for tensors that the client split by itself, and splits evenly now."""
+    patterns = parts[0].patterns
+    saved: list[dict[str, Slice]] = [{} for _ in parts]
+    wanted = {}
+    padded = set()
+    shapes = {parts[0].aliases.get(key, key): shape for key, shape in reader.shapes.items()}
+    for name in parts[0].parameters:
+        slices = patterns.slices(name, [part.parameters[name].tensor.shape for part in parts])
+        if slices is None:
+            continue
+        for own, each in zip(saved, slices, strict=True):
+            own[name] = each
+        shape = shapes.get(name)
+        rows = patterns.vocabulary(name)
+        if rows and not reader.shapes:  # A converter gets the vocabulary without its padding.
+            shape = (rows, *slices[0].shape[1:])
+        if shape and (cut := patterns.slices(name, [shape] * (reader.parts or 1))):
+            wanted[name] = cut[reader.part]
+            if rows and wanted[name].shape[0] >= rows:
+                padded.add(name)
+    parts = [dataclasses.replace(part, slices=own) for part, own in zip(parts, saved, strict=True)]
+    return resplit(parts, wanted, padded)
+
+
+def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice], padded: Collection[str] = ()) -> SavedState:
+    """Join all `parts` of a checkpoint and cut out the wanted slices. Unsplit tensors come from the first part.
+
+    padded: the parameters whose last rows are padding, of which the reader may have more or fewer.
+    """
     first = parts[0]
     wanted = {first.aliases.get(key, key): each for key, each in wanted.items()}
 
@@ -63,7 +108,8 @@ def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice]) -> SavedSt
         if name not in first.slices:
             return sliced(tensor_of(0), wanted.get(name))
         tensors = [tensor_of(index) for index in range(len(parts))]
-        return sliced(_joined(tensors, [part.slices[name] for part in parts]), wanted.get(name))
+        whole = _joined(tensors, [part.slices[name] for part in parts])
+        return sliced(_with_rows(whole, wanted[name].shape[0]) if name in padded else whole, wanted.get(name))
 
     def state(name: str, entries: list[SavedParameterState]) -> SavedParameterState:
         if entries[0].ranges and (name in first.slices or name in wanted):

@@ -8,7 +8,7 @@ import torch
 
 from deepspeed._utils.logging import logger, warn_once
 from deepspeed._version import __version__
-from deepspeed.checkpoint import background, merging, snapshot
+from deepspeed.checkpoint import UNIVERSAL_CHECKPOINT_INFO, background, merging, snapshot
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.claims import new_generation
 from deepspeed.checkpoint.commit import Staging
@@ -175,6 +175,8 @@ class _Save:
             if not isinstance(client_state, Mapping | None):
                 raise TypeError(f"client_state must be a dict, not {type(client_state).__name__}")
             self.snapshot = snapshot.Snapshot(training, near, exclude_frozen)
+            if team.rank == team.replicas[0]:
+                self.snapshot.part.patterns = encode((client_state or {}).get(UNIVERSAL_CHECKPOINT_INFO))
             self.header = {
                 "writer": __version__,
                 "stage": stage,

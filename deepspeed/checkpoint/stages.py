@@ -38,6 +38,7 @@ def join_stages(stages: Sequence[SavedState], own: int, groups: list[list[str]] 
         keys=list(dict.fromkeys(key for stage in stages for key in stage.keys)),
         excluded=[key for stage in stages for key in stage.excluded],
         staged=True,
+        joinable=any(stage.joinable for stage in stages),
         optimizer=optimizer,
         scheduler=lambda: (optimizers()[0][0] if groups and optimizers() else stages[own]).scheduler(),
         **{field: first_wins(field) for field in _BY_NAME},  # type: ignore[arg-type]

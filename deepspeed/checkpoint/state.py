@@ -1,5 +1,6 @@
 """A checkpoint as its readers see it, whichever format it is in: whole, named tensors that are read on demand."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,9 @@ import torch
 
 from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.manifest import LoaderPosition
+from deepspeed.checkpoint.patterns import Patterns
 from deepspeed.checkpoint.stored import StoredTensor
+from deepspeed.checkpoint.upstream.names import EXPERT_KEY
 
 COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
@@ -65,8 +68,15 @@ class SavedState:
     unlisted: dict[str, SavedParameter] = field(default_factory=dict)
     excluded: list[str] = field(default_factory=list)
     slices: dict[str, Slice] = field(default_factory=dict)  # Of the parameters that tensor parallelism had split.
+    joinable: bool = False  # The parts of a stage differ only in their slices.
+    patterns: Patterns = field(default_factory=Patterns)  # How the client says that it split the parameters.
     staged: bool = False  # Joined from the stages of a pipeline.
     loader: LoaderPosition | None = None
+
+    @property
+    def has_clients_form(self) -> bool:
+        """Whether the client swapped `state_dict` for the save, as Megatron does. Only the module knows that form."""
+        return bool(self.unlisted) and all(re.match(EXPERT_KEY, name) for name in self.parameters)
 
     def parameter(self, key: str) -> SavedParameter | None:
         return self.parameters.get(self.aliases.get(key, key))
@@ -89,6 +99,11 @@ class Reader:
     slices: dict[str, Slice] | None = None  # Under tensor parallelism, what it has of each split parameter.
     stage: int = 0  # Of a pipeline. `part` and `parts` count within a stage.
     stages: int = 1
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of its parameters.
+    # A pipeline tells these two, which upstream's files leave out: how the keys of each tied layer begin, and the
+    # names in each group over all stages.
+    tied_layers: dict[int, str] | None = None
+    groups_of_all_stages: list[list[str]] | None = None
 
     def saved_rank(self, saved_world: int) -> int:
         """Whose buffers and client state to take: this rank's own if it had any, else the first rank's."""

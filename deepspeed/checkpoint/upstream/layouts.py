@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from deepspeed.checkpoint.errors import CheckpointError, missing
 from deepspeed.checkpoint.filesystem import names_in
@@ -21,6 +21,18 @@ from deepspeed.checkpoint.upstream.names import MASTER, UNIVERSAL_OPTIMIZER
 
 Shapes = list[dict[str, Sequence[int]]]
 Cut = Callable[[list[StoredTensor]], StoredTensor]  # This cuts one parameter out of the ranks' flat tensors.
+
+
+class Misfit(CheckpointError):
+    """An optimizer that was saved by position does not have the parameters that it was taken to have."""
+
+
+class Flat(NamedTuple):
+    """A flat parameter at stages 1 and 2: its group, its members, and the files that have its slices."""
+
+    group: int
+    shapes: dict[str, Sequence[int]]
+    files: list[TorchFile]
 
 
 @dataclass
@@ -44,6 +56,17 @@ class Trained:
                     entry.elementwise[key] = cut([state[key] for state in states])
                 else:
                     entry.values[key] = plain(value)
+
+    def joined(self, other: "Trained") -> "Trained":
+        """With the parameters that only the optimizer of another rank has."""
+        found = (other.masters | self.masters, other.state | self.state, other.group_of | self.group_of)
+        return Trained(self.options, self.scaler, *found)
+
+    def name_again(self, prefix: str, new_prefix: str) -> None:
+        """Offer the parameters whose names begin with `prefix` under a second name."""
+        tables: list[dict[str, Any]] = [self.masters, self.state, self.group_of]
+        for table in tables:
+            table |= {new_prefix + key[len(prefix) :]: item for key, item in table.items() if key.startswith(prefix)}
 
 
 def _scaler(record: dict[str, Any]) -> dict[str, Any]:
@@ -85,22 +108,27 @@ def _refuse_muon() -> NoReturn:
     raise CheckpointError("Upstream's state of Muon at stages 1 and 2 cannot be read: pass load_optimizer_states=False")
 
 
-def from_slices(files: list[TorchFile], shapes: Shapes) -> Trained:
-    records = [file.content["optimizer_state_dict"] for file in files]
-    if "param_groups" not in records[0]["base_optimizer_state"]:
+def from_slices(flats: list[Flat]) -> Trained:
+    files = list(dict.fromkeys(file for flat in flats for file in flat.files))
+    first = files[0].content["optimizer_state_dict"]
+    if "param_groups" not in first["base_optimizer_state"]:
         raise CheckpointError(f"{files[0].path} was saved with elastic_checkpoint, whose layout is not supported")
-    inner = [record["base_optimizer_state"] for record in records]
-    _check_one_save(files, inner)
+    _check_one_save(files, [file.content["optimizer_state_dict"]["base_optimizer_state"] for file in files])
     trained = Trained(
-        lambda: files[0].value("optimizer_state_dict", "base_optimizer_state", "param_groups"), _scaler(records[0])
+        lambda: files[0].value("optimizer_state_dict", "base_optimizer_state", "param_groups"), _scaler(first)
     )
-    if any(group.get("use_muon") for group in inner[0]["param_groups"]):
+    has_muon = any(group.get("use_muon") for group in first["base_optimizer_state"]["param_groups"])
+    if has_muon:
         trained.options = _refuse_muon
-        inner = [{"state": {}} for _ in inner]
-    gaps = records[0].get("param_alignment_paddings")
-    for group, members in enumerate(shapes):
+    gaps = first.get("param_alignment_paddings")
+    for group, members, holders in flats:
+        records = [file.content["optimizer_state_dict"] for file in holders]
         masters = [record["single_partition_of_fp32_groups"][group] for record in records]
-        states = [each["state"].get(group, {}) for each in inner]
+        inner = [record["base_optimizer_state"]["state"] for record in records]
+        states: list[dict] = [{} if has_muon else each.get(group, {}) for each in inner]
+        counts = first.get("partition_count")
+        if isinstance(counts, list) and counts[group] != len(holders):
+            raise CheckpointError(f"{holders[0].path} has group {group} in {counts[group]} slices, not {len(holders)}")
         offset = 0
         for index, (name, shape) in enumerate(members.items()):
             trained.add(name, group, masters, states, _slice_at(offset, shape))
@@ -169,16 +197,24 @@ def from_universal(folder: Path, shapes: Shapes, world: int, open_file: Callable
     return trained
 
 
-def from_positions(file: TorchFile, groups: list[list[str]]) -> Trained:
+def group_labels(file: TorchFile) -> dict[int, Any]:
+    """The "name" of each group of an optimizer at stage 0."""
     record = file.content["optimizer"]
-    module = file.content["module"]
+    groups = record.get("optimizer_state_dict", record)["param_groups"]
+    return {index: group.get("name") for index, group in enumerate(groups)}
+
+
+def from_positions(file: TorchFile, module: dict[str, StoredTensor], groups: list[list[str]]) -> Trained:
+    record = file.content["optimizer"]
     path = ("optimizer", "optimizer_state_dict") if "optimizer_state_dict" in record else ("optimizer",)
     inner = record.get("optimizer_state_dict", record)
     trained = Trained(lambda: file.value(*path, "param_groups"), _scaler(record))
-    misfit = CheckpointError(
+    misfit = Misfit(
         f"The optimizer in {file.path} knows its parameters only by position, and its groups do not match this "
         "optimizer's. Build the optimizer as it was, or pass load_optimizer_states=False"
     )
+    if len(groups) > len(inner["param_groups"]):  # Upstream drops the groups that are empty.
+        groups = [names for names in groups if names]
     if len(groups) != len(inner["param_groups"]) or any(name not in module for names in groups for name in names):
         raise misfit
     for group, (names, saved) in enumerate(zip(groups, inner["param_groups"], strict=True)):

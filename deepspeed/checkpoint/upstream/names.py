@@ -4,6 +4,10 @@ UNIVERSAL_FOLDER = "zero"
 UNIVERSAL_OPTIMIZER = "optimizer_state.pt"
 MASTER = "fp32"
 EXPERT_KEY = r"(.*deepspeed_experts\.)(\d+)\."  # The beginning of a key of an expert: its list, and its number.
+# These match the names of files, and capture the numbers in them.
+LAYER_FILE = r"layer_(\d+)(?:-(.+))?-model_states\.pt"
+EXPERT_FILE = r"layer_(\d+)_expert_(\d+)_mp_rank_(\d+)_model_states\.pt"
+EXPERT_OPTIMIZER_FILE = r"expp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt"
 
 # The keys of a model file that are the engine's. All others are the client's.
 ENGINE_KEYS = frozenset(
