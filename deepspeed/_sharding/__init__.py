@@ -18,6 +18,7 @@ from .gathered import (
 from .init import Init
 from .layout import runs
 from .mesh import STAGES, Placement
+from .offload.swap import Swap, SwapError, read_swapped, swap_of, write_swapped
 from .optim.loss_scaler import DynamicLossScaler, LossScaler, autocast_dtype
 from .optim.shardable import ZERO_SUPPORTED_OPTIMIZERS, ZeRORuntimeException, is_zero_param
 from .optim.update import Updater
@@ -44,6 +45,8 @@ __all__ = [
     "Placement",
     "ShardedParameter",
     "Sharding",
+    "Swap",
+    "SwapError",
     "Updater",
     "Window",
     "ZeRORuntimeException",
@@ -58,6 +61,7 @@ __all__ = [
     "made_plain",
     "numel_of",
     "original_of",
+    "read_swapped",
     "record_of",
     "records_of",
     "register_external_parameter",
@@ -65,5 +69,7 @@ __all__ = [
     "shape_of",
     "sharding_of",
     "standing_for",
+    "swap_of",
     "unwrap_model_for_generation",
+    "write_swapped",
 ]

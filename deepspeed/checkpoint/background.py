@@ -1,4 +1,7 @@
-"""Asynchronous saves: copy the tensors to host memory, then write them from a thread."""
+"""Asynchronous saves: copy the tensors, then write them from a thread.
+
+The copy is in host memory, except that what is offloaded to NVMe is copied within its swap file.
+"""
 
 import atexit
 import contextlib
@@ -13,10 +16,13 @@ import torch
 
 from deepspeed._comm.host import HostGroup
 from deepspeed._comm.streams import streams_for
-from deepspeed._utils.logging import logger
+from deepspeed._sharding import Swap, SwapError, swap_of, write_swapped
+from deepspeed._utils.logging import logger, warn_once
 from deepspeed.accelerator import get_accelerator
-from deepspeed.checkpoint.errors import CheckpointError, Peers, agree
+from deepspeed.checkpoint.errors import CheckpointError, Peers, share
+from deepspeed.checkpoint.stored import blocks_of
 
+_Entry = tuple[dict[str, torch.Tensor], str, torch.Tensor]  # A tensor, and where a save refers to it.
 _ALIGNMENT = 64
 _MADV_WIPEONFORK = 18  # Linux's, which Python does not name.
 _writers: "weakref.WeakKeyDictionary[object, Writer]" = weakref.WeakKeyDictionary()
@@ -74,7 +80,8 @@ class Writer:
 
     def __init__(self) -> None:
         self._peers = HostGroup()  # The thread needs its own group, since training goes on using the shared one.
-        self._blocks: list[torch.Tensor] = []  # Memory for the host copy. It is reused, since fresh pages are slow.
+        # The room for the copy in each swap file, and under None in memory. It is reused, since fresh pages are slow.
+        self._blocks: dict[Swap | None, list[torch.Tensor]] = {}
         self._job: _Job | None = None
 
     def reserve(self, sizes: Iterable[int], device: torch.device) -> None:
@@ -87,15 +94,22 @@ class Writer:
                     get_accelerator().set_device(device.index)  # A new thread starts on the first device.
                 block = _host_memory(total, device)
                 block[:: mmap.PAGESIZE].zero_()
-                self._blocks.append(block)
+                self._blocks[None] = [block]
 
         if total:
             self._job = _Job(allocate)
 
-    def start(self, tensors: list[dict[str, torch.Tensor]], complete: Callable[[Peers], None], peers: Peers) -> None:
-        """Replace the tensors in these dicts by copies, and run `complete` in the background."""
-        agree(peers, lambda: self._copy(tensors))
+    def start(self, tensors: list[dict[str, torch.Tensor]], complete: Callable[[Peers], None], peers: Peers) -> bool:
+        """Collective. Replace the tensors in these dicts by copies, and run `complete` in the background.
+
+        It returns False, and starts nothing, if some rank's swap folder has no room for the copy.
+        """
+        if shortage := next(filter(None, share(peers, lambda: self._copy(tensors))), None):
+            if peers.rank == 0:
+                warn_once(f"Saves hold up training in spite of checkpoint.async_save: {shortage}")
+            return False
         self._job = _Job(lambda: complete(self._peers))
+        return True
 
     def wait(self) -> None:
         if self._job is not None:
@@ -105,25 +119,47 @@ class Writer:
         try:
             self.wait()
         finally:
-            self._blocks = []
+            self._blocks = {}
 
-    def _copy(self, holders: list[dict[str, torch.Tensor]]) -> None:
+    def _copy(self, holders: list[dict[str, torch.Tensor]]) -> str | None:
+        """If a swap folder is too full, it copies nothing and returns the reason."""
         entries = [(tensors, key, tensor) for tensors in holders for key, tensor in tensors.items()]
+        entries.sort(key=lambda entry: -entry[2].nbytes)  # Small ones fill the gaps.
         device = next((tensor.device for *_, tensor in entries if not tensor.is_cpu), torch.device("cpu"))
-        free = list(self._blocks)
-        left = sum(_aligned(tensor.nbytes) for *_, tensor in entries)
-        for tensors, key, tensor in sorted(entries, key=lambda entry: -entry[2].nbytes):  # Small ones fill the gaps.
-            size = _aligned(tensor.nbytes)
-            if all(len(room) < size for room in free):
-                free = [_host_memory(left, device)]
-                self._blocks += free
-            at = next(index for index, room in enumerate(free) if len(room) >= size)
-            place = free[at][: tensor.nbytes]
-            free[at] = free[at][size:]
-            left = left - size
-            tensors[key] = place.view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+        by_home: dict[Swap | None, list[_Entry]] = {}
+        for entry in entries:
+            by_home.setdefault(swap_of(entry[2]), []).append(entry)
+        try:
+            places = {home: self._places(home, [t for *_, t in own], device) for home, own in by_home.items()}
+        except SwapError as error:
+            return error.strerror
+        for home, own in by_home.items():
+            for (tensors, key, tensor), place in zip(own, places[home], strict=True):
+                if home is None:
+                    place.copy_(tensor, non_blocking=True)
+                else:
+                    write_swapped(place, blocks_of(tensor))
+                tensors[key] = place
         if device.type != "cpu":
             get_accelerator().synchronize(device.index)
+        return None
+
+    def _places(self, home: Swap | None, tensors: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        """Room for a copy of each tensor."""
+        blocks = self._blocks.setdefault(home, [])
+        free = list(blocks)
+        left = sum(_aligned(tensor.nbytes) for tensor in tensors)
+        places = []
+        for tensor in tensors:
+            size = _aligned(tensor.nbytes)
+            if all(len(room) < size for room in free):
+                free = [home.empty(left, torch.uint8) if home else _host_memory(left, device)]
+                blocks += free
+            at = next(index for index, room in enumerate(free) if len(room) >= size)
+            places.append(free[at][: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+            free[at] = free[at][size:]
+            left = left - size
+        return places
 
 
 def _aligned(size: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from deepspeed._sharding import swap_of
 from deepspeed._utils.logging import logger, warn_once
 from deepspeed._version import __version__
 from deepspeed.checkpoint import UNIVERSAL_CHECKPOINT_INFO, background, merging, snapshot
@@ -43,8 +44,8 @@ def save_checkpoint(
         if settings.async_save:
             agree(team.peers, save.model_files.freeze)
             tensors = [save.snapshot.tensors, save.model_files.tensors]
-            background.writer_of(training.owner).start(tensors, save.complete, team.peers)
-            return True
+            if background.writer_of(training.owner).start(tensors, save.complete, team.peers):
+                return True
     except BaseException:
         save.abandon()
         raise
@@ -59,9 +60,13 @@ def prepare_to_save(training: TrainingState) -> None:
     team = Team(training)
     masters = training.updater.masters.values()
     sharers = 1 if training.config.zero_config.stage else len(team.replicas)
-    copies = 1 + len(needed_state(type(training.updater.optimizer).__name__))
+    offload = training.config.zero_config.offload_optimizer
+    moments = (
+        0 if offload and offload.device == "nvme" else len(needed_state(type(training.updater.optimizer).__name__))
+    )
     device = next((master.device for master in masters if not master.is_cpu), torch.device("cpu"))
-    sizes = [master.nbytes // sharers for master in masters] * copies
+    sizes = [master.nbytes // sharers for master in masters] * moments
+    sizes += [master.nbytes // sharers for master in masters if not swap_of(master)]
     if (
         training.config.checkpoint.model_states
         and training.config.zero_config.stage < 3

@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 import xxhash
 
+from deepspeed._sharding import read_swapped, swap_of
 from deepspeed._utils.torch_internals import is_wrapper_subclass
 from deepspeed.checkpoint.errors import CheckpointError, damaged, listed, missing
 from deepspeed.checkpoint.filesystem import appears
@@ -34,9 +35,13 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def blocks_of(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """The bytes of any tensor, one checksum block at a time. Only a block at a time leaves the device."""
+    """The bytes of any tensor, one checksum block at a time. Only a block at a time leaves the device or NVMe."""
     for block in tensor.detach().reshape(-1).split(BLOCK_BYTES // tensor.element_size()):
-        if block.numel():
+        if not block.numel():
+            continue
+        if type(block) is torch.Tensor and block.is_contiguous() and swap_of(block):
+            yield memoryview(read_swapped(block))
+        else:
             yield memory_of(block.cpu().contiguous())
 
 

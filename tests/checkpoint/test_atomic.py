@@ -450,3 +450,42 @@ def test_a_dropped_engine_leaves_nothing_of_its_asynchronous_save(tmp_path, fail
             assert kit.make_engine(2).load_checkpoint(tmp_path, 3)[0]
 
     run_ranks(body)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVMe offload needs Linux")
+def test_a_save_leaves_nvme_state_on_the_disk(tmp_path):
+    """The masters and moments take 96 MB."""
+    swap = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
+    options = {"model": lambda: torch.nn.Linear(2000, 4000), "zero": {"offload_optimizer": swap, "offload_param": swap}}
+
+    def step(engine):
+        engine.backward(engine(torch.ones(1, 2000, device=engine.device)).sum())
+        engine.step()
+
+    def body():
+        release = hold_background_writes()
+        engine = kit.make_engine(3, **options, **ASYNC)
+        step(engine)
+        with kit.peak_growth() as growth:
+            engine.save_checkpoint(tmp_path, "first")
+        expected = kit.everything(engine)
+        step(engine)
+        assert not (tmp_path / "latest").exists()
+        with kit.peak_growth() as later:
+            release.set()
+            deepspeed.checkpoint.wait_for_saves()
+        assert max(growth + later) < 30e6
+        assert sum(map(len, background.writer_of(engine)._blocks.get(None, ()))) < 1e6
+        engine.load_checkpoint(tmp_path)
+        kit.assert_same(kit.everything(engine), expected)
+
+        def full(*arguments):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        background.close(engine)
+        os.posix_fallocate = full
+        with kit.warnings() as warnings:
+            engine.save_checkpoint(tmp_path, "second")
+        assert (tmp_path / "latest").read_text() == "second" and "has no room" in warnings[0]
+
+    run_ranks(body, world=1)

@@ -1,6 +1,6 @@
 """Tensors that live in a file.
 
-Each is a mapping of its region of the file, so checkpoints and other rare users treat it as any host tensor. Passes
+Each is a mapping of its region of the file, so loads and other rare users treat it as any host tensor. Passes
 and steps go round the mapping, with direct I/O into staging buffers. Linux keeps the two views coherent while they
 take turns: direct I/O first writes back the dirty pages of its range, and a direct write drops the cached ones.
 
@@ -9,12 +9,14 @@ The file loses its name as soon as it is open, so its space comes back however t
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
 import secrets
 import shutil
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +106,40 @@ def _free(address: int, nbytes: int, owner: int) -> None:
 
 def is_swapped(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().data_ptr() in _regions
+
+
+def swap_of(tensor: torch.Tensor) -> Swap | None:
+    """The file in which the tensor lies, or in which the tensors lie that its class wraps."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return next(filter(None, map(swap_of, filter(torch.is_tensor, vars(tensor).values()))), None)
+    return _regions[tensor.untyped_storage().data_ptr()][0] if is_swapped(tensor) else None
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[int, int]:
+    base = tensor.untyped_storage().data_ptr()
+    swap, offset = _regions[base]
+    return swap.file.buffered, offset + tensor.data_ptr() - base
+
+
+def read_swapped(tensor: torch.Tensor) -> bytes:
+    """The bytes of a contiguous tensor in a file. Read through the mapping, they would stay in the process's memory."""
+    descriptor, offset = _place_of(tensor)
+    data = os.pread(descriptor, tensor.nbytes, offset)
+    if len(data) < tensor.nbytes:
+        raise SwapError(errno.EIO, "a read from the swap file in nvme_path was cut short")
+    os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+    return data
+
+
+def write_swapped(tensor: torch.Tensor, blocks: Iterable[memoryview]) -> None:
+    """Fill a contiguous tensor in a file with these bytes, without its mapping."""
+    descriptor, offset = _place_of(tensor)
+    for block in blocks:
+        while len(block):
+            count = os.pwrite(descriptor, block, offset)
+            os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_DONTNEED)  # This starts the write to the disk.
+            offset += count
+            block = block[count:]
 
 
 class Staged:
