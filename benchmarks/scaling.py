@@ -1,9 +1,10 @@
 """How the cost of ZeRO-3 grows with the number of layers and of ranks.
 
-    python benchmarks/scaling.py [--only depth | --only ranks]
+    python benchmarks/scaling.py [--only depth | --only ranks | --only bookkeeping]
 
 depth: real ranks train the workload `deep`, and then ten times its layers.
 ranks: one rank of a 70B-shaped model is simulated at each world size, and set against the ZeRO arithmetic.
+bookkeeping: what the checkpoint's manifest, the host channel and the plans cost that rank.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
+import bookkeeping
 import report
 import run
 import simulation
@@ -34,6 +36,9 @@ LLAMA_70B = Workload(
     live=2_200_000_000,
     persistent=100_000,
 )
+
+
+PLAN_LENGTH = 6144  # The collectives of a pass through 48 layers of 128 experts that are gathered one by one.
 
 
 def depth(output: Path) -> str:
@@ -93,10 +98,39 @@ def _column(work: Workload, parameters: int, ranks: int, steps: int) -> dict[str
     }
 
 
+def overheads(work: Workload, sizes: list[int]) -> str:
+    columns = [_overheads(work, ranks) for ranks in sizes]
+    lines = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    return (
+        f"## Bookkeeping on one rank of many (simulated)\n\nThe manifest is that of {work.layers} layers with Adam at "
+        f"stage 3, and the plan has {PLAN_LENGTH:,} collectives. Times are processor time, with no disk or network. "
+        "Messages and merges are counted.\n\n" + report.table(["Ranks", *(f"{ranks:,}" for ranks in sizes)], lines)
+    )
+
+
+def _overheads(work: Workload, ranks: int) -> dict[str, str]:
+    print(f"Keeping the books of {ranks:,} ranks", file=sys.stderr)
+    save, load, size = bookkeeping.manifest(work, ranks)
+    agreement, exchange, sent = bookkeeping.exchange(ranks)
+    merges, alike, different = bookkeeping.closing(ranks, PLAN_LENGTH)
+    return {
+        "Manifest, MB": f"{size / 1e6:.2f}",
+        "Manifest in a save, s": f"{save.seconds:.2f}",
+        "Manifest in a load, s": f"{load.seconds:.2f}",
+        "Peak memory for either, MB": f"{max(save.peak, load.peak) / 1e6:.0f}",
+        "Messages in an agreement": str(agreement),
+        "Messages in an exchange": str(exchange),
+        "Sent in an exchange of one number, kB": f"{sent / 1e3:.1f}",
+        "Merges to close a settled plan": str(merges),
+        "Closing it when ranks behave alike, ms": f"{alike * 1e3:.2f}",
+        "Closing it when all differ, ms": f"{different * 1e3:.0f}",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--only", choices=["depth", "ranks"])
+    add("--only", choices=["depth", "ranks", "bookkeeping"])
     add("--ranks", type=run.positive, nargs="+", default=[8, 64, 1024], help="to simulate; default: %(default)s")
     add("--layers", type=run.positive, default=LLAMA_70B.layers, help="to simulate; default: %(default)s")
     add("--steps", type=run.positive, default=3, help="simulated steps that are timed; default: %(default)s")
@@ -109,10 +143,13 @@ def main() -> None:
     logger.setLevel("WARNING")
 
     parts = ["# Scaling"]
-    if args.only != "ranks":
+    work = dataclasses.replace(LLAMA_70B, layers=args.layers)
+    if args.only in (None, "depth"):
         parts.append(depth(args.output))
-    if args.only != "depth":
-        parts.append(world_size(dataclasses.replace(LLAMA_70B, layers=args.layers), args.ranks, args.steps))
+    if args.only in (None, "ranks"):
+        parts.append(world_size(work, args.ranks, args.steps))
+    if args.only in (None, "bookkeeping"):
+        parts.append(overheads(work, args.ranks))
     text = "\n\n".join(parts) + "\n"
     (args.output / "scaling.md").write_text(text)
     print(text)

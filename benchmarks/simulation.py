@@ -24,7 +24,7 @@ _WARMUP = 2  # The first step learns the order of the collectives.
 
 
 @contextlib.contextmanager
-def _simulated(ranks: int) -> Iterator[None]:
+def simulated(ranks: int) -> Iterator[None]:
     gc.collect()
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     accelerator = deepspeed.get_accelerator()
@@ -39,7 +39,7 @@ def _simulated(ranks: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _engine(work: Workload) -> tuple[Any, float]:
+def make_engine(work: Workload) -> tuple[Any, float]:
     config = zero_config(work, 3)
     with mock.patch.object(torch.Tensor, "is_meta", False):  # The engine refuses weights that have no values.
         start = time.process_time()
@@ -49,27 +49,27 @@ def _engine(work: Workload) -> tuple[Any, float]:
     return engine, time.process_time() - start
 
 
-def _ids(work: Workload) -> torch.Tensor:
+def token_ids(work: Workload) -> torch.Tensor:
     return torch.empty(work.rows, work.length + 1, dtype=torch.long, device=_META)
 
 
 def counts(work: Workload, ranks: int) -> tuple[Counter, int]:
     """Those of one step in the steady state, and the bytes held after it."""
-    with _simulated(ranks), Counter() as counter:
-        engine, _ = _engine(work)
+    with simulated(ranks), Counter() as counter:
+        engine, _ = make_engine(work)
         for _ in range(_WARMUP + 1):
             counter.reset()
-            engine_step(engine, _ids(work))
+            engine_step(engine, token_ids(work))
         return counter, counter.held
 
 
 def host_seconds(work: Workload, ranks: int, steps: int) -> tuple[float, float]:
     """Processor time for zero.Init and initialize, and for the quickest step."""
-    with _simulated(ranks):
-        engine, setup = _engine(work)
+    with simulated(ranks):
+        engine, setup = make_engine(work)
         seconds = []
         for _ in range(_WARMUP + steps):
             start = time.process_time()
-            engine_step(engine, _ids(work))
+            engine_step(engine, token_ids(work))
             seconds.append(time.process_time() - start)
     return setup, min(seconds[_WARMUP:])

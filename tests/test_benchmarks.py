@@ -123,6 +123,15 @@ def test_a_misspelt_case_is_refused(tmp_path):
     assert "'lorra' in 'llama-lorra' is not one of lora, ckpt" in done.stderr
 
 
+def test_the_bookkeeping_of_a_rank_grows_slowly_with_the_ranks(tmp_path):
+    done = script("scaling.py", "--only bookkeeping --layers 2 --ranks 8 100 --output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = {cells[0]: cells[1:] for line in done.stdout.splitlines() if (cells := line.strip("| ").split(" | "))}
+    assert rows["Messages in an agreement"] == rows["Messages in an exchange"] == ["3", "7"]
+    assert rows["Merges to close a settled plan"] == ["0", "0"]
+    assert float(rows["Manifest, MB"][1]) < 0.1
+
+
 def test_a_simulated_rank_follows_the_zero_arithmetic(tmp_path):
     done = script("scaling.py", "--only ranks --layers 3 --ranks 64 1024 --steps 1 --output", tmp_path)
     assert done.returncode == 0, done.stderr
