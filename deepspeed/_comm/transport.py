@@ -31,6 +31,7 @@ _OBSERVED = {
     "reduce_scatter": ("reduce_scatter_tensor", "deepspeed.reduce", False),
     "all_reduce": ("all_reduce", "deepspeed.reduce", False),
     "broadcast": ("broadcast", "deepspeed.broadcast", False),
+    "all_to_all": ("all_to_all_single", "deepspeed.reduce", False),
     "scatter": ("scatter", "deepspeed.broadcast", True),
 }
 
@@ -170,6 +171,11 @@ class Transport:
     @observed
     def all_reduce(self, buffer: torch.Tensor) -> Pending:
         return self._issue(lambda: [dist.all_reduce(buffer, group=self.group, async_op=True)])
+
+    @observed
+    def all_to_all(self, buffer: torch.Tensor, out: torch.Tensor) -> Pending:
+        """Fill each chunk of `out` with that rank's chunk for this one."""
+        return self._issue(lambda: [dist.all_to_all_single(out, buffer, group=self.group, async_op=True)])
 
     @observed
     def broadcast(self, buffer: torch.Tensor, source: int) -> Pending:

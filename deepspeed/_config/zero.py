@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from deepspeed._paths import pickled_as
 
-from .base import Count, Integer, Names, Section, Size, hint, idle, refused, speedup, works
+from .base import Count, Integer, Names, Section, Size, hint, speedup, works
 from .offload import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 
 ZERO_OPTIMIZATION = "zero_optimization"
@@ -80,6 +80,15 @@ class DeepSpeedZeroConfig(Section):
     zero_hpz_partition_size: Count = works(
         1, "At stage 3, keep a second copy sharded among this many consecutive ranks, from which backward gathers."
     )
+    shard_size: Annotated[Integer, Field(ge=-1)] = works(
+        -1,
+        "Shard within each run of this many consecutive ranks, and replicate across the runs. With -1 or 0, or with "
+        "no more ranks than this, all ranks shard.",
+        "mics_shard_size",
+    )
+    zero_quantized_weights: bool = works(False, "Stage 3's forward and backward gather the weights in 8 bits.")
+    zero_quantized_nontrainable_weights: bool = works(False, "The same, for frozen weights only.")
+    zero_quantized_gradients: bool = works(False, "From stage 1 on, gradients cross the slowest link in 6 bits.")
     leaf_module: DeepSpeedZeroLeafModuleConfig = works(
         DeepSpeedZeroLeafModuleConfig, "Modules that stage 3 gathers whole, with everything below them."
     )
@@ -123,15 +132,15 @@ class DeepSpeedZeroConfig(Section):
     log_trace_cache_warnings: bool = hint(False)
     enable_sanity_checks: bool = hint(False)
     save_muon_momentum_buffer_in_memory: bool = hint(False)
+    mics_hierarchical_params_gather: bool = hint(False)
 
-    zero_quantized_weights: bool = speedup(False, "ZeRO++ quantized gathers.")
-    zero_quantized_nontrainable_weights: bool = speedup(False, "ZeRO++ quantized frozen weights.")
-    zero_quantized_gradients: bool = speedup(False, "ZeRO++ quantized reduction.")
     zeropp_loco_param: dict[str, Any] | None = speedup(None, "LoCo error feedback, which upstream has retired too.")
     zenflow: dict[str, Any] | None = speedup(None, "ZenFlow's selective updates.")
     reflow: dict[str, Any] | None = speedup(None, "Reflow's overlap of the offloaded update.")
-    mics_shard_size: Integer = refused(-1, "MiCS, which upstream has retired too.", on=lambda size: size > 0)
-    mics_hierarchical_params_gather: bool = idle(False)
+
+    @property
+    def mics_shard_size(self) -> int:
+        return self.shard_size
 
     @model_validator(mode="after")
     def _normalize_offload(self) -> "DeepSpeedZeroConfig":

@@ -91,6 +91,8 @@ class Bucket:
         # At stage 0 the mean goes back to `param.grad`, where the program may read, change or clear it.
         self.in_place = self.replicated and self.dtype == first.dtype
         self._transport = first.transport
+        self._mesh = first.mesh
+        self._replicas = None if self.replicated else first.mesh.replicate
         self._rows = first.layout.ranks
         self._in_flight = in_flight
 
@@ -118,6 +120,9 @@ class Bucket:
         if settings.offload and self.optimized and self._transport.streams.apart:
             self._split = SplitTotal(buffers, self.dtype, settings.offload)
         self._has_total = False
+        # Under hybrid sharding the gradient is the sum of the replicas' totals, until each of them has that sum.
+        self._is_summed = False
+        self._summing = Pending()
         self._views: dict[ShardedParameter, Tensor] = {}
         self._means: dict[ShardedParameter, Tensor] = {}  # What the last pass left in `param.grad`.
         self._unmoved: dict[ShardedParameter, Tensor] = {}
@@ -201,6 +206,8 @@ class Bucket:
     def _open(self) -> Tensor:
         if self.buffer is None:
             self.buffer = self._transport.empty(self._rows * self.width, self._wire_dtype)
+            if self._mesh.quantized:  # The padding between parameters counts for the scale of its block.
+                self.buffer.zero_()
         return self.buffer
 
     def holds_back(self) -> bool:
@@ -220,17 +227,17 @@ class Bucket:
 
     # Reducing it.
 
-    def reduce(self) -> None:
-        """Collective. A rank sends zeros for the gradients that it lacks."""
+    def reduce(self, is_last: bool) -> None:
+        """Collective. A rank sends zeros for the gradients that it lacks. `is_last` says that an update follows."""
         self.sweep(everything=False)
         self.sent |= self._moved
         self._means = {}
         for record in self._sparse:
             self.sent |= self._bits[record] << len(self._bits)
         if not self._expects_only_sparse:
-            self._reduce_buffer()
+            self._reduce_buffer(is_last)
 
-    def _reduce_buffer(self) -> None:
+    def _reduce_buffer(self, is_last: bool = False) -> None:
         buffer = self._open()
         if not self._moved:
             buffer.zero_()
@@ -241,15 +248,52 @@ class Bucket:
         self.buffer = None
         self._moved = 0
         self._in_flight.wait(self.key)
-        self._in_flight.add(self.key, self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer))
+        pending = self._all_reduce(buffer) if self.replicated else self._reduce_scatter(buffer, is_last)
         self._has_total = True
+        self._in_flight.add(self.key, pending)
 
-    def _reduce_scatter(self, buffer: Tensor) -> Pending:
+    def _reduce_scatter(self, buffer: Tensor, is_last: bool) -> Pending:
+        self.wait_for_replicas()
+        # Once all replicas have the sum, only the first may go on adding to it.
+        add = self._has_total and not (self._is_summed and self._replicas and self._replicas.rank)
+        sums = self._mesh.sums_along(self._transport, self.dtype)
         if self._split:
-            return self._split.reduce_scatter(buffer, add=self._has_total)
-        if self.total is None:
-            self.total = torch.empty(self.width, dtype=self.dtype, device=self._transport.device)
-        return self._transport.reduce_scatter(buffer, self.total, add=self._has_total)
+            pending = self._split.reduce_scatter(sums, buffer, add)
+        else:
+            if self.total is None:
+                self.total = torch.empty(self.width, dtype=self.dtype, device=self._transport.device)
+            pending = sums.reduce_scatter(buffer, self.total, add)
+        self._is_summed = False
+
+        def finish() -> None:
+            pending.wait()
+            self.start_sum_of_replicas()
+
+        return Pending(finish) if is_last and self._replicas else pending
+
+    def start_sum_of_replicas(self) -> None:
+        """Collective. It runs behind the rest of the backward, which waits for it only at its end."""
+        if not self._replicas or not self._has_total or self._is_summed:
+            return
+        sums = self._mesh.sums_along(self._replicas, self.dtype)
+        if self._split:
+            self._summing = self._split.all_reduce(sums, self._wire_dtype)
+        else:
+            assert self.total is not None
+            total = self.total
+            sent = total.to(self._transport.device, self._wire_dtype)
+            pending = sums.all_reduce(sent)
+
+            def finish() -> None:
+                pending.wait()
+                if sent is not total:
+                    total.copy_(sent)
+
+            self._summing = Pending(finish)
+        self._is_summed = True
+
+    def wait_for_replicas(self) -> None:
+        self._summing.wait()
 
     def _all_reduce(self, buffer: Tensor) -> Pending:
         pending = self._transport.all_reduce(buffer)
@@ -274,6 +318,7 @@ class Bucket:
             self._reduce_buffer()
         self._expects_only_sparse = bool(sparse and not dense)
         self._in_flight.wait()
+        self.wait_for_replicas()
         if sparse or self._sparse_totals:
             self._sum_sparse(sparse)
         if not self.in_place or self.total is None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from deepspeed._comm import quantized as codec
 from deepspeed._comm.streams import Lane, Pending
 
 from .layout import ALIGNMENT, Layout, round_up
@@ -21,6 +22,7 @@ class FlatBuffer:
     A new buffer has no values: follow the constructor with `fill`, or write to `shard`.
 
     packed: False for the buffer that `zero.Init` gives to each parameter, until an engine packs it with others.
+    quantized: the gathers of a pass send 8 bits for each weight. Explicit gathers are exact all the same.
     """
 
     def __init__(
@@ -31,21 +33,26 @@ class FlatBuffer:
         stage: Stage,
         offload: Offload | None = None,
         packed: bool = True,
+        quantized: bool = False,
     ) -> None:
         self.dtype = dtype
         self.mesh = mesh
         self.stage = stage
         self.offload = offload
         self.packed = packed
-        self.transport = mesh.shard
-        self.holders = mesh.shard  # All the ranks that have these parameters.
+        self.holders = mesh.holders
         # If this is False, the members are outside the engine's optimizer, and their gradients stay the program's.
         self.optimized = True
+        self.is_frozen = False  # The engine trains other parameters, but not these.
         self.replicated = stage.optimizer is Placement.REPLICATED  # Every rank owns, and updates, all of it.
+        self.transport = self.holders if self.replicated else mesh.shard
+        self.quantized = quantized and dtype.is_floating_point and dtype.itemsize > 1 and self.transport.size > 1
         self.rank = 0 if self.replicated else self.transport.rank
-        self.is_first_copy = self.rank == self.transport.rank  # A sum over all ranks counts this rank's shard.
+        self.is_first_copy = self.rank == self.holders.rank  # A sum over all ranks counts this rank's shard.
         ranks = 1 if self.replicated else self.transport.size
-        self.layout = Layout.of(sizes, ranks, ALIGNMENT if packed else 1)
+        alignment = ALIGNMENT if packed else 1
+        # No block may span two parameters, whose magnitudes can be far apart.
+        self.layout = Layout.of(sizes, ranks, codec.BLOCK if self.quantized else alignment)
         self.numel = sum(sizes)
         self.full: torch.Tensor | None = None
         if stage.weights is Placement.REPLICATED:
@@ -69,23 +76,34 @@ class FlatBuffer:
         """Store each member's full values: this rank's own, or those of the first rank (collective)."""
         transport = self.transport
         full = transport.empty(self.layout.length, self.dtype) if self.full is None else self.full
-        if not from_first_rank or transport.rank == 0:
+        if not from_first_rank or self.holders.rank == 0:
             full.zero_()
             for offset, value in zip(self.layout.offsets, values, strict=True):
                 full.narrow(0, offset, value.numel()).view(value.shape).copy_(value)
         if from_first_rank:
-            send = transport.scatter if self.full is None else transport.broadcast
+            send = transport.scatter if self.full is None and transport is self.holders else self.holders.broadcast
             send(full, 0).wait()
         if self.full is None:
             self.shard.copy_(transport.chunk(full))
 
-    def gather(self, full: torch.Tensor | None = None) -> tuple[torch.Tensor, Pending]:
+    def gather(self, full: torch.Tensor | None = None, exact: bool = True) -> tuple[torch.Tensor, Pending]:
         """Start an all-gather of sharded weights, into `full` or else into a short-lived buffer."""
         if full is None:
             full = self.transport.empty(self.layout.length, self.dtype)
+        rounds = self.quantized and not exact
         if self.offload:
-            return full, self._gather_from_host(full)
+            return full, self._gather_from_host(full, rounds)
+        if rounds:
+            return full, codec.all_gather(self.transport, full, self.shard)
         return full, self.transport.all_gather(full, self.shard)
+
+    def store_changes(self, position: int, values: torch.Tensor) -> None:
+        """`values` are a part of the shard as a quantized gather gave it. Store those that have been edited since."""
+        self.wait_for_copies()
+        exact = self.shard.narrow(0, position, round_up(len(values), codec.BLOCK))
+        received = codec.as_received(exact.to(values.device))[: len(values)]
+        exact = exact[: len(values)]
+        exact.copy_(torch.where(values == received, exact.to(values.device), values))
 
     def gather_in_node(self, node_shard: torch.Tensor) -> tuple[torch.Tensor, Pending]:
         """Start an all-gather of the second copy, which is sharded along the mesh's `node` axis."""
@@ -94,7 +112,7 @@ class FlatBuffer:
         full = node.empty(self.layout.length, self.dtype)
         return full, node.all_gather(full, node_shard)
 
-    def _gather_from_host(self, full: torch.Tensor) -> Pending:
+    def _gather_from_host(self, full: torch.Tensor, rounds: bool) -> Pending:
         transport = self.transport
         self.read_ahead()
         staged = self._read_ahead
@@ -102,8 +120,11 @@ class FlatBuffer:
         source = staged.wait() if staged else self.shard
 
         def upload_and_gather() -> None:
-            transport.chunk(full).copy_(source, non_blocking=True)
-            transport.all_gather(full).wait()
+            own = transport.chunk(full).copy_(source, non_blocking=True)
+            if rounds:
+                codec.all_gather(transport, full, own).wait()
+            else:
+                transport.all_gather(full).wait()
 
         return transport.streams.aside(Lane.TO_DEVICE, upload_and_gather, staged=bool(staged))
 

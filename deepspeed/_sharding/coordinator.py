@@ -68,6 +68,7 @@ class Pass(NamedTuple):
     backward: bool
     # For a forward, whether autograd records it. For a backward, whether it reduces gradients.
     trains: bool
+    is_last: bool = False  # It is a backward that an update follows. That makes no difference to its plan.
 
 
 class Planner(Protocol):
@@ -323,15 +324,19 @@ class Coordinator:
         self.ledger.wait_for_weights()
         self._agree(Report(place, detail))
 
-    def flush(self, place: str, detail: Hashable = None, wait_for_copies: bool = True) -> None:
+    def flush(self, place: str, detail: Hashable = None, for_update: bool = False) -> None:
         """A barrier after which the shards hold every edit, and no gathered copy is left to go out of date.
 
-        wait_for_copies: also wait for copies to and from the host, so that the host may touch offloaded memory.
+        It also waits for copies to and from the host, so that the host may touch offloaded memory.
+
+        for_update: an update follows, which leaves frozen weights alone and does its own waiting.
         """
         self.explicit.finish()
-        self.ledger.stale = True
+        self.ledger.stale |= not for_update or self.prefetcher.frozen_may_change()
         self.barrier(place, detail)
-        if wait_for_copies:
+        if for_update:
+            self.prefetcher.drop_all(but_frozen=True)
+        else:
             self.transport.streams.finish()
 
     def compare(self, what: str, lines: list[str]) -> None:
@@ -370,7 +375,7 @@ class Coordinator:
             self._run_through(self._cursor)
 
     def _reduce(self, bucket: Bucket) -> None:
-        bucket.reduce()
+        bucket.reduce(self._pass.is_last)
         if bucket in self._waiting:
             self._waiting.remove(bucket)
         self._reduced[bucket.key] = bucket
@@ -503,7 +508,7 @@ class Coordinator:
         self._cursor = 0
         self._stop = plan.next_fence(0)
         self._missed = False
-        self.prefetcher.begin(plan)
+        self.prefetcher.begin(plan, kind.is_last)
 
     def _close(self, reports: list[Report]) -> None:
         plan = self._plan

@@ -197,7 +197,7 @@ class ExplicitGathers:
         for index, record in enumerate(records):
             values = record.values()
             try:
-                sender = source_among(source, self._ledger.transport, record.buffer.transport)
+                sender = source_among(source, self._ledger.transport, record.buffer.holders)
                 self._store(record, values.shape, values.dtype, sender, stays_open=record.pins > 1)
             except BaseException:
                 self.cancel(records[index:])
@@ -213,7 +213,7 @@ class ExplicitGathers:
     def _holders(self, record: ShardedParameter) -> list[int]:
         """The ranks, as the ledger numbers them, that have the same parameter under the record's key."""
         ranks = self._ledger.transport.host.ranks
-        holders = record.buffer.transport.host.ranks
+        holders = record.buffer.holders.host.ranks
         return list(range(len(ranks))) if holders == ranks else [ranks.index(rank) for rank in holders]
 
     def _resolve(self, record: ShardedParameter, edits: Mapping[int, Edit]) -> None:
@@ -232,10 +232,10 @@ class ExplicitGathers:
             editors = _changed_by(record, has_values=record in self._open)
         if not editors:
             return
-        everyone = len(editors) == record.buffer.transport.size
+        everyone = len(editors) == record.buffer.holders.size
         if not record.buffer.packed and editors[0] == 0:
             self._store(record, shape, edit.dtype, 0)
-        elif everyone and record.buffer.transport.all_alike(record.values()):
+        elif everyone and record.buffer.holders.all_alike(record.values()):
             self._store(record, shape, edit.dtype, None)
         else:
             who = "differently on different ranks" if everyone else f"only on rank(s) {editors}"
@@ -262,7 +262,7 @@ class ExplicitGathers:
             record.describe(shape, dtype)
             record.place_alone(record.buffer.mesh, record.buffer.offload)
             self._ledger.reshaped += 1
-        if source is not None and record.buffer.transport.size > 1:
+        if source is not None and record.buffer.holders.size > 1:
             scatters = not record.buffer.packed and not stays_open
             values = _spread(record, values, source, scatters)
         assert values is not None
@@ -285,7 +285,7 @@ def _differs_from_its_shard(record: ShardedParameter) -> bool:
 
 def _changed_by(record: ShardedParameter, has_values: bool) -> list[int]:
     """Collective. The ranks whose gathered values are no longer those of the shards."""
-    transport = record.buffer.transport
+    transport = record.buffer.holders
     stored = read_full([record])[record]
     changed = has_values and not same_bytes(stored, record.values())
     return [rank for rank, flag in enumerate(transport.flags(changed)) if flag]
@@ -293,7 +293,7 @@ def _changed_by(record: ShardedParameter, has_values: bool) -> list[int]:
 
 def _spread(record: ShardedParameter, values: Tensor | None, source: int, scatters: bool) -> Tensor:
     """Collective. The source's values. If `scatters` is true, only this rank's range of the result is right."""
-    transport = record.buffer.transport
+    transport = record.buffer.holders
     length = record.buffer.layout.length if scatters else record.numel
     fits = values is not None and (values.numel(), values.dtype, values.device) == (
         length,

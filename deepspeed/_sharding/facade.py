@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from deepspeed._comm.grid import neighbours
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._config.offload import OffloadStateTypeEnum
 from deepspeed._config.training import DeepSpeedConfig
@@ -19,9 +18,10 @@ from deepspeed._utils.torch_internals import in_backward
 
 from . import access, habits
 from .arrival import Arrivals
+from .axes import make_mesh
 from .coordinator import coordinator_for
 from .group import Policy
-from .mesh import Mesh, Placement
+from .mesh import Placement
 from .model import Model
 from .module_hooks import ModelHooks
 from .offload.placement import Offload
@@ -60,10 +60,7 @@ class Sharding:
         self.retired = False
         self.mpu = mpu
         coordinator = self.coordinator = coordinator_for(group, device)
-        self.mesh = Mesh(coordinator.transport)
-        if self.stage == 3 and trains and 1 < zero.zero_hpz_partition_size < coordinator.transport.size:
-            node = neighbours(zero.zero_hpz_partition_size, "zero_hpz_partition_size", coordinator.transport.group)
-            self.mesh = Mesh(coordinator.transport, coordinator_for(node, device).transport)
+        self.mesh = make_mesh(coordinator.transport, zero, trains)
         self._passes = Passes(coordinator, self.window, trains)
         policy = Policy(
             live_limit=zero.max_live_parameters,
@@ -128,7 +125,7 @@ class Sharding:
         with signals_held_back():
             self._states.reload()
             self._passes.end_forward()
-            self.reduce("step()", wait_for_copies=False)
+            self.reduce("step()", for_update=True)
             with self.coordinator.ledger.rewriting():
                 applied = self.checked_updater().step()
             then(applied)
@@ -164,13 +161,17 @@ class Sharding:
         self.model.note_edits()
         self.reducer.send_held_back()
 
-    def reduce(self, place: str, wait_for_copies: bool = True) -> None:
+    def reduce(self, place: str, for_update: bool = False) -> None:
         """Collective. This is `flush`, after which every gradient so far has been reduced as well."""
         self.checked_updater()
         self._recover()
         self._refresh()
         self.send_gradients()
-        self.flush(place, wait_for_copies)
+        self.flush(place, for_update)
+        if self.mesh.replicate:
+            self.reducer.sum_replicas()
+            if not for_update:
+                self.coordinator.transport.streams.finish()
 
     def has_overflow(self) -> bool:
         """Collective. Whether the gradients so far would make the update be skipped."""
@@ -199,11 +200,11 @@ class Sharding:
 
     # Weights.
 
-    def flush(self, place: str, wait_for_copies: bool = True) -> None:
+    def flush(self, place: str, for_update: bool = False) -> None:
         """Collective. Afterwards the shards hold every edit, and may be read or written. `place` names the call."""
         self._recover()
         self._refresh()
-        self.coordinator.flush(place, wait_for_copies=wait_for_copies)
+        self.coordinator.flush(place, for_update=for_update)
         self.model.reclaim()
 
     def adopt_edits(self) -> None:
@@ -304,7 +305,7 @@ class Sharding:
         self._states.reload(non_blocking)
 
     def free_idle_buffers(self) -> None:
-        for transport in {self.coordinator.transport, *self.model.experts.values()}:
+        for transport in {self.coordinator.transport, self.mesh.shard, *self.model.experts.values()}:
             transport.pool.clear()
 
     def empty_caches(self) -> None:

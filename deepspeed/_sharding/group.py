@@ -42,6 +42,11 @@ class Policy:
     # The limits let the whole model stay gathered from forward to backward.
     stays_gathered: bool = False
 
+    @property
+    def outlasts_backward(self) -> bool:
+        """Whether trained weights stay gathered until the update, and frozen ones beyond it."""
+        return self.stays_gathered and not self.offload
+
 
 class Gather(enum.Enum):
     NONE = enum.auto()
@@ -74,22 +79,24 @@ class ParameterGroup:
     def __repr__(self) -> str:
         return f"<the group of {self.name}: gather {self.gather.name}, {len(self._linked)} parameters unsharded>"
 
-    def start_gather(self, node_shards: Mapping[FlatBuffer, Tensor]) -> None:
-        """Collective. A buffer that has an entry in `node_shards` is gathered from those, within the node."""
+    def start_gather(self, node_shards: Mapping[FlatBuffer, Tensor], at_hand: Mapping[FlatBuffer, Tensor]) -> None:
+        """Collective. A buffer may be `at_hand` already, or be gathered within the node from `node_shards`."""
+        self.gathered |= {buffer: at_hand[buffer] for buffer in self.members if buffer in at_hand}
         with torch.inference_mode(False):
             for buffer in self.members:
-                if buffer in self.gathered:  # An earlier call ran out of memory after this one.
+                if buffer in self.gathered:  # This is also so if an earlier call ran out of memory half way.
                     continue
                 if buffer in node_shards:
                     self.gathered[buffer], pending = buffer.gather_in_node(node_shards[buffer])
                 else:
-                    self.gathered[buffer], pending = buffer.gather()
+                    self.gathered[buffer], pending = buffer.gather(exact=False)
                 self._pending.append(pending)
         self.gather = Gather.IN_FLIGHT
 
     def wait(self) -> None:
         while self._pending:
             self._pending.pop().wait()
+        if self.gather is Gather.IN_FLIGHT:
             self.gather = Gather.DONE
 
     def drop(self) -> None:
@@ -129,7 +136,11 @@ class ParameterGroup:
 
     def _write_back(self, record: ShardedParameter, values: Tensor, linked_to: Tensor) -> None:
         self.wait()
-        record.keep(values)
+        if record.buffer.quantized:
+            record.buffer.store_changes(record.position, values.reshape(-1)[record.start : record.stop])
+            record.mark_written()
+        else:
+            record.keep(values)
         record.ledger.edited.append((record.key, record.untouched, checksum(values)))
         full = self.gathered.get(record.buffer, linked_to)
         if full is not linked_to:  # The group was dropped and gathered again before the edit reached the shards.

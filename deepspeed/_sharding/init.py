@@ -11,7 +11,6 @@ from deepspeed._comm.experts import ExpertList
 from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import init_distributed, select_device
 from deepspeed._config.training import parse_config
-from deepspeed._utils.logging import warn_once
 
 from . import torch_patches, transformers_patch
 from .coordinator import coordinator_for
@@ -27,7 +26,8 @@ class Init(contextlib.ContextDecorator):
 
     Parameters end with the values that the group's first rank gave them, in `dtype` or else the config's. With
     `skip_init` they get none: fill them with `load_pretrained`. `mem_efficient_linear`, `zero_param_parallel_group`
-    and `tensor_overrides` are hints without effect.
+    and `tensor_overrides` are hints without effect. So are the two `zero_quantized` arguments: weights are stored
+    exactly, and the engine's config says how they travel.
     """
 
     _active: "list[Init]" = []
@@ -57,8 +57,6 @@ class Init(contextlib.ContextDecorator):
         self._paused = False
         if not enabled:
             return
-        if zero_quantized_weights or zero_quantized_nontrainable_weights:
-            warn_once("zero.Init does not quantize weights, so they are kept and gathered exactly")
         if param_swapper:
             raise NotImplementedError("zero.Init does not support this value of `param_swapper`")
         source = config if config_dict_or_path is None else config_dict_or_path

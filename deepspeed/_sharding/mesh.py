@@ -3,6 +3,9 @@
 import enum
 from typing import NamedTuple
 
+import torch
+
+from deepspeed._comm.quantized import QuantizedSums
 from deepspeed._comm.transport import Transport
 
 
@@ -47,3 +50,17 @@ class Mesh(NamedTuple):
     shard: Transport
     # Under `zero_hpz_partition_size`, the neighbouring ranks among which backward gathers a second copy of the weights.
     node: Transport | None = None
+    # Under `shard_size`, the ranks that have the same shard as this one, and all the ranks on either axis.
+    replicate: Transport | None = None
+    both: Transport | None = None
+    # Under `zero_quantized_gradients`, what sums gradients along `replicate`, or along `shard` if there is no other.
+    quantized: QuantizedSums | None = None
+
+    @property
+    def holders(self) -> Transport:
+        """All the ranks that have a part of the buffer."""
+        return self.both or self.shard
+
+    def sums_along(self, axis: Transport, dtype: torch.dtype) -> Transport | QuantizedSums:
+        is_slowest = axis is (self.replicate or self.shard)
+        return self.quantized if self.quantized and is_slowest and dtype.is_floating_point else axis

@@ -51,6 +51,10 @@ _LAYOUT_KEYS = (
     "param_persistence_threshold",
     "model_persistence_threshold",
     "zero_hpz_partition_size",
+    "shard_size",
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "zero_quantized_gradients",
 )
 # The frozen parameters below stage 3, which have no record. Each has its coordinator, a key and its holders' transport.
 plain_replicas = WeakIdKeyDictionary()
@@ -169,7 +173,7 @@ class Model:
         for param, name in named.items():
             if self._seen and self._is_left_alone(param) and param not in plain_replicas:
                 # Ranks may differ in which of these they have, so their names must do as keys.
-                plain_replicas[param] = self._coordinator, (-1, name), self._mesh_of(param).shard
+                plain_replicas[param] = self._coordinator, (-1, name), self._mesh_of(param).holders
         self._seen = {param: record.buffer if record else None for param, record in records.items()}
         idle = [param for param, record in records.items() if self.trains and not (record and record.trainer)]
         self._untrained = [param for param in idle if param.is_leaf]
@@ -366,7 +370,7 @@ class Model:
         record = record_of(param)
         [values] = full_values([param])
         values = values.to(self._ledger.device, self._dtype(param))
-        transport = self._mesh_of(param).shard
+        transport = self._mesh_of(param).holders
         if record:
             record.forget(values)
         else:
@@ -380,8 +384,8 @@ class Model:
 
     def _mesh_of(self, param: Tensor) -> Mesh:
         # The ranks of a node may hold different experts, so an expert has no second copy there.
-        holders = self.experts.get(param, self._mesh.shard)
-        return self._mesh if holders is self._mesh.shard else Mesh(holders)
+        holders = self.experts.get(param, self._mesh.holders)
+        return self._mesh if holders is self._mesh.holders else Mesh(holders)
 
     def _dtype(self, param: Tensor) -> torch.dtype:
         if self._seen and not param.requires_grad:  # It is frozen, and was attached after `initialize`.
@@ -398,9 +402,13 @@ class Model:
             kinds.setdefault(kind, []).append(param)
         offload = self._policy.offload if stage.weights is Placement.SHARDED else None
         members: Members = {}
-        for (dtype, mesh, _), alike in kinds.items():
+        zero = self.config.zero_config
+        for (dtype, mesh, is_trained), alike in kinds.items():
             values = full_values(alike)
-            buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload)
+            quantized = zero.zero_quantized_weights or (zero.zero_quantized_nontrainable_weights and not is_trained)
+            quantized &= stage.weights is Placement.SHARDED
+            buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload, quantized=quantized)
+            buffer.is_frozen = self.trains and not is_trained
             # The ranks agree already on the values of what has a record.
             buffer.fill(values, from_first_rank=not all(map(record_of, alike)))
             members[buffer] = [

@@ -12,10 +12,6 @@ from .plan import Plan, Task
 from .window import Window
 
 
-def backward_pass(reducing: bool) -> Pass:
-    return Pass("backward", backward=True, trains=reducing)
-
-
 class Passes:
     def __init__(self, coordinator: Coordinator, window: Window, trains: bool) -> None:
         self.coordinator = coordinator
@@ -36,7 +32,11 @@ class Passes:
         self._first_backward = first_backward
         self._unchecked = records
 
+    def backward(self, reducing: bool, is_last: bool = False) -> Pass:
+        return Pass("backward", backward=True, trains=reducing, is_last=is_last or self.window.at_boundary())
+
     def plan(self, kind: Pass) -> Plan:
+        kind = kind._replace(is_last=False)
         if kind not in self._plans:
             if kind.backward:
                 self._plans[kind] = Plan(self._first_backward, is_backward=True)
@@ -54,7 +54,9 @@ class Passes:
     def join_backward(self) -> None:
         """From inside autograd, be in this model's backward pass until the running backward ends."""
         if not self.coordinator.ledger.depth:
-            self.coordinator.join_backward(self, backward_pass(self.trains and self.window.reduces_now(True)))
+            self.coordinator.join_backward(
+                self, self.backward(self.trains and self.window.reduces_now(True), not self.trains)
+            )
 
     def end_forward(self) -> None:
         """Leave a forward that is still open when the program calls for a backward or an update.

@@ -32,8 +32,11 @@ class Prefetcher:
         self._backward_follows = False
         # Under hpZ, this rank's share, within its node, of what a forward has dropped. Any write discards them all.
         self._node_shards: dict[FlatBuffer, Tensor] = {}
+        self._more_follow = False  # The open pass is a backward, and not the last before an update.
+        # The gathered frozen weights of models that fit their limits. An update leaves them valid.
+        self._frozen: dict[FlatBuffer, Tensor] = {}
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: Plan, is_last: bool) -> None:
         repeats = plan is self._last_plan()
         if self._generating and not repeats:
             self.drop_all()
@@ -41,6 +44,7 @@ class Prefetcher:
         self._generating = repeats and not plan.is_backward and not plan.backward_follows
         self._last_plan = weakref.ref(plan)
         self._in_backward = plan.is_backward
+        self._more_follow = plan.is_backward and not is_last
         self._backward_follows = plan.backward_follows
 
     def step(self, plan: Plan, index: int) -> None:
@@ -75,15 +79,21 @@ class Prefetcher:
         self._previous = None
         for group in list(self.held):
             too_many = self._held_numel > group.policy.live_limit
-            if plan.is_backward or too_many or not self._is_reusable(group, plan, len(plan.tasks)):
+            if too_many or not self._is_reusable(group, plan, len(plan.tasks)):
                 self._drop(group)
 
-    def drop_all(self) -> None:
+    def drop_all(self, but_frozen: bool = False) -> None:
         self._backward_follows = False
         self._node_shards = {}
         for group in list(self.held):
             self._drop(group)
+        if not but_frozen:
+            self._frozen = {}
         self._ledger.stale = False
+
+    def frozen_may_change(self) -> bool:
+        """Whether the program can write unseen to the shard of a frozen weight that is kept gathered."""
+        return any([buffer.shared for buffer in self._frozen])
 
     def let_go(self) -> None:
         """Free what this rank holds between passes. The next agreement, before any gather, has the others follow."""
@@ -120,7 +130,7 @@ class Prefetcher:
 
     def _is_reusable(self, group: ParameterGroup, plan: Plan, index: int) -> bool:
         policy = group.policy
-        if policy.stays_gathered and plan.backward_follows:
+        if (policy.stays_gathered and plan.backward_follows) or (self._more_follow and policy.outlasts_backward):
             return True
         if self._generating:
             return policy.sharded_numel <= min(policy.live_limit, policy.reuse_limit)
@@ -139,7 +149,7 @@ class Prefetcher:
             self._drop(spare.pop())
 
     def _hold(self, group: ParameterGroup) -> None:
-        group.start_gather(self._node_shards if self._in_backward else {})
+        group.start_gather(self._node_shards if self._in_backward else {}, self._frozen)
         self.held[group] = None
         self._held_numel += group.numel
 
@@ -150,6 +160,8 @@ class Prefetcher:
             if self._backward_follows and buffer.mesh.node and buffer not in self._node_shards:
                 group.wait()
                 self._node_shards[buffer] = buffer.mesh.node.chunk(full).clone()
+            if group.policy.outlasts_backward and buffer.is_frozen:
+                self._frozen[buffer] = full
         group.drop()
         if group is self._ledger.current:
             self._ledger.current = None

@@ -26,7 +26,7 @@ from .layout import runs
 from .mesh import STAGES, Placement
 from .offload.placement import Offload
 from .parameter import ShardedParameter
-from .passes import Passes, backward_pass
+from .passes import Passes
 
 
 @dataclass
@@ -221,7 +221,7 @@ class Reducer:
         self._coordinator.ledger.wait_for_weights()
         self._reducing = flush or self._window.reduces_now(self._every_backward)
         if self._reducing or self._gathers:
-            self._coordinator.enter(self._passes, backward_pass(self._reducing))
+            self._coordinator.enter(self._passes, self._passes.backward(self._reducing, is_last=flush))
         self._active = True
         self.unread = True
         self._window.fresh_gradients = True
@@ -275,6 +275,14 @@ class Reducer:
                 pass
 
     # The results.
+
+    def sum_replicas(self) -> None:
+        """Collective, straight after a barrier. Do what the last backward has left undone under hybrid sharding."""
+        if not self._coordinator.uneven_reductions(self._passes):  # `gradients` raises for that.
+            for bucket in self.buckets:
+                bucket.start_sum_of_replicas()
+            for bucket in self.buckets:
+                bucket.wait_for_replicas()
 
     def gradients(self) -> dict[ShardedParameter, Tensor]:
         """The gradients for an update, straight after its barrier. They exceed the mean by `scale`."""

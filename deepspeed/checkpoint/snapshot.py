@@ -75,6 +75,12 @@ class Snapshot:
             turn = turn_among(experts.host if experts else None)
             alike.setdefault((turn, each.record in self._masters), []).append(each)
         self._spans = {each: span for (turn, _), run in alike.items() for each, span in turn.divide(run).items()}
+        for each in everything + unlisted:
+            if each.record and not _is_replicated(each) and (copies := each.record.buffer.mesh.replicate):
+                # Under hybrid sharding several ranks have this range. They take the parameters in turns.
+                turn = turn_among(copies.host)
+                if each.record.key % turn.among != turn.position:
+                    self._spans[each] = (0, 0)
         self._led = {each for (turn, _), run in alike.items() for each in run if turn.position == 0}
         self._extra = {key: value for key, value in self.inventory.extra.items() if key not in excluded}
         scheduler = training.scheduler

@@ -266,7 +266,6 @@ def test_contradictions(config, words):
 @pytest.mark.parametrize(
     "path, off, on",
     [
-        ("zero_optimization.mics_shard_size", -1, 4),
         ("compile.passes", ["z3"], ["autosp"]),
         ("deterministic_mode", "false", "true"),
         ("data_types.keep_in_fp32_modules", [], ["norm"]),

@@ -74,6 +74,7 @@ def test_the_states_are_the_bytes_that_a_rank_holds(dtype, tmp_path):
             copied = bytes_where(lambda tensor: tensor.untyped_storage() in device.host_memory)
             return torch.tensor([live_bytes(), copied, bytes_where(is_swapped)]).tolist()
 
+        trained(Choice(0), dtype, tmp_path)  # The first engine also makes the buffers that serve the whole process.
         for choice in choices:
             gc.collect()
             gc.freeze()  # What earlier engines left is not counted.

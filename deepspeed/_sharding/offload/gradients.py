@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from deepspeed._comm.quantized import QuantizedSums
 from deepspeed._comm.streams import Lane, Pending
+from deepspeed._comm.transport import Transport
 
 from ..buffer import FlatBuffer
 from ..parameter import ShardedParameter
@@ -35,14 +37,14 @@ class SplitTotal:
             self._sizes.append(sum(size for _, size in run))
         self._parts: list[torch.Tensor] = []
 
-    def reduce_scatter(self, gradients: torch.Tensor, add: bool) -> Pending:
+    def reduce_scatter(self, sums: Transport | QuantizedSums, gradients: torch.Tensor, add: bool) -> Pending:
         """Sums are made on the device, even with what the host already has, so the host never waits for one."""
         transport = self._transport
         if not self._parts:
             self._parts = list(map(self._empty, self._hosted, self._sizes))
         parts = self._parts
         own = transport.chunk(gradients)
-        reduction = transport.reduce_scatter(gradients, own, add=False)
+        reduction = sums.reduce_scatter(gradients, own, add=False)
 
         def deliver() -> None:
             reduction.wait()
@@ -54,6 +56,19 @@ class SplitTotal:
                 part.copy_(values.to(part.dtype), non_blocking=True)
 
         return transport.streams.aside(Lane.TO_HOST, deliver)
+
+    def all_reduce(self, sums: Transport | QuantizedSums, dtype: torch.dtype) -> Pending:
+        """Sum the parts with the other replicas', on the device, in `dtype`."""
+        parts = self._parts
+        device = self._transport.device
+
+        def exchange() -> None:
+            for part in parts:
+                values = torch.empty_like(part, device=device).copy_(part, non_blocking=True).to(dtype)
+                sums.all_reduce(values).wait()
+                part.copy_(values.to(part.dtype), non_blocking=True)
+
+        return self._transport.streams.aside(Lane.TO_HOST, exchange)
 
     def _empty(self, hosted: bool, size: int) -> torch.Tensor:
         if hosted:

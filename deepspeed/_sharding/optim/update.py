@@ -382,9 +382,9 @@ class Updater:
         counted = grads
         if self._mpu is not None:
             counted = {record: grad for record, grad in counted.items() if counts_in_norm(record.param, self._mpu)}
-        if self.model.experts and not self._sharded:
-            # The ranks' sums are added, though each rank has its gradients whole, so only one copy may count.
-            counted = {record: grad for record, grad in counted.items() if record.buffer.transport.rank == 0}
+        if self._sharded or self.model.experts:
+            # The ranks' sums are added, so of the ranks that have the same gradients only one may count them.
+            counted = {record: grad for record, grad in counted.items() if record.buffer.is_first_copy}
         if counted:
             total += sum_of_squares(list(counted.values()))
         if len(counted) < len(grads):  # The others add nothing, unless they are not finite.
