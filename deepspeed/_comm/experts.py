@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .collectives import get_world_group
 from .grid import Group, group_of
@@ -20,8 +21,15 @@ _latest: "weakref.WeakKeyDictionary[Group, dict[str, ExpertGroups]]" = weakref.W
 
 @dataclass(frozen=True)
 class ExpertGroups:
+    """This rank's row and column. `columns` has the global ranks of each column."""
+
     parallel: Group
     replicas: Group
+    columns: tuple[tuple[int, ...], ...]
+
+    def spans(self, among: Group) -> bool:
+        """Whether the rows and columns are made of the ranks of `among`."""
+        return {rank for column in self.columns for rank in column} == set(dist.get_process_group_ranks(among))
 
     def __deepcopy__(self, memo: dict) -> "ExpertGroups":
         return self
@@ -33,6 +41,16 @@ class ExpertGroups:
 
 def group_name(ep_size: int) -> str:
     return f"ep_size_{ep_size}"
+
+
+def mark_as_expert(param: Tensor, ep_size: int) -> None:
+    """Set the attributes by which clients tell an expert's parameter."""
+    vars(param).update(allreduce=False, group_name=group_name(ep_size))
+
+
+# The `ExpertGroups` of each parameter that has this rank's experts outside any `ExpertList`. The ranks of a row have
+# equal parts of one *stack*, in their order along its first dimension, and a checkpoint holds the whole stack.
+stacks = WeakIdKeyDictionary()
 
 
 def divide(among: Group, ep_size: int, data_first: bool = False) -> ExpertGroups:
@@ -49,9 +67,11 @@ def divide(among: Group, ep_size: int, data_first: bool = False) -> ExpertGroups
     consecutive = group_of(ranks[start : start + run])
     strided = group_of(ranks[offset::run])
     if data_first:
-        groups = ExpertGroups(parallel=strided, replicas=consecutive)
+        columns = tuple(tuple(ranks[first : first + run]) for first in range(0, len(ranks), run))
+        groups = ExpertGroups(parallel=strided, replicas=consecutive, columns=columns)
     else:
-        groups = ExpertGroups(parallel=consecutive, replicas=strided)
+        columns = tuple(tuple(ranks[first::run]) for first in range(run))
+        groups = ExpertGroups(parallel=consecutive, replicas=strided, columns=columns)
     latest_groups()[group_name(ep_size)] = groups
     return groups
 
@@ -78,7 +98,7 @@ class ExpertList(nn.ModuleList):
         self.groups = groups if self.ep_size > 1 else None
         self.position = groups.parallel.rank()
         for param in self.parameters():  # An adapter may have added parameters since the experts were built.
-            vars(param).update(allreduce=False, group_name=group_name(self.ep_size))
+            mark_as_expert(param, self.ep_size)
 
     def check_joined(self) -> None:
         if self.ep_size > 1 and self.groups is None:
@@ -111,3 +131,9 @@ def divided_experts(root: nn.Module) -> Iterator[tuple[str, ExpertList, ExpertGr
             module.check_joined()
             if module.groups:
                 yield name, module, module.groups
+
+
+def expert_parameters(root: nn.Module) -> dict[Tensor, ExpertGroups]:
+    """The parameters in which the ranks of a row differ, of whichever kind."""
+    found = {param: groups for _, experts, groups in divided_experts(root) for param in experts.parameters()}
+    return found | {param: stacks[param] for param in root.parameters() if param in stacks}

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from deepspeed._utils.slices import Slice, Span, take, width
 
 from . import collectives as comm
+from .experts import stacks
 
 Shares = Sequence[Sequence[Span]]  # Each rank's spans.
 _Move = Callable[[Tensor], Tensor]
@@ -112,9 +113,10 @@ class Split(NamedTuple):
         return _Step.apply(local, self.join, self.take)
 
 
-splits = WeakIdKeyDictionary()  # The Split of each parameter that tensor parallelism has divided.
+splits = WeakIdKeyDictionary()  # The Split of each parameter that tensor or expert parallelism has divided.
 
 
 def slice_of(param: Tensor, local_shape: Sequence[int]) -> Slice | None:
-    split = splits.get(param)
+    """This rank's part of a parameter that tensor parallelism has divided."""
+    split = None if param in stacks else splits.get(param)
     return split and Slice(split.whole_shape(local_shape), split.dim, split.own)

@@ -29,6 +29,7 @@ from .base import (
     speedup,
     works,
 )
+from .expert_parallel import ExpertParallelConfig
 from .files import read_config
 from .hybrid import HybridEngineConfig
 from .pipeline import PipelineConfig
@@ -138,9 +139,7 @@ class ParsedConfig(ConfigViews):
     comet: tools.CometConfig = works(tools.CometConfig, "")
     flops_profiler: tools.FlopsProfilerConfig = works(tools.FlopsProfilerConfig, "")
     comms_logger: tools.CommsLoggerConfig = works(tools.CommsLoggerConfig, "")
-    expert_parallel: Block = refused(
-        None, "Dividing the experts of transformers' models (AutoEP); see `moe.layer.MoE`.", on=is_enabled
-    )
+    expert_parallel: ExpertParallelConfig = works(ExpertParallelConfig, "See [experts](experts.md).")
     data_efficiency: Block = refused(None, "Curriculum learning and token dropping.", on=is_enabled)
     autotuning: Block = refused(None, "The autotuner.", on=is_enabled)
     quantization: Block = refused(None, "Quantized matrix products.", on=is_enabled)

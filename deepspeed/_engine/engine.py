@@ -18,7 +18,8 @@ from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import select_device
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._config.training import DeepSpeedConfig, parse_config
-from deepspeed._parallel.expert.layer import MoE, join_experts
+from deepspeed._parallel.expert.joining import divide_experts
+from deepspeed._parallel.expert.layer import MoE
 from deepspeed._parallel.expert.utils import has_moe_layers
 from deepspeed._parallel.pipeline.module import PipelineModule
 from deepspeed._parallel.tensor import autotp
@@ -143,9 +144,9 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._checkpoint_engine: CheckpointEngine = TorchCheckpointEngine()
 
         self.basic_optimizer = self._make_optimizer(optimizer, model_parameters)
+        divide_experts(model, parsed, self._grid, self.device, self.basic_optimizer)
         if self.autotp_size() > 1:
             autotp.split_model(model, tensor_parallel, self._grid, self.device, self.basic_optimizer)
-        join_experts(model, self._grid, parsed.use_data_before_expert_parallelism)
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from deepspeed._comm import collectives as comm
-from deepspeed._comm.experts import divided_experts
+from deepspeed._comm.experts import expert_parameters
 from deepspeed._comm.host import exchange_objects, host_group
 from deepspeed._config.training import DeepSpeedConfigError, parse_config
 from deepspeed._parallel.pipeline import schedule
@@ -122,7 +122,7 @@ class PipelineEngine(DeepSpeedEngine):
         """Collective. The ranks whose layers may wait for this one's, or for those that this one's output reaches."""
         world = host_group()
         stages, replicas, experts = zip(
-            *world.exchange((self.stage_id, self.get_data_parallel_rank(), any(divided_experts(self.module)))),
+            *world.exchange((self.stage_id, self.get_data_parallel_rank(), bool(expert_parameters(self.module)))),
             strict=True,
         )
         alike = [rank for rank in world.ranks if stages[rank] == self.stage_id]

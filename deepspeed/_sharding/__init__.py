@@ -4,6 +4,7 @@ The rest of the package imports the core only from here. An engine drives it thr
 and writes the ranges that each `ShardedParameter` names.
 """
 
+from .all_experts import AllExperts, load_unsharded_experts
 from .dispatch import standing_for
 from .facade import Sharding, sharding_of
 from .fragments import holds_gradient
@@ -38,6 +39,7 @@ from .window import Window
 __all__ = [
     "STAGES",
     "ZERO_SUPPORTED_OPTIMIZERS",
+    "AllExperts",
     "DynamicLossScaler",
     "GatheredParameters",
     "Init",
@@ -58,6 +60,7 @@ __all__ = [
     "gather_rows",
     "holds_gradient",
     "is_zero_param",
+    "load_unsharded_experts",
     "made_plain",
     "numel_of",
     "original_of",

@@ -472,7 +472,7 @@ def use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     name = name_of(func)
     others = [value for index, value in enumerate(leaves) if index not in found and isinstance(value, Tensor)]
     # An edit and a step of training are the same on all ranks, so they take the quick way, a collective.
-    edits = _is_in_place(name) and min(found) == 0
+    edits = is_in_place(name) and min(found) == 0
     trains = torch.is_grad_enabled() and any([other.requires_grad for other in others])
     with using(dict.fromkeys(found.values()), alone=not (edits or trains)):
         stand_ins = {index: _stand_in(leaves[index], record) for index, record in found.items()}
@@ -486,7 +486,8 @@ def use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     return result
 
 
-def _is_in_place(name: str) -> bool:
+def is_in_place(name: str) -> bool:
+    """Whether torch's function of that name writes to its first argument."""
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
@@ -525,6 +526,6 @@ def _note_use(record: ShardedParameter, stand_in: Tensor, name: str, result: Any
 
 def _skip(record: ShardedParameter, func: Any, args: tuple, kwargs: dict) -> Any:
     """Under `skip_init` there are no values, so writes do nothing, and anything derived is a meta tensor."""
-    if _is_in_place(name_of(func)):
+    if is_in_place(name_of(func)):
         return args[0]
     return func(meta_like(record), *args[1:], **kwargs)

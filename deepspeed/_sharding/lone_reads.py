@@ -11,9 +11,10 @@ import functools
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from deepspeed._comm.endpoint import Refusal
@@ -46,17 +47,21 @@ class _Source:
         deadline = time.monotonic() + _CATCHING_UP_SECONDS
         while (ledger.is_rewriting or ledger.stamp(key) < stamp) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        record = ledger.lookup(key)
+        thing = ledger.lookup(key)
+        if isinstance(thing, Tensor):  # A frozen parameter below stage 3 has no record.
+            owned = thing.detach().reshape(-1)[start:stop]
+        else:
+            owned = thing.shard[start - thing.start : stop - thing.start]
 
         def is_current() -> bool:
             return not ledger.is_rewriting and ledger.stamp(key) == stamp and key not in ledger.lent
 
         if is_current():
-            values = ledger.transport.streams.peek(as_bytes(record.shard[start - record.start : stop - record.start]))
+            values = ledger.transport.streams.peek(as_bytes(owned))
             if is_current():
                 self._last_answer = time.monotonic()
                 return values
-        raise LookupError(f"{record.name} has other values here")
+        raise LookupError("the parameter has other values here")
 
     def linger(self) -> None:
         ledger = self._ledger()
@@ -93,34 +98,50 @@ def _linger_at_the_end() -> None:
     before_destroying(lambda group: linger(lambda ledger: ledger.transport.is_on(group)))
 
 
-def read_alone(record: ShardedParameter) -> Tensor | None:
-    """The full values, on the host. None if they can be had only in an agreement."""
+def read_alone(record: ShardedParameter, holders: Sequence[int] | None = None) -> Tensor | None:
+    """The full values, on the host. None if they can be had only in an agreement.
+
+    holders: the global ranks of other experts, to read what those have in this parameter's place.
+    """
     ledger = record.ledger
-    host = ledger.transport.host
     if ledger not in _sources or record.key in ledger.lent:
         return None
     buffer = record.buffer
-    stamp = ledger.stamp(record.key)
-    piece = MOST_PEEKED_BYTES // record.dtype.itemsize
     values = torch.empty(record.numel, dtype=record.dtype, device="cpu")
     ledger.has_read_alone = True
     buffer.wait_for_copies()
-    values[record.start : record.stop] = record.shard
-    for holder, rank in enumerate(buffer.transport.host.ranks):
+    for holder, rank in enumerate(holders or buffer.transport.host.ranks):
         start, stop, _ = buffer.layout.owned(record.index, holder)
-        if holder == buffer.rank:
-            continue
-        for low in range(start, stop, piece):
-            high = min(low + piece, stop)
-            try:
-                as_bytes(values[low:high]).copy_(
-                    host.ask(host.ranks.index(rank), "range", record.key, low, high, stamp)
-                )
-            except Refusal:
-                return None
-            except OSError as error:
-                raise RanksOutOfStep(
-                    f"{record.name} is partitioned by ZeRO-3, and rank {rank}, which has a part of it, has exited or "
-                    f"died ({error}). To keep all ranks until this one is done, end with torch.distributed.barrier()."
-                ) from error
+        if rank == dist.get_rank():
+            values[start:stop] = record.shard
+        elif not _read_range(ledger, record.key, record.name, rank, values, start, stop):
+            return None
     return values.view(record.shape)
+
+
+def read_unsharded(ledger: Ledger, key: int, param: Tensor, rank: int) -> Tensor | None:
+    """What a global rank has in the place of an expert's parameter that ZeRO does not shard. None as above."""
+    if rank == dist.get_rank():
+        return param.detach()
+    values = torch.empty(param.shape, dtype=param.dtype, device="cpu")
+    return values if _read_range(ledger, key, "a stack of experts", rank, values.view(-1), 0, values.numel()) else None
+
+
+def _read_range(ledger: Ledger, key: int, name: str, rank: int, values: Tensor, start: int, stop: int) -> bool:
+    """Fill that range of `values`, and return whether the rank has answered."""
+    host = ledger.transport.host
+    stamp = ledger.stamp(key)
+    piece = MOST_PEEKED_BYTES // values.dtype.itemsize
+    ledger.has_read_alone = True
+    for low in range(start, stop, piece):
+        high = min(low + piece, stop)
+        try:
+            as_bytes(values[low:high]).copy_(host.ask(host.ranks.index(rank), "range", key, low, high, stamp))
+        except Refusal:
+            return False
+        except OSError as error:
+            raise RanksOutOfStep(
+                f"{name} is partitioned across ranks, and rank {rank}, which has a part of it, has exited or "
+                f"died ({error}). To keep all ranks until this one is done, end with torch.distributed.barrier()."
+            ) from error
+    return True

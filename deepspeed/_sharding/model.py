@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed._comm.experts import divided_experts
+from deepspeed._comm.experts import expert_parameters
 from deepspeed._comm.transport import Transport
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import z3_leaf_module
@@ -245,8 +245,9 @@ class Model:
         params = self._take_over(params)
         before = set(self.members)
         with torch.inference_mode(False), torch.no_grad(), self._ledger.rewriting():
-            if self._shards_weights:
+            if self._shards_weights or self.experts:
                 offer_shards(self._ledger)
+            if self._shards_weights:
                 self._shard(params)
             else:
                 self._replicate(params)
@@ -309,10 +310,8 @@ class Model:
         return lines
 
     def _find_experts(self) -> None:
-        self.experts = {}
-        for _, experts, groups in divided_experts(self.module):
-            transport = coordinator_for(groups.replicas, self._ledger.device).transport
-            self.experts |= dict.fromkeys(experts.parameters(), transport)
+        found = expert_parameters(self.module).items()
+        self.experts = {param: coordinator_for(each.replicas, self._ledger.device).transport for param, each in found}
 
     def _replicate(self, params: dict[Tensor, str]) -> None:
         """Stages 0 to 2."""
@@ -332,7 +331,10 @@ class Model:
         scripted = {param for module in scripts for param in module.parameters()}
         small = {}
         for param, name in params.items():
-            if param in scripted or numel_of(param) <= min(zero.param_persistence_threshold, self._persistent_room):
+            # An expert that no other rank has needs no gather, which would only copy it.
+            if param in self.experts and self.experts[param].size == 1 and not self._policy.offload:
+                small[param] = name
+            elif param in scripted or numel_of(param) <= min(zero.param_persistence_threshold, self._persistent_room):
                 self._persistent_room -= numel_of(param)
                 small[param] = name
         self._make_persistent(small, zero.reduce_bucket_size, PERSISTENT)
@@ -380,7 +382,7 @@ class Model:
                 # Only a dense layout, such as channels-last, is worth keeping, and `empty_like` knows which are.
                 values = flat if flat is values else torch.empty_like(values).copy_(flat)
             set_data(param, values)
-        plain_replicas[param] = self._coordinator, (self._ledger.register(None), ""), transport
+        plain_replicas[param] = self._coordinator, (self._ledger.register(param), ""), transport
 
     def _mesh_of(self, param: Tensor) -> Mesh:
         # The ranks of a node may hold different experts, so an expert has no second copy there.

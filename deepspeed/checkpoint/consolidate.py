@@ -8,16 +8,17 @@ import torch
 import torch.distributed as dist
 
 from deepspeed._comm import collectives as comm
-from deepspeed._comm.experts import divided_experts
-from deepspeed._comm.host import HostGroup
+from deepspeed._comm.experts import divided_experts, stacks
+from deepspeed._comm.host import HostGroup, host_group
 from deepspeed._comm.splits import splits
+from deepspeed._comm.transport import as_bytes
 from deepspeed._sharding import check_loaded, full_values, runs
 from deepspeed._utils.logging import logger
 from deepspeed.accelerator import get_accelerator
 from deepspeed.checkpoint.errors import agree
 from deepspeed.checkpoint.filesystem import make_folder
 from deepspeed.checkpoint.folder import PathLike
-from deepspeed.checkpoint.inventory import Inventory
+from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.stored import memory_of
 from deepspeed.checkpoint.team import Team
 from deepspeed.checkpoint.training_state import TrainingState
@@ -122,7 +123,9 @@ def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool, 
     entries = {key: value for key, value in inventory.extra.items() if key not in excluded}
     for batch in runs(((each, each.numel) for each in wanted), _GATHER_ELEMENTS):
         for each, values in zip(batch, full_values([each.param for each in batch]), strict=True):
-            if split := splits.get(each.param):
+            if each.param in stacks:
+                values = _joined_stack(values, each, receives)
+            elif split := splits.get(each.param):
                 values = split.join(values)
             if receives:
                 entries |= dict.fromkeys(each.keys, _host_copy(values))
@@ -133,6 +136,26 @@ def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool, 
     if hasattr(inventory.entries, "_metadata"):
         result._metadata = inventory.entries._metadata
     return result
+
+
+def _joined_stack(own: torch.Tensor, parameter: LiveParameter, receives: bool) -> torch.Tensor:
+    """Collective in a row of experts. If its first rank `receives`, that gets the whole stack on the host.
+
+    The runs come one at a time, so no device needs room for all experts.
+    """
+    row = host_group(stacks[parameter.param].parallel)
+    if not row.exchange(receives)[0]:
+        return own
+    if row.rank:
+        comm.send(as_bytes(own.to(_wire()).contiguous()), row.ranks[0])
+        return own
+    whole = torch.empty(row.size, *own.shape, dtype=own.dtype, device="cpu")
+    whole[0] = own
+    run = torch.empty_like(whole[0], device=_wire())
+    for position in range(1, row.size):
+        comm.recv(as_bytes(run), row.ranks[position])
+        whole[position] = run
+    return whole.view(parameter.saved_shape)
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:

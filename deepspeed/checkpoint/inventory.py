@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from deepspeed._comm.experts import ExpertList, divided_experts
+from deepspeed._comm.experts import ExpertList, divided_experts, stacks
 from deepspeed._comm.splits import slice_of
-from deepspeed._sharding import ShardedParameter, record_of, standing_for
+from deepspeed._sharding import AllExperts, ShardedParameter, record_of, standing_for
 from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
@@ -47,6 +47,19 @@ class LiveParameter:
     @property
     def slice(self) -> Slice | None:
         return slice_of(self.param, self.shape)
+
+    @property
+    def saved_shape(self) -> tuple[int, ...]:
+        """A checkpoint holds a stack of experts whole, where this rank has a run of it."""
+        if self.param not in stacks:
+            return self.shape
+        own, *rest = self.shape or (1,)
+        return own * stacks[self.param].parallel.size(), *rest
+
+    @property
+    def saved_offset(self) -> int:
+        """The place of this parameter's first element in a tensor of `saved_shape`."""
+        return self.numel * stacks[self.param].parallel.rank() if self.param in stacks else 0
 
     @property
     def owned(self) -> torch.Tensor:
@@ -212,6 +225,8 @@ def _memory(tensor: torch.Tensor) -> tuple | None:
 
 
 def _parameter_behind(value: Any, by_memory: Mapping[Any, torch.Tensor]) -> torch.Tensor | None:
+    if isinstance(value, AllExperts):
+        return value.param
     if record := standing_for(value) or record_of(value):
         return record.param
     if not isinstance(value, torch.Tensor) or not is_dense(value):

@@ -18,6 +18,7 @@ from deepspeed.checkpoint.newest import find_newest_tag
 from deepspeed.checkpoint.optimizer_state import OptimizerLoad
 from deepspeed.checkpoint.reading import manifest_bytes, open_with
 from deepspeed.checkpoint.snapshot import group_names
+from deepspeed.checkpoint.stacks import with_own_experts
 from deepspeed.checkpoint.state import COUNTERS, Reader, SavedState
 from deepspeed.checkpoint.stored import StoredTensor, keeping_files_open
 from deepspeed.checkpoint.team import Team
@@ -188,7 +189,7 @@ class _Load:
         return key in self.other_stages or self.inventory.is_elsewhere(key)
 
     def open(self, state: SavedState, reader: Reader) -> None:
-        self.state = state
+        self.state = with_own_experts(state, self.parameters)
         self.speaks = reader.rank == 0 and reader.part == 0 and reader.stage == 0
         state.verify_files(reader.rank, reader.world)
         trained = {name: torch.Size(each.tensor.shape) for name, each in state.parameters.items() if each.trained}

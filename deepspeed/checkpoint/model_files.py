@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from deepspeed._comm.experts import stacks
 from deepspeed._sharding import record_of, standing_for
 from deepspeed._utils.torch_internals import own_storage
 from deepspeed._version import __version__
@@ -55,6 +56,8 @@ class ModelFiles:
         """near: the data-parallel ranks that write to this one's file system. They write each file once."""
         self._is_sharded = training.config.zero_config.stage == 3
         entries = OrderedDict((key, value) for key, value in inventory.entries.items() if key not in excluded)
+        for key in [key for each in inventory.parameters if each.param in stacks for key in each.keys]:
+            entries.pop(key, None)  # This rank has only a run of the stack, which must not pass for all of it.
         contents: dict[str, Any] = {}
         experts = {} if self._is_sharded else _take_experts(entries, team.part)
         for name, expert in experts.items():

@@ -16,6 +16,7 @@ from deepspeed.checkpoint.errors import CheckpointError, agree, damaged, listed
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.resplit import sliced
+from deepspeed.checkpoint.stacks import own_experts
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.tensorfile import open_tensors
 from deepspeed.checkpoint.torchfile import TorchFile
@@ -61,6 +62,8 @@ class _Load:
         entries = _renamed(_open(path), inventory, prefix)
         slices = inventory.slices()
         self.tensors = {k: sliced(v, slices.get(k)) for k, v in entries.items() if isinstance(v, StoredTensor)}
+        for each in inventory.parameters:
+            self.tensors |= {key: own_experts(self.tensors[key], each) for key in each.keys if key in self.tensors}
         tied = {
             key for each in inventory.parameters if any(key in self.tensors for key in each.keys) for key in each.keys
         }

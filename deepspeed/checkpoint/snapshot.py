@@ -135,7 +135,7 @@ class Snapshot:
         if parameter in self._spans:
             start, stop = self._spans[parameter]
             values = values[start:stop]
-        return self._add(key, parameter.shape, values, start)
+        return self._add(key, parameter.saved_shape, values, parameter.saved_offset + start)
 
     def _store(self, stored: dict[str, schema.Tensor], tensor: torch.Tensor) -> str:
         key = _digest(tensor)
@@ -198,8 +198,9 @@ class Snapshot:
                 entry.elementwise[key] = self._add_range(f"optimizer/{key}/{parameter.name}", parameter, value, start)
         if parameter in self._led or parameter not in self._spans:
             rest = {key: self._own(value) for key, value in state.items() if key not in tensors}
-            self._index.ranges[parameter.name] = schema.RangeState(start, stop, rest)
-            entry.holders = [runs.single(start, stop, self._rank)]
+            saved = (parameter.saved_offset + start, parameter.saved_offset + stop)
+            self._index.ranges[parameter.name] = schema.RangeState(*saved, rest)
+            entry.holders = [runs.single(*saved, self._rank)]
             entry.values = rest if all(map(is_scalar, rest.values())) else None
         return entry
 

@@ -8,12 +8,18 @@ from typing import Any
 
 import torch
 
+from deepspeed._comm.collectives import get_local_rank
+from deepspeed._sharding import AllExperts
+
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
     """Copy every tensor in nested containers into storage of its own.
 
-    Parameters are views of large flat buffers, and `torch.save` writes the whole buffer behind a view.
+    Parameters are views of large flat buffers, and `torch.save` writes the whole buffer behind a view. Every rank
+    calls this under Accelerate, so of experts that are divided, only a node's first rank gets those of all ranks.
     """
+    if isinstance(item, AllExperts) and get_local_rank():
+        item = item.param
     if isinstance(item, torch.Tensor):
         return item.detach().to(device, copy=True)
     if isinstance(item, Mapping):

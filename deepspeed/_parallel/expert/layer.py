@@ -3,13 +3,13 @@
 from torch import Tensor, nn
 
 from deepspeed._comm import groups
-from deepspeed._comm.experts import ExpertList, divide, group_name, latest_groups
+from deepspeed._comm.experts import group_name
 from deepspeed._comm.grid import Grid
-from deepspeed._comm.host import host_group
 from deepspeed._paths import pickled_as
 
 from .experts import Experts, first_output
 from .gating import TopKGate
+from .joining import join_experts
 from .sharded_moe import MOELayer
 
 
@@ -80,25 +80,3 @@ class MoE(nn.Module):
             routed, dense = self.coefficient(hidden_states).softmax(-1).split(1, -1)
             output = output * routed + first_output(self.mlp(hidden_states)) * dense
         return output, aux_loss, counts
-
-
-def join_experts(model: nn.Module, grid: Grid, data_first: bool) -> None:
-    """Give the model's experts their process groups. Collective if it has experts or is a stage of a pipeline."""
-    lists = [module for module in model.modules() if isinstance(module, ExpertList)]
-    sizes = {experts.ep_size for experts in lists}
-    if grid.pipe:  # Stages with no experts take part in making the others' groups.
-        sizes = sizes.union(*host_group().exchange(sizes))
-    made = {size: divide(grid.replicas, size, data_first) for size in sorted(sizes)}
-    for experts in lists:
-        experts.join(made[experts.ep_size])
-    inside = {module for experts in lists for module in experts.modules()}
-    for path, module in model.named_modules():
-        if module not in inside:
-            _refuse_stray_experts(path, module)
-
-
-def _refuse_stray_experts(path: str, module: nn.Module) -> None:
-    for name, param in module.named_parameters(path, recurse=False):
-        named = latest_groups().get(vars(param).get("group_name", ""))
-        if named and named.parallel.size() > 1:
-            raise NotImplementedError(f"{name} is an expert's, or is marked so, but lies outside the experts of a MoE")

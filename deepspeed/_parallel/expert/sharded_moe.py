@@ -3,16 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from deepspeed._comm import collectives as comm
 from deepspeed._comm.experts import latest_groups
 from deepspeed._comm.grid import Group
-from deepspeed._comm.splits import all_to_all
 from deepspeed._paths import pickled_as
 from deepspeed._utils.torch_internals import without_dynamo
 
+from .exchange import Exchange
 from .experts import Experts
 from .gating import Routing, TopKGate
 from .gating import top1gating as top1gating
@@ -91,18 +89,9 @@ class MOELayer(nn.Module):
     def _through_ranks(self, rows: Tensor, counts: Tensor, group: Group) -> Tensor:
         """Send each row to the rank that holds its expert, run the experts there, and bring the outputs back."""
         local = self.experts.num_local_experts
-        # Each rank is told how many rows its experts get from this one, and whether those rows need gradients.
-        outgoing = F.pad(counts.view(group.size(), local), (0, 1), value=rows.requires_grad)
-        incoming = torch.empty_like(outgoing)
-        comm.all_to_all_single(incoming, outgoing, group=group)
-        told, heard = torch.stack([outgoing, incoming]).tolist()
-        # Backward exchanges gradients collectively, so if any rank needs them, all ranks must take part.
-        if any(of_rank[-1] for of_rank in heard) and not rows.requires_grad:
-            rows.requires_grad_()
-        table = [of_rank[:-1] for of_rank in heard]  # The rows that arrive, by source rank and then by expert.
-        sent = [sum(of_rank[:-1]) for of_rank in told]
-        received = [sum(of_rank) for of_rank in table]
-        rows = all_to_all(rows, sent, received, group)
+        exchange = Exchange(counts, rows.requires_grad, group)
+        table = exchange.table
+        rows = exchange.there(rows)
         if local == 1:
             [rows] = self.experts([rows])
         else:
@@ -110,4 +99,4 @@ class MOELayer(nn.Module):
             outputs = self.experts([torch.cat(pieces[expert::local]) for expert in range(local)])
             by_expert = [each.split(sizes) for each, sizes in zip(outputs, zip(*table, strict=True), strict=True)]
             rows = torch.cat([piece for of_rank in zip(*by_expert, strict=True) for piece in of_rank])
-        return all_to_all(rows, received, sent, group)
+        return exchange.back(rows)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.grid import counts_in_norm
+from deepspeed._comm.splits import splits
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.whole import WholeTensorOptimizer
@@ -81,7 +82,8 @@ class Updater:
         check_form(optimizer, self.form)
         self._counters: dict[Tensor, int] = {}  # Those of the optimizer's tensors, for stochastic rounding.
         self._rounding = Rounding(self.form, self._counters) if self.form.is_lean else None
-        if self._sharded or config.tensor_parallel.autotp_size > 1:
+        is_split = any(param in splits for param in model.module.parameters())
+        if self._sharded or config.tensor_parallel.autotp_size > 1 or is_split:
             is_alone = self._transport.size == 1 and mpu is None
             if needs_whole_tensors(optimizer, self._transport.device, config.zero_allow_untested_optimizer, is_alone):
                 hand = min(config.zero_config.reduce_bucket_size, LARGEST_HAND)
