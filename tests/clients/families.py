@@ -7,16 +7,19 @@ about a quarter of an hour, so the test suite runs only a few.
 """
 
 import collections
+import inspect
 import math
 import os
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parent.parent)
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
 import torch
 import torch.distributed as dist
@@ -28,6 +31,7 @@ import deepspeed
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
 
 VOCABULARY = 64
+IMAGE_SIZE = 96
 MOST_PARAMETERS = 3_000_000
 TEXT_KINDS = (hf.AutoModelForSeq2SeqLM, hf.AutoModelForCausalLM, hf.AutoModelForMaskedLM)
 KINDS = (
@@ -41,7 +45,8 @@ KINDS = (
 _SIZES = {
     VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size vocab_size_per_layer_input",
     32: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size projection_dim word_embed_proj_dim "
-    "out_hidden_size lru_width mamba_d_ssm image_size",
+    "out_hidden_size lru_width mamba_d_ssm codebook_dim",
+    IMAGE_SIZE: "image_size",
     24: "intermediate_size ffn_dim d_ff n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size dff "
     "intermediate_size_mlp dense_intermediate_size",
     8: "head_dim d_kv d_head kv_channels v_head_dim kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim "
@@ -56,6 +61,8 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+# Some configs leave these unset, although their models cannot do without.
+_NEEDED = ("num_experts_per_tok", "num_key_value_heads", "n_routed_experts", "n_group", "topk_group")
 
 
 def _shrunk(config):
@@ -64,7 +71,7 @@ def _shrunk(config):
     for name, value in vars(config).items():
         if isinstance(value, hf.PreTrainedConfig):
             arguments[name] = {"model_type": value.model_type, **_shrunk(value)}
-        elif type(value) is int and name in SIZES:
+        elif name in SIZES and (type(value) is int or (value is None and name in _NEEDED)):
             arguments[name] = SIZES[name]
         elif type(value) is int and name.endswith(("_token_id", "_token_index")):
             arguments[name] = min(value, 2 if name.startswith(("pad", "bos", "eos", "decoder")) else VOCABULARY - 1)
@@ -72,14 +79,24 @@ def _shrunk(config):
             arguments[name] = 0.0
         elif name in ("conv_dim", "hidden_sizes", "depths") and value:
             arguments[name] = [1 if name == "depths" else 32] * len(value)
+        elif name == "use_cache":
+            arguments[name] = False
+        elif name == "rope_parameters" and value and "rope_theta" in value and _has_three_axes(config):
+            arguments[name] = {**value, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
     return arguments
+
+
+def _has_three_axes(config):
+    """Whether its rotary table is divided among time, height and width, in sections that must fit the head's size."""
+    folder = Path(inspect.getfile(type(config))).parent
+    return any("mrope_section" in path.read_text(encoding="utf-8") for path in folder.glob("modeling_*.py"))
 
 
 def _batch(kind, config):
     draw = torch.Generator().manual_seed(0)
     ids = torch.randint(3, VOCABULARY - 1, (2, 8), generator=draw)
     if kind is hf.AutoModelForImageClassification:
-        return {"pixel_values": torch.randn(2, 3, 32, 32, generator=draw), "labels": ids[:, 0] % 2}
+        return {"pixel_values": torch.randn(2, 3, IMAGE_SIZE, IMAGE_SIZE, generator=draw), "labels": ids[:, 0] % 2}
     if kind is hf.AutoModelForAudioClassification:
         return {"input_values": torch.randn(2, 800, generator=draw), "labels": ids[:, 0] % 2}
     if kind is hf.AutoModelForSpeechSeq2Seq:
@@ -132,7 +149,7 @@ def _weights(model):
 
 
 def check(family, folder, expected, tensor_parallel):
-    """On every rank: load the model, take the reference's step, and compare."""
+    """On every rank: load the model, take the reference's step, and compare. Returns the model."""
     kind = kind_of(family)
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
     if tensor_parallel:
@@ -154,6 +171,7 @@ def check(family, folder, expected, tensor_parallel):
     for name, value in _weights(model).items():
         error = (value - after[name]).norm()
         assert error <= 1e-2 * steps[name] + 1e-5 * max(steps.values()), f"{name} is off by {error / steps[name]:.0%}"
+    return model
 
 
 def _outcome(*arguments):
@@ -180,10 +198,9 @@ def sweep(family):
     kind = kind_of(family)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            kind._model_mapping[hf.CONFIG_MAPPING[family]]  # Imported once, ahead of the forks.
-            [expected] = run_ranks(reference, family, folder, world=1, start=False)
-        except (RankFailed, ImportError, ValueError) as error:
-            yield "plain PyTorch", "has no tiny form", _last_line(error)
+            expected = reference(family, folder)  # In this process, so that the ranks inherit what it imports.
+        except Exception:
+            yield "plain PyTorch", "has no tiny form", _last_line(traceback.format_exc())
             return
         for tensor_parallel in (False, True) if kind in TEXT_KINDS else (False,):
             try:

@@ -14,18 +14,34 @@ def run(family, folder, test):
 
 @pytest.mark.parametrize("family", ["whisper", "rwkv"])
 def test_initialisers_that_read_shapes_load_under_stage_3(tmp_path, family):
-    run(family, tmp_path, lambda expected: check(family, tmp_path, expected, tensor_parallel=False))
+    def test(expected):
+        check(family, tmp_path, expected, tensor_parallel=False)
+
+    run(family, tmp_path, test)
 
 
 @pytest.mark.filterwarnings("error:.*whole activations")
-def test_a_family_without_a_plan_is_split_by_its_names(tmp_path):
-    run("bert", tmp_path, lambda expected: check("bert", tmp_path, expected, tensor_parallel=True))
-
-
-def test_attention_that_cannot_be_split_runs_on_whole_activations(tmp_path):
+@pytest.mark.parametrize(
+    "family, halved",
+    [
+        ("bert", "bert.encoder.layer.0.output.dense.weight"),  # It has no plan, and is split by its names.
+        ("modernbert", "model.layers.0.attn.Wqkv.weight"),  # So is this one, whose layers are fused.
+        ("llama4_text", "model.layers.0.feed_forward.experts.gate_up_proj"),  # Its experts are transposed.
+    ],
+)
+def test_a_family_computes_on_split_activations(tmp_path, family, halved):
     def test(expected):
-        with pytest.warns(UserWarning, match="self_attention and its like") as caught:
-            check("bloom", tmp_path, expected, tensor_parallel=True)
+        model = check(family, tmp_path, expected, tensor_parallel=True)
+        assert 2 * model.get_parameter(halved).numel() == expected[1][halved].numel()
+
+    run(family, tmp_path, test)
+
+
+@pytest.mark.parametrize("family", ["bloom", "codegen"], ids=["by-names", "by-its-plan"])
+def test_attention_that_cannot_be_split_runs_on_whole_activations(tmp_path, family):
+    def test(expected):
+        with pytest.warns(UserWarning, match="(attention|attn) and its like") as caught:
+            check(family, tmp_path, expected, tensor_parallel=True)
         assert not any("mlp" in str(each.message) for each in caught)
 
-    run("bloom", tmp_path, test)
+    run(family, tmp_path, test)

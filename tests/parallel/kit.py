@@ -28,6 +28,8 @@ CONFIGS = {
     "phi3": transformers.Phi3Config(**_decoder(8, 4)),  # Fused queries, keys and values, and fused gate and up.
     "mistral": transformers.MistralConfig(**_decoder(4, 2, sliding_window=5)),
     "phimoe": transformers.PhimoeConfig(**_decoder(4, 2, num_local_experts=2, intermediate_size=8, sliding_window=3)),
+    # A learned logit for each head, and experts whose weights are interleaved.
+    "gpt_oss": transformers.GptOssConfig(**_decoder(6, 3, num_local_experts=4, intermediate_size=4, sliding_window=5)),
     "mixtral": transformers.MixtralConfig(**_decoder(4, 2, num_local_experts=2, intermediate_size=8)),
 }
 

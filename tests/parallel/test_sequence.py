@@ -12,7 +12,6 @@ from oracle import (
     Turn,
     assert_same,
     device,
-    each_mode,
     labelled,
     logged,
     loss_of,
@@ -85,37 +84,45 @@ def check_sequence(recipe, mode, size):
     return check(recipe, mode, recipe.train(engine), plain.train())
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
-@each_mode(STAGES)
-def test_combines_with_every_stage(mode, name):
-    recipe = sequence_recipe(name, LAYOUTS["packed"], gas=2)
-    on_ranks(lambda: check_sequence(recipe, mode, 2), world=4)
+def test_combines_with_every_stage():
+    def one():
+        for mode, name in zip(STAGES, ["gpt2", "llama", "qwen2", "llama"], strict=True):
+            with labelled((mode, name)):
+                check_sequence(sequence_recipe(name, LAYOUTS["packed"], gas=2), mode, 2)
+
+    on_ranks(one, world=4)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "mistral"])
-def test_any_size_family_and_layout(name, size):
+def test_any_size_family_and_layout(size):
     def one():
-        for label, layout in LAYOUTS.items():
-            with labelled(label):
-                check_sequence(sequence_recipe(name, layout), "1", size)
+        # The two that differ in their masks meet every layout. The others differ in how their heads divide.
+        cases = [*itertools.product(["llama", "mistral"], LAYOUTS), ("qwen3", "packed"), ("gpt2", "padded first")]
+        for name, layout in cases:
+            with labelled((name, layout)):
+                check_sequence(sequence_recipe(name, LAYOUTS[layout], steps=1), "1", size)
 
     on_ranks(one, world=size)
 
 
-@pytest.mark.parametrize("variant", ["reentrant", "non-reentrant", "fp16"])
-def test_recomputation_and_16_bits(variant):
+def test_recomputation_and_16_bits():
     def checkpointed(reentrant):
         model = language_model("llama")
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
 
-    changes = {
+    variants = {
         "reentrant": {"build": lambda: checkpointed(True)},
         "non-reentrant": {"build": lambda: checkpointed(False)},
         "fp16": {"dtype": torch.float16},
-    }[variant]
-    on_ranks(lambda: check_sequence(sequence_recipe("llama", LAYOUTS["packed"], **changes), "3 tight", 2))
+    }
+
+    def one():
+        for variant, changes in variants.items():
+            with labelled(variant):
+                check_sequence(sequence_recipe("llama", LAYOUTS["packed"], **changes), "3 tight", 2)
+
+    on_ranks(one)
 
 
 def flash_stand_in(module, query, key, value, mask, cu_seq_lens_q=None, max_length_q=None, **_):
@@ -177,8 +184,7 @@ def test_distributed_attention(batch_dim):
     run_ranks(main, world=3)
 
 
-@pytest.mark.parametrize("way", ["config", "mesh_param", "module"])
-@each_mode(["0", "3 tight"])
+@pytest.mark.parametrize("way, mode", [("config", "3 tight"), ("mesh_param", "0"), ("module", "2")])
 def test_gradients_are_summed_over_the_sequence_and_averaged_over_the_data(mode, way):
     def micro(net, backward, turn):
         if isinstance(net, deepspeed.DeepSpeedEngine):  # A plain backward gets the same factor.

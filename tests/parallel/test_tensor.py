@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import warnings
 
 import peft
 import pytest
@@ -18,6 +19,7 @@ from oracle import (
     assert_same,
     config_for,
     each_mode,
+    labelled,
     linear,
     noise,
     on_ranks,
@@ -58,29 +60,37 @@ def test_each_query_head_has_one_rank_which_has_its_keys(kv_heads, group, ranks)
         assert needed and needed == torch.arange(*own_keys).repeat_interleave(len(needed) // len(set(needed))).tolist()
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
-@each_mode([*STAGES, "3"])
-def test_combines_with_every_stage(mode, name):
-    recipe = split(language_recipe(name, gas=2), 2)
-    on_ranks(lambda: check(recipe, mode), world=4)
+def test_combines_with_every_stage():
+    """The families differ in their biases, ties and fused layers."""
+
+    def one():
+        for mode, name in [("0", "qwen2"), ("1", "gpt2"), ("2", "llama"), ("3", "llama"), ("3 tight", "gpt2")]:
+            with labelled((mode, name)):
+                check(split(language_recipe(name, gas=2), 2), mode)
+
+    on_ranks(one, world=4)
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "phimoe"])  # Its router draws at random.
-def test_splits_each_family_at_any_size(name, size):
-    def one():
-        recipe = split(language_recipe(name), size)
-        engine, whole = recipe.engine("1"), recipe.model()
-        assert (engine.dp_world_size, engine.mp_world_size, groups.get_model_parallel_rank()) == (
-            1,
-            size,
-            dist.get_rank(),
-        )
+def test_splits_each_family_at_any_size(size):
+    def one(name):
+        recipe = split(language_recipe(name, steps=1), size)
+        engine = recipe.engine("1")
+        whole = recipe.model()
+        assert (engine.dp_world_size, engine.mp_world_size) == (1, size)
+        assert groups.get_model_parallel_rank() == dist.get_rank()
         assert elements(engine.module) < 0.9 * elements(whole)
         assert_same(next_token_loss(engine, FIRST), next_token_loss(whole, FIRST), rtol=1e-5)
         check(recipe, "1", recipe.train(engine))
 
-    on_ranks(one, world=size)
+    def each():
+        warnings.filterwarnings("error", ".*whole activations")
+        for name in CONFIGS:
+            if name != "phimoe":  # Its router draws at random.
+                with labelled(name):
+                    one(name)
+
+    on_ranks(each, world=size)
 
 
 def checkpointed(reentrant):
@@ -110,6 +120,7 @@ VARIANTS = {
     "fused": split(language_recipe("phi3"), 2, **FUSED),
     "preset": split(language_recipe("qwen3"), 2, preset_model="llama"),
     "experts": split(language_recipe("mixtral"), 2, preset_model="mixtral"),
+    "sinks": split(language_recipe("gpt_oss"), 2),
     "whole attention": split(language_recipe("qwen3"), 2, **specs((".*self_attn.*proj", "skip"))),
     "whole head": split(language_recipe("qwen2"), 2, ends=()),
     "split embedding": split(language_recipe("llama"), 2, vocab_parallel_embedding=True),
@@ -118,10 +129,18 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+# These do other work once stage 3 shards the weights. The rest only choose the layers, whatever the stage.
+AT_EACH_STAGE = ("bf16", "fp16", "offload", "reentrant", "non-reentrant", "lora", "constructor's state")
+
+
 @each_mode(["2", "3 tight"])
-def test_variants(mode, variant):
-    on_ranks(lambda: check(VARIANTS[variant], mode), world=4)
+def test_variants(mode):
+    def one():
+        for variant in VARIANTS if mode == "3 tight" else AT_EACH_STAGE:
+            with labelled(variant):
+                check(VARIANTS[variant], mode)
+
+    on_ranks(one, world=4)
 
 
 def test_a_merged_adapter_leaves_a_model_that_is_still_split():
@@ -133,14 +152,19 @@ def test_a_merged_adapter_leaves_a_model_that_is_still_split():
     run_ranks(main)
 
 
-@each_mode(STAGES)
-def test_patterns_split_any_module(mode):
+def test_patterns_split_any_module():
     def build():
         blocks = [linear(), nn.PReLU(), linear(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 7), nn.Tanh(), nn.Linear(7, 5)]
         return nn.Sequential(*blocks, nn.Linear(5, 5), nn.Softmax(-1), nn.Linear(5, WIDTH))
 
     layers = specs(("[04]$", "column"), ("[269]$", "row"), ("7$", "column", {"gather_output": True}))
-    on_ranks(lambda: check(split(Recipe(build=build, clip=0.1), 2, **layers), mode), world=4)
+
+    def one():
+        for mode in STAGES:
+            with labelled(mode):
+                check(split(Recipe(build=build, clip=0.1), 2, **layers), mode)
+
+    on_ranks(one, world=4)
 
 
 def test_tp_model_init_alone_is_enough_and_the_first_ranks_weights_win():

@@ -1,6 +1,6 @@
 """Runs a framework's module on a CPU rank: `on_cpu.py FRAMEWORK MODULE ARGUMENT...`.
 
-These are all the patches. Each stands in for hardware, none touches `deepspeed`, and both packages get the same.
+These are all the patches. Each stands in for hardware, none changes `deepspeed`, and both packages get the same.
 """
 
 import importlib.machinery
@@ -44,4 +44,9 @@ if __name__ == "__main__":
     torch.ops.mkldnn._is_mkldnn_fp16_supported._op = mock.Mock(return_value=True)
     if framework in PATCHES:
         PATCHES[framework]()
+    if framework != "openrlhf":
+        import deepspeed
+
+        # Accelerate makes this call only if it finds a GPU, and upstream's zero.Init counts one rank without it.
+        deepspeed.init_distributed("gloo")
     runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 
 import exports
+import transformers
 from inputs import RANKS, STEPS, write_inputs
 from jobs import FRAMEWORKS, HALFWAY, JOBS, Job, Result, Run
 
@@ -141,6 +142,7 @@ def main() -> int:
     jobs = [job for job in JOBS if words <= set(job.label.split())]
     if not jobs:
         parser.error("no job has all of those words. The jobs are:\n" + "\n".join(job.label for job in JOBS))
+    transformers.logging.disable_progress_bar()
     write_inputs(INPUTS)
     print("| Framework | Job | Stage | Precision | Losses | Weights | Resumed | Result |")
     print("| --- " * 8 + "|", flush=True)

@@ -104,8 +104,8 @@ class Hooks:
 class RegionHooks:
     """Inside the region each rank has a random stream of its own, so that its heads get their own dropout.
 
-    A region that was guessed from names, and fails its proof, is *dissolved*: its weights stay split, but each layer
-    takes and gives whole activations, which is right whatever lies between them.
+    A region that the user did not specify, and that fails its proof, is *dissolved*: its weights stay split, but each
+    layer takes and gives whole activations, which is right whatever lies between them.
     """
 
     def __init__(self, shared: Hooks, region: Region) -> None:
@@ -133,7 +133,7 @@ class RegionHooks:
         try:
             prove(self._region, self, args, kwargs)
         except CannotSplit:
-            if not self._region.guessed or any(layer.overlaps for layer in self._region.layers):
+            if not self._region.can_dissolve:
                 raise
             self._dissolve()
             prove(self._region, self, args, kwargs)

@@ -17,6 +17,7 @@ from .rules import SCATTERED, CannotSplit, Rule, base_of, is_conv1d, is_layer
 
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+Cuts = dict[torch.Tensor, tuple[int, list[list[Span]]]]  # The dimension that is split, and each rank's spans of it.
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ class Region:
     heads: list[Span] = field(default_factory=list)  # Each rank's, if it is attention.
     kv_heads: list[Span] = field(default_factory=list)
     originals: list[tuple[Any, str, Any]] = field(default_factory=list)  # Attributes as they were before the split.
+    per_head: list[str] = field(default_factory=list)  # The owner's own parameters that are split by heads.
 
     @property
     def layers(self) -> list[Layer]:
@@ -68,7 +70,13 @@ class Region:
 
     @property
     def guessed(self) -> bool:
-        return all(layer.rule.guessed for layer in self.layers)
+        """Whether only the layers' names suggested it, so that a model that does not fit it is not at fault."""
+        return all(layer.rule.origin == "name" for layer in self.layers)
+
+    @property
+    def can_dissolve(self) -> bool:
+        """Whether it may fall back to whole activations. What the user has specified is done as said, or refused."""
+        return not self.per_head and not any(layer.overlaps or layer.rule.origin == "spec" for layer in self.layers)
 
     @property
     def holders(self) -> list[nn.Module]:
@@ -107,7 +115,7 @@ class Layout:
         self.regions: list[Region] = []
         self.loners: list[Layer] = []
         self.blocks: list[nn.Module] = []  # Regions in one module, on bare parameters: fused experts.
-        self.cuts: dict[torch.Tensor, tuple[int, list[list[Span]]]] = {}
+        self.cuts: Cuts = {}
         self.summed: dict[torch.Tensor, None] = {}  # Whole parameters, of whose gradient each rank sees a part.
         self._cut_in: set[nn.Module] = set()
         self._rules = dict(rules)
@@ -176,9 +184,20 @@ class Layout:
             if not region.guessed:
                 raise
             for layer in region.layers:
+                layer.rule = layer.rule._replace(parts=None)  # The guess of its parts may be what was wrong.
                 self._stand_alone(layer)
         else:
             self.regions.append(region)
+            self._cut_by_heads(region)
+
+    def _cut_by_heads(self, region: Region) -> None:
+        """A vector with a value for each head, such as attention sinks, is split as the heads are."""
+        prefix = f"{region.name}." if region.name else ""
+        for key, param in region.owner.named_parameters(recurse=False):
+            if prefix + key in self._rules and region.heads and shape_of(param) == (region.heads[-1][1],):
+                self.cuts[param] = 0, [[run] for run in region.heads]
+                self._cut_in.add(region.owner)
+                region.per_head.append(key)
 
     def _share_region(self, region: Region) -> None:
         row = region.row
@@ -218,22 +237,44 @@ class Layout:
             layer.overlaps = kv_heads < self._ranks and min(parts) < region.row.size
 
     def _make_block(self, module: nn.Module, prefix: str) -> None:
-        params = dict(module.named_parameters(recurse=False))
-        if not (split := {key: self._rules[prefix + key] for key in params if prefix + key in self._rules}):
+        """Experts that only their names suggested stay whole, unless they have the usual form."""
+        # A vector is left to the region around it, and stays whole unless that splits its heads.
+        rules = {
+            key: self._rules[prefix + key]
+            for key, param in module.named_parameters(recurse=False)
+            if prefix + key in self._rules and len(shape_of(param)) > 1
+        }
+        if not rules:
             return
-        shapes = {key: shape_of(param) for key, param in module.named_parameters()}
-        inner = {shapes[key][-1] for key, rule in split.items() if rule.kind == "row"}
-        for key, shape in shapes.items():
-            rule = split.get(key)
-            if rule is None or len(shape) != 3 or len(inner) != 1 or len(split) < 2:
+        guessed = all(rule.origin == "name" for rule in rules.values())
+        # These are the marks by which transformers' experts say that they keep their weights in another order.
+        if guessed and (getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True)):
+            return
+        try:
+            self.cuts |= self._cuts_of_experts(module, prefix, rules)
+        except CannotSplit:
+            if not guessed:
+                raise
+        else:
+            self.blocks.append(module)
+            self._cut_in.add(module)
+
+    def _cuts_of_experts(self, module: nn.Module, prefix: str, rules: dict[str, Rule]) -> Cuts:
+        params = dict(module.named_parameters())
+        rows = {key: rule for key, rule in rules.items() if rule.kind == "row"}
+        inner = {shape_of(params[key])[-1] // len(rule.parts or (1,)) for key, rule in rows.items()}
+        cuts: Cuts = {}
+        for key, param in params.items():
+            rule = rules.get(key)
+            shape = shape_of(param)
+            if rule is None or len(shape) != 3 or len(inner) != 1 or len(rules) < 2:
                 raise CannotSplit(prefix + key, "bare parameters can be split only as experts' weights, with no others")
             dim = 1 if rule.kind == "column" else 2
             sizes = [min(inner)] * len(rule.parts or (1,))
             if shape[dim] != sum(sizes):
                 raise CannotSplit(prefix + key, f"its shape {tuple(shape)} is not (experts, outputs, inputs)")
-            self.cuts[params[key]] = dim, _evenly(prefix + key, sizes, self._ranks)
-        self.blocks.append(module)
-        self._cut_in.add(module)
+            cuts[param] = dim, _evenly(prefix + key, sizes, self._ranks)
+        return cuts
 
     def _cut(self, layer: Layer) -> None:
         base = layer.base

@@ -47,6 +47,18 @@ def _spare(value: Any) -> Any:
     return copy.deepcopy(value, {id(part): _spare(part) for part in parts if isinstance(part, Tensor)})
 
 
+def _whole_weights(region: Region) -> Iterator[tuple[Any, str, Tensor]]:
+    """Collective. Yields the module, the name and the joined values of each split parameter of the region."""
+    places = [(region.owner, name) for name in region.per_head]
+    for layer in region.layers:
+        for module in layer.module.modules():
+            places += [(module, name) for name, _ in module.named_parameters(recurse=False)]
+    for module, name in places:
+        param = getattr(module, name)
+        if split := splits.get(original_of(param)):
+            yield module, name, split.join(param.detach())
+
+
 @unrecorded
 def prove(region: Region, hooks: Any, args: tuple, kwargs: dict) -> None:
     """Collective over the tensor-parallel group, whose ranks all come to the same verdict."""
@@ -62,13 +74,7 @@ def prove(region: Region, hooks: Any, args: tuple, kwargs: dict) -> None:
     calm = [(module, "training", False) for module in region.owner.modules()]
     record: Callable[..., None] = lambda _, __, output: outputs.append(output.clone())
     with torch.no_grad(), _showing(calm), region.row.module.register_forward_hook(record):
-        weights = [
-            (module, name, splits[original_of(param)].join(param.detach()))
-            for layer in region.layers
-            for module in layer.module.modules()
-            for name, param in module.named_parameters(recurse=False)
-            if original_of(param) in splits
-        ]
+        weights = list(_whole_weights(region))
         try:
             with _showing([*weights, *region.originals, (hooks, "whole", True)]):
                 expected = run()

@@ -17,7 +17,8 @@ class Rule(NamedTuple):
     kind: Literal["column", "row", "skip"]
     alone: bool = False  # Its input and output are whole, so it needs no partner.
     parts: tuple[int, ...] | None = None  # The proportions of a fused weight. None if nobody has said.
-    guessed: bool = False  # It goes by the layer's name alone, so a model that does not fit it is not at fault.
+    # Where it comes from: the user's layer spec, the model's own plan, or a guess from the layer's name.
+    origin: Literal["spec", "plan", "name"] = "spec"
 
 
 COLUMN = Rule("column", parts=(1,))
@@ -26,13 +27,16 @@ SKIP = Rule("skip")
 GATHERED = COLUMN._replace(alone=True)
 SCATTERED = ROW._replace(alone=True)
 _STYLES = {
-    "colwise": COLUMN,
-    "rowwise": ROW,
+    **dict.fromkeys(("colwise", "unit_colwise"), COLUMN),  # Attention is always split by whole heads here.
+    **dict.fromkeys(("rowwise", "unit_rowwise"), ROW),
     "packed_colwise": Rule("column", parts=(1, 1)),
+    "packed_rowwise": Rule("row", parts=(1, 1)),
+    "replicate": SKIP,
     "replicated_with_grad_allreduce": SKIP,  # The first forward shows which whole parameters need that.
     **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_colwise"), GATHERED),
     **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_rowwise"), SCATTERED),
-    "moe_tp_experts": SKIP,  # It follows from the rules of the module's own parameters.
+    # What becomes of these modules follows from the rules of their own parameters.
+    **dict.fromkeys(("moe_tp_experts", "local_params"), SKIP),
 }
 _KNOWN_NAMES = {
     r"(q|k|v|gate|up)_proj|mlp\.c_fc|attn\.q_attn": COLUMN,
@@ -46,17 +50,28 @@ _KNOWN_REGIONS = (
     "q_proj k_proj v_proj out_proj",
     "q_lin k_lin v_lin out_lin",
     "q k v o",
+    "query key value dense",
+    "query_proj key_proj value_proj out_proj",
+    "project_q project_k project_v attention_out",
+    "Wq Wk Wv dense",
+    "Wqkv Wo",
+    "Wqkv out_proj",
     "self.query self.key self.value output.dense",
     "query_key_value dense",
     "intermediate.dense output.dense",
     "dense_h_to_4h dense_4h_to_h",
     "fc1 fc2",
     "fc_in fc_out",
+    "ffn ffn_output",
     "lin1 lin2",
+    "layer_1 layer_2",
     "w1 w3 w2",
     "wi wo",
     "wi_0 wi_1 wo",
+    "Wi Wo",
 )
+# Those of their column layers that are fused.
+_KNOWN_PARTS = {"Wqkv": (1, 1, 1), "Wi": (1, 1)}
 
 
 class CannotSplit(ValueError):
@@ -131,12 +146,14 @@ def _from_plan(plan: dict[str, str], name: str) -> Rule | None:
     style = next((style for pattern, style in plan.items() if re.fullmatch(pattern, name)), None)
     if style is not None and style not in _STYLES:
         raise CannotSplit(name, f"its tp_plan asks for {style!r}, which is not supported; give it a layer spec")
-    return _STYLES.get(style or "")
+    return None if style is None else _STYLES[style]._replace(origin="plan")
 
 
 def _from_names(name: str, target: Any) -> Rule | None:
     if isinstance(target, nn.Module) and not is_layer(target):
         return None
+    if name.endswith(".sinks"):  # GPT-OSS and its kind learn one more attention logit for each head.
+        return COLUMN
     return next((rule for pattern, rule in _KNOWN_NAMES.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), None)
 
 
@@ -145,9 +162,11 @@ def _known_regions(model: nn.Module) -> dict[str, Rule]:
     layers = {name for name, target in targets.items() if isinstance(target, nn.Module) and is_layer(target)}
     rules: dict[str, Rule] = {}
     for owner, region in itertools.product(targets, _KNOWN_REGIONS):
-        names = [f"{owner}.{name}" if owner else name for name in region.split()]
-        if layers.issuperset(names):
-            rules |= dict.fromkeys(names[:-1], COLUMN) | {names[-1]: ROW}
+        prefix = f"{owner}." if owner else ""
+        *columns, row = region.split()
+        if all(prefix + name in layers for name in (*columns, row)):
+            rules |= {prefix + name: Rule("column", parts=_KNOWN_PARTS.get(name, (1,))) for name in columns}
+            rules[prefix + row] = ROW
     return rules
 
 
@@ -171,7 +190,8 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
     plan = {} if config.preset_model else _own_plan(model)
     heads = _ends(model, "get_output_embeddings")
     inputs = _ends(model, "get_input_embeddings")
-    by_name = not any(style in ("rowwise", "rowwise_split_input", "rowwise_rep") for style in plan.values())
+    # A plan without a row layer covers only the embedding or the output layer.
+    by_name = not any("rowwise" in style and "embedding" not in style for style in plan.values())
     # In latent attention all heads share a part of one layer's output, so that attention stays whole.
     latent = [pattern.rpartition(r"\.")[0] for pattern, style in plan.items() if style == "mla_kv_a_proj"]
     weights = [[getattr(each, "weight", None) for each in ends if each is not None] for ends in (heads, inputs)]
@@ -192,13 +212,13 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
             else:
                 rule = _from_plan(plan, name)
                 if rule is None and by_name and (guess := known.get(name) or _from_names(name, target)):
-                    rule = guess._replace(guessed=True)
+                    rule = guess._replace(origin="name")
         if is_head and splits_head is not None:
             rule = GATHERED if splits_head else SKIP
         linear = isinstance(target, nn.Module) and is_layer(target) and not isinstance(base_of(target), nn.Embedding)
         if rule is None and linear and given.strict_mode:
             raise CannotSplit(name, "no layer spec matches it, and strict_mode is on")
-        if rule and rule != SKIP:
+        if rule and rule.kind != "skip":
             rules[name] = rule
     if not rules:
         raise CannotSplit(
