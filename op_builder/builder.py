@@ -110,7 +110,9 @@ class OpBuilder:
         """Build for all hardware, since a wheel may be installed on another machine."""
         folder.mkdir(parents=True, exist_ok=True)
         for variant in self._prebuilt_variants():
-            self._compile(folder / self._file_name(variant), variant, verbose=True)
+            target = folder / self._file_name(variant)
+            target.unlink(missing_ok=True)
+            self._compile(target, variant, verbose=True)
 
     def _compiler(self) -> list[str]:
         if compiler := find_compiler():
@@ -146,8 +148,10 @@ class OpBuilder:
         target = folder / self._file_name(variant)
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(target.with_suffix(".lock")):
-            if library := _open(target):
-                return library
+            if target.exists():
+                if library := _open(target):
+                    return library
+                target.unlink(missing_ok=True)  # It is damaged.
             self._compile(target, variant, verbose)
             return ctypes.CDLL(str(target))
 

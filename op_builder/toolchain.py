@@ -71,4 +71,14 @@ def compile_library(
             print(output, end="")
         with open(Path(scratch, "library.so"), "rb") as built:
             os.fsync(built.fileno())
-        os.replace(built.name, target)
+        _publish(built.name, target)
+
+
+def _publish(built: str, target: Path) -> None:
+    """Keep a library that another host has put there meanwhile: on NFS, replacing it would crash those that run it."""
+    try:
+        os.link(built, target)
+    except FileExistsError:
+        pass
+    except OSError:  # This file system has no hard links.
+        os.replace(built, target)

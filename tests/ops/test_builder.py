@@ -66,6 +66,15 @@ def test_a_damaged_cache_is_rebuilt(kernels, folder):
     assert op.load().answer() == 3
 
 
+def test_a_library_that_another_host_has_built_meanwhile_is_not_replaced(kernels, folder):
+    op = Answer(folder, "return 5;")
+    op.load()
+    (library,) = folder.rglob("*.so")
+    in_use = library.stat().st_ino
+    op._compile(library, op._variant(), verbose=False)
+    assert library.stat().st_ino == in_use
+
+
 def test_an_unusable_cache_is_done_without(kernels, folder):
     (folder / "deepspeed").write_text("a file in the way")
     assert Answer(folder, "return 4;").load().answer() == 4
