@@ -19,6 +19,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from deepspeed._utils.logging import logger
+from deepspeed._utils.timeouts import stall_seconds
 from deepspeed._utils.torch_internals import default_store, group_timeout
 
 from . import wire
@@ -239,20 +241,32 @@ class HostGroup:
         self._addresses: dict[int, Address] = {}
         key = f"address/{self.rank}"
         self._store().set(key, wire.encode(self._endpoint.address))  # type: ignore[arg-type]
-        deadline = time.monotonic() + self._seconds
-        for rank in [(self.rank + distance) % self.size for distance in self._distances]:
-            pause = 0.001
-            while self._look_up(rank) is None:
-                self._raise_if_unreachable()
-                if time.monotonic() > deadline:
-                    raise self.roll_call(TimeoutError(f"rank {self.ranks[rank]} has not joined the host channel"))
-                time.sleep(pause)
-                pause = min(2 * pause, _SHORTEST_PAUSE)
+        start = time.monotonic()
+        for distance in self._distances:
+            self._wait_for_address((self.rank + distance) % self.size, start)
         self._addresses = dict(enumerate(self.exchange(self._endpoint.address)))
         self._introduced = True
         # A restarted job may use the same store, and must not find this address there.
         with contextlib.suppress(RuntimeError):  # The store's rank may have finished, and exited, already.
             self._store().delete_key(key)
+
+    def _wait_for_address(self, rank: int, start: float) -> None:
+        """The watchdog needs the channel, so until that exists a late rank is reported from here."""
+        pause = 0.001
+        patience = stall_seconds(self.timeout)
+        while self._look_up(rank) is None:
+            self._raise_if_unreachable()
+            waited = time.monotonic() - start
+            if waited > self._seconds:
+                raise self.roll_call(TimeoutError(f"rank {self.ranks[rank]} has not joined the host channel"))
+            if 0 < patience < waited:
+                logger.warning(
+                    f"rank {self.ranks[self.rank]} has waited {patience:g} s for rank {self.ranks[rank]}, which has "
+                    "not reached deepspeed.initialize, zero.Init or another call that all ranks must make"
+                )
+                patience = 0
+            time.sleep(pause)
+            pause = min(2 * pause, _SHORTEST_PAUSE)
 
     def _look_up(self, rank: int) -> Address | None:
         if rank not in self._addresses and self._store().check([f"address/{rank}"]):
@@ -329,8 +343,7 @@ def host_group(group: dist.ProcessGroup | None = None) -> HostGroup:
     group = group or get_world_group()
     if group not in _shared:
         _shared[group] = HostGroup(group)
-        if group is get_world_group():
-            watch(_shared[group])
+        watch(_shared[group])
     return _shared[group]
 
 

@@ -4,12 +4,15 @@ import contextlib
 import datetime
 import os
 import resource
+import socket
+import threading
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
 from deepspeed._utils.logging import logger, warn_once
-from deepspeed._utils.timeouts import LONGEST_TIMEOUT, default_timeout
+from deepspeed._utils.timeouts import LONGEST_TIMEOUT, default_timeout, stall_seconds
 from deepspeed.accelerator import get_accelerator
 from deepspeed.accelerator.real_accelerator import unused_accelerator
 
@@ -60,17 +63,39 @@ def init_distributed(
     several_gpus = "nccl" in backend.lower() and world_size > 1 and device.type == "cuda"
     if several_gpus:
         _order_communicators()
-    dist.init_process_group(
-        backend,
-        init_method=init_method,
-        store=dist.HashStore() if alone else None,
-        timeout=min(timeout or default_timeout(), LONGEST_TIMEOUT),
-        rank=max(rank, 0),
-        world_size=world_size,
-        device_id=device if several_gpus and _may_bind(device) else None,
-    )
+    timeout = min(timeout or default_timeout(), LONGEST_TIMEOUT)
+    with _explained_if_slow(rank, world_size, init_method, stall_seconds(timeout)):
+        dist.init_process_group(
+            backend,
+            init_method=init_method,
+            store=dist.HashStore() if alone else None,
+            timeout=timeout,
+            rank=max(rank, 0),
+            world_size=world_size,
+            device_id=device if several_gpus and _may_bind(device) else None,
+        )
     if verbose:
         logger.debug("rank %d of %d started on %s", dist.get_rank(), world_size, backend)
+
+
+@contextlib.contextmanager
+def _explained_if_slow(rank: int, world_size: int, init_method: str | None, seconds: float) -> Iterator[None]:
+    """torch waits for a missing rank in silence, so the first rank of each node says what it is waiting for."""
+    if world_size == 1 or not seconds or os.environ.get("LOCAL_RANK", "0") != "0":
+        yield
+        return
+    place = init_method or f"{os.environ.get('MASTER_ADDR')}:{os.environ['MASTER_PORT']}"
+    message = (
+        f"rank {rank} on {socket.gethostname()} has waited {seconds:g} s for {world_size} ranks to meet at {place}. "
+        "Some have not started, or cannot reach that address. Run `ds_report --cluster` to see which"
+    )
+    timer = threading.Timer(seconds, logger.warning, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def descriptors_needed(world_size: int) -> int:

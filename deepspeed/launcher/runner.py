@@ -29,7 +29,7 @@ from .starters import REMOTE_SHELLS, Starters, host_address, source_line
 from .supervisor import Supervisor
 
 # Variables whose names start with one of these go to the other nodes. Clients extend the list before calling main().
-EXPORT_ENVS = ["MLFLOW", "PYTHON", "MV2", "UCX", "NCCL", "TORCH_NCCL", "GLOO", "DS_", "OMP_NUM_THREADS"]
+EXPORT_ENVS = ["MLFLOW", "PYTHON", "MV2", "UCX", "NCCL", "TORCH_NCCL", "GLOO", "DS_", "DEEPSPEED_", "OMP_NUM_THREADS"]
 DLTS_HOSTFILE = DEFAULT_HOSTFILE
 DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
 

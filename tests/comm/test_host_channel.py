@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import pathlib
+import signal
 import socket
 import struct
 import threading
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from ranks import free_port, run_ranks
 
 import deepspeed
-from deepspeed._comm import addresses, endpoint, wire
+from deepspeed._comm import addresses, endpoint, watchdog, wire
 from deepspeed._comm.host import RanksOutOfStep, exchange_objects, host_group
 from deepspeed._sharding.explicit import Edit
 from deepspeed._utils.logging import logger
@@ -140,13 +141,19 @@ def test_a_destroyed_process_group_leaves_no_thread_and_no_descriptor():
         assert held == [(1, held[0][1])] * 3
 
 
+def warnings_after_a_moment():
+    """The list that gets this rank's log from now on, in which a stall is reported after 0.4 s."""
+    os.environ["DEEPSPEED_STALL_SECONDS"] = "0.4"
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    return messages
+
+
 def test_a_stuck_job_logs_where_each_rank_is():
     def body():
-        os.environ["DEEPSPEED_STALL_SECONDS"] = "0.4"
-        reports = []
-        handler = logging.Handler()
-        handler.emit = lambda record: reports.append(record.getMessage())
-        logger.addHandler(handler)
+        reports = warnings_after_a_moment()
         config = {"train_batch_size": 3, "optimizer": {"type": "SGD"}}
         engine = deepspeed.initialize(model=torch.nn.Linear(4, 4), config=config)[0]
         pair = dist.new_group([0, 2], timeout=datetime.timedelta(seconds=60), backend="gloo")
@@ -160,9 +167,54 @@ def test_a_stuck_job_logs_where_each_rank_is():
         if dist.get_rank() != 1:
             dist.barrier(pair)
         engine.empty_partition_cache()
-        return reports[-1] if reports else ""
+        return [report for report in reports if "have not met" in report]
 
-    entries = dict(entry.split(":", 1) for entry in run_ranks(body, world=3)[0].split("\nrank(s) ")[1:])
+    first, *others = run_ranks(body, world=3)
+    entries = dict(entry.split(f" on {socket.gethostname()}:", 1) for entry in first[-1].split("\nrank(s) ")[1:])
     assert "in read_slow_data" in entries["0"]
     assert entries["1"].startswith(" waiting at empty_partition_cache()")
     assert "in barrier" in entries["2"]
+    assert others == [[], []]
+
+
+def test_the_last_rank_of_a_subgroup_reports_that_its_first_has_frozen(monkeypatch):
+    monkeypatch.setattr(watchdog, "_ANSWER_SECONDS", 0.5)
+
+    def body():
+        reports = warnings_after_a_moment()
+        group = dist.new_group([1, 2])
+        if dist.get_rank() == 0:
+            return ""
+        frozen = host_group(group).exchange(os.getpid())[0]
+        if dist.get_rank() == 1:
+            return ""
+        os.kill(frozen, signal.SIGSTOP)
+        while not any("no answer" in report for report in reports):
+            time.sleep(0.01)
+        os.kill(frozen, signal.SIGCONT)
+        return reports[-1]
+
+    assert "\nrank(s) 1: no answer" in run_ranks(body, world=3)[2]
+
+
+def test_a_report_on_many_ranks_stays_short():
+    answers = {rank: (f"node{rank // 8}", "late\n" if rank in (13, 14) else "waiting\n") for rank in range(1024)}
+    lines = watchdog._report(answers, 180).splitlines()[1:]
+    assert lines == ["rank(s) 13, 14 on node1: late", "rank(s) 0-12, 15-1023 on 128 hosts: waiting"]
+
+
+def test_a_rank_that_is_late_for_the_start_is_reported(tmp_path):
+    def body():
+        warnings_after_a_moment()
+        logger.addHandler(logging.FileHandler(tmp_path / "log"))
+        stages = {
+            f"for 2 ranks to meet at 127.0.0.1:{os.environ['MASTER_PORT']}": deepspeed.init_distributed,
+            "for rank 1, which has not reached deepspeed.initialize": host_group,
+        }
+        for warning, call in stages.items():
+            while os.environ["RANK"] == "1" and warning not in (tmp_path / "log").read_text():
+                time.sleep(0.01)
+            call()
+
+    run_ranks(body, start=False)
+    assert (tmp_path / "log").read_text().startswith(f"rank 0 on {socket.gethostname()} has waited 0.4 s")

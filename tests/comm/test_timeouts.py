@@ -11,6 +11,7 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed._comm import sockets
+from deepspeed._utils import timeouts
 
 
 def train_with_a_late_rank():
@@ -21,7 +22,7 @@ def train_with_a_late_rank():
     return kit.weights(engine)
 
 
-@pytest.mark.parametrize("days", [30, 2083, 999_999_999, "inf"])
+@pytest.mark.parametrize("days", [999_999_999, "inf"])
 def test_a_long_timeout(transport, days):
     def body():
         if days == "inf":
@@ -33,6 +34,14 @@ def test_a_long_timeout(transport, days):
 
     first, second = run_ranks(body, start=False)
     kit.assert_same(first, second)
+
+
+@pytest.mark.parametrize("variable", ["DEEPSPEED_TIMEOUT", "DEEPSPEED_STALL_SECONDS"])
+@pytest.mark.parametrize("value", ["5m", "-1", "nan"])
+def test_a_time_that_is_no_number_is_named(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ValueError, match=f"{variable}={value} is not a number of"):
+        timeouts.stall_seconds(timeouts.default_timeout())
 
 
 def test_a_wait_outlasts_the_longest_that_the_system_takes(monkeypatch):

@@ -11,7 +11,7 @@ VALUE = """it's "x" $HOME `id` a=b %n;\\"""
 def test_nodes_get_everything_as_typed(lab, cluster):
     lab.write(".deepspeed_env", f"FROM_FILE={VALUE}\nNCCL_BOTH=file\nSLURM_PROCID=0\nRANK=9\n")
     lab.write("activate", "export FROM_VENV=yes")
-    lab.env.update(NCCL_TYPED=VALUE + "\n two", NCCL_BOTH="shell", PRIVATE="stays here")
+    lab.env.update(NCCL_TYPED=VALUE + "\n two", NCCL_BOTH="shell", PRIVATE="stays here", DEEPSPEED_TIMEOUT="5")
     lab.run(*cluster((2, 1)), "--venv_script", "activate", "script.py", *AWKWARD)
     expected = {
         "RANK": "012",
@@ -25,6 +25,7 @@ def test_nodes_get_everything_as_typed(lab, cluster):
         "NCCL_TYPED": [VALUE + "\n two"] * 3,
         "NCCL_BOTH": ["file"] * 3,
         "FROM_VENV": ["yes"] * 3,
+        "DEEPSPEED_TIMEOUT": "555",
         "ARRIVED_BY_SSH": "111",
         "DS_LAUNCHER_JOB": [None] * 3,
         "PRIVATE": [None] * 3,
