@@ -93,8 +93,12 @@ class DataTypesConfig(Section):
     quantized_optimizer_states: bool = works(
         False, "Keep the optimizer's moments in 8 bits, rounded stochastically. Upstream has no such key."
     )
-    buffer_dtype: Dtype = refused(None, "Casting buffers; they keep their own dtype.")
-    keep_in_fp32_modules: Names | None = refused(None, "Exempting parameters from the cast by name.", on=bool)
+    buffer_dtype: Dtype = works(None, "Cast floating-point buffers to this. By default they keep their own dtype.")
+    keep_in_fp32_modules: Names | None = works(
+        None,
+        "Parameters and buffers with one of these patterns in their name stay in fp32 in a 16-bit model. By default, "
+        'or with "auto", those that a transformers model names. `[]` keeps none.',
+    )
 
 
 class ParallelWriteConfig(Section):

@@ -28,6 +28,8 @@ class ConfigViews(Section):
     float16_config = _view("fp16")
     flops_profiler_config = _view("flops_profiler")
     grad_accum_dtype = _view("data_types.grad_accum_dtype")
+    buffer_dtype = _view("data_types.buffer_dtype")
+    keep_in_fp32_modules = _view("data_types.keep_in_fp32_modules")
     load_universal_checkpoint = _view("checkpoint.load_universal")
     tensor_parallel_config = _view("tensor_parallel")
     torch_autocast_dtype = _view("torch_autocast.dtype")

@@ -24,7 +24,7 @@ from deepspeed._parallel.expert.utils import has_moe_layers
 from deepspeed._parallel.pipeline.module import PipelineModule
 from deepspeed._parallel.tensor import autotp
 from deepspeed._parallel.utils import DummyOptim
-from deepspeed._sharding import GatheredParameters, Sharding, sharding_of
+from deepspeed._sharding import GatheredParameters, Sharding, place_buffers, sharding_of
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.checkpoint import consolidate, loading, saving
 from deepspeed.checkpoint.state import COUNTERS
@@ -54,16 +54,6 @@ def autocast_if_enabled(engine: "DeepSpeedEngine") -> contextlib.AbstractContext
     """The `torch.autocast` that the engine's `torch_autocast` section asks for, or a context that does nothing."""
     dtype = engine.torch_autocast_dtype()
     return torch.autocast(engine.device.type, dtype) if dtype else contextlib.nullcontext()
-
-
-def _place_buffers(root: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
-    """Buffers keep their precision, except a norm layer's running statistics, which must match its weights."""
-    for module in root.modules():
-        is_norm = hasattr(module, "track_running_stats") or "weight" in (*module._parameters, *module._buffers)
-        for name, buffer in module._buffers.items():
-            if buffer is not None and not buffer.is_meta:
-                follows = is_norm and name in ("running_mean", "running_var") and buffer.is_floating_point()
-                module._buffers[name] = buffer.to(device, dtype if follows else None)
 
 
 class DeepSpeedEngine(Queries, nn.Module):
@@ -188,7 +178,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         for key, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
             if getattr(zero, key) and zero.stage < lowest:
                 warn_once(f"zero_optimization.{key} has no effect below stage {lowest}")
-        _place_buffers(self.module, self.device, self._config.dtype)
+        place_buffers(self.module, self.device, self._config)
         optimizer = self.basic_optimizer
         mpu = self.mpu if self._grid.model else None
         self._sharding = Sharding(self.module, optimizer, self._config, self._grid.replicas, self.device, mpu)

@@ -4,6 +4,7 @@ The rest of the package imports the core only from here. An engine drives it thr
 and writes the ranges that each `ShardedParameter` names.
 """
 
+from . import shards as shards
 from .all_experts import AllExperts, load_unsharded_experts
 from .dispatch import standing_for
 from .facade import Sharding, sharding_of
@@ -34,6 +35,7 @@ from .parameter import (
     records_of,
     shape_of,
 )
+from .tables import place_buffers
 from .window import Window
 
 __all__ = [
@@ -65,6 +67,7 @@ __all__ = [
     "numel_of",
     "original_of",
     "read_swapped",
+    "place_buffers",
     "record_of",
     "records_of",
     "register_external_parameter",

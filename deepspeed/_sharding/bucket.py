@@ -104,7 +104,7 @@ class Bucket:
         self._whole_divisor = divisor
         self.configure(settings)
 
-        self._bits = {record: 1 << index for index, record in enumerate(self.records)}
+        self._bits = {record: index for index, record in enumerate(self.records)}  # The number of each one's bit.
         self._columns: dict[FlatBuffer, int] = {}
         self._targets: dict[ShardedParameter, list[_Target]] = {}
         column = 0
@@ -185,7 +185,7 @@ class Bucket:
         # One strided tensor in a `_foreach` call would cost a launch for every tensor in it, so those go apart.
         copies: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
         for record, grad in self._unmoved.items():
-            bit = self._bits[record]
+            bit = 1 << self._bits[record]
             for elements, shape, strides, offset, is_dense in self._targets[record]:
                 piece = grad if elements is None else grad.reshape(-1)[elements].view(shape)
                 place = buffer.as_strided(shape, strides, offset)
@@ -210,10 +210,10 @@ class Bucket:
                 self.buffer.zero_()
         return self.buffer
 
-    def holds_back(self) -> bool:
+    def holds_back(self, among: Sequence[ShardedParameter] = ()) -> bool:
         """Whether some parameter has a gradient that is not yet a mean over the ranks."""
         with plain_tensor_ops():
-            grads = {record: grad for record in self.records if (grad := record.param.grad) is not None}
+            grads = {record: grad for record in among or self.records if (grad := record.param.grad) is not None}
         return any([grad is not self._means.get(record) for record, grad in grads.items()])
 
     def sweep(self, everything: bool) -> None:
@@ -233,7 +233,7 @@ class Bucket:
         self.sent |= self._moved
         self._means = {}
         for record in self._sparse:
-            self.sent |= self._bits[record] << len(self._bits)
+            self.sent |= 1 << (self._bits[record] + len(self._bits))
         if not self._expects_only_sparse:
             self._reduce_buffer(is_last)
 
@@ -242,7 +242,7 @@ class Bucket:
         if not self._moved:
             buffer.zero_()
         elif self._moved + 1 != 1 << len(self._bits):
-            absent = [self._targets[record] for record, bit in self._bits.items() if not self._moved & bit]
+            absent = [self._targets[record] for record, bit in self._bits.items() if not self._moved >> bit & 1]
             if places := [buffer.as_strided(*target[1:4]) for targets in absent for target in targets]:
                 torch._foreach_zero_(places)
         self.buffer = None
@@ -324,7 +324,7 @@ class Bucket:
         if not self.in_place or self.total is None:
             return
         for record, bit in self._bits.items():
-            if self.used & bit:
+            if self.used >> bit & 1:
                 param = record.param
                 mean = self.total.as_strided(*self._targets[record][0][1:4]) if record.numel else param.detach()
                 set_grad(param, mean if param.grad is None else mean.add_(param.grad))
@@ -336,11 +336,11 @@ class Bucket:
     def _sum_sparse(self, bits: int) -> None:
         totals = self._sparse_totals
         for record, bit in self._bits.items():
-            if bits & bit:
+            if bits >> bit & 1:
                 own = self._sparse.pop(record, None)
                 total = sum_sparse(own, record.shape, self._wire_dtype, self._transport).to(self.dtype)
                 totals[record] = (totals[record] + total).coalesce() if record in totals else total
-            if record in totals and self.used & bit:  # As in autograd, one dense gradient makes the sum dense.
+            if record in totals and self.used >> bit & 1:  # As in autograd, one dense gradient makes the sum dense.
                 self._view(record).add_(totals.pop(record))
             elif record in totals and self.in_place:
                 earlier = record.param.grad
@@ -355,14 +355,14 @@ class Bucket:
             return {record: grad for record in self.records if (grad := record.param.grad) is not None}
         if self.used and not self._views:
             self._views = {record: self._view(record) for record in self.records}
-        dense = {record: self._views[record] for record, bit in self._bits.items() if self.used & bit}
+        dense = {record: self._views[record] for record, bit in self._bits.items() if self.used >> bit & 1}
         return dense | self._sparse_totals
 
     def gradient(self, record: ShardedParameter) -> Tensor | None:
         """One entry of `gradients`."""
         if self.in_place:
             return record.param.grad
-        return self._view(record) if self.used & self._bits[record] else self._sparse_totals.get(record)
+        return self._view(record) if self.used >> self._bits[record] & 1 else self._sparse_totals.get(record)
 
     def _view(self, record: ShardedParameter) -> Tensor:
         if self._split:
@@ -406,7 +406,7 @@ class Bucket:
         if grad is not None and self._sparse_totals.pop(record, None) is None:
             self._transport.streams.finish()
             grad.zero_()
-            self.used &= ~self._bits[record]
+            self.used &= ~(1 << self._bits[record])
         return grad is not None
 
     def release(self, record: ShardedParameter) -> None:

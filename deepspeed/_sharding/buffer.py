@@ -21,13 +21,14 @@ class FlatBuffer:
 
     A new buffer has no values: follow the constructor with `fill`, or write to `shard`.
 
+    members: their sizes, or the layout of another buffer.
     packed: False for the buffer that `zero.Init` gives to each parameter, until an engine packs it with others.
     quantized: the gathers of a pass send 8 bits for each weight. Explicit gathers are exact all the same.
     """
 
     def __init__(
         self,
-        sizes: Sequence[int],
+        members: Sequence[int] | Layout,
         dtype: torch.dtype,
         mesh: Mesh,
         stage: Stage,
@@ -52,8 +53,11 @@ class FlatBuffer:
         ranks = 1 if self.replicated else self.transport.size
         alignment = ALIGNMENT if packed else 1
         # No block may span two parameters, whose magnitudes can be far apart.
-        self.layout = Layout.of(sizes, ranks, codec.BLOCK if self.quantized else alignment)
-        self.numel = sum(sizes)
+        if not isinstance(members, Layout):
+            members = Layout.of(members, ranks, codec.BLOCK if self.quantized else alignment)
+        self.layout = members
+        self.numel = sum(members.sizes)
+        self.is_for_one = not packed and len(members.sizes) == 1
         self.full: torch.Tensor | None = None
         if stage.weights is Placement.REPLICATED:
             self.full = self._empty(self.layout.length)
@@ -156,7 +160,7 @@ class FlatBuffer:
     def read(self, indices: Sequence[int]) -> list[torch.Tensor]:
         """Collective. The full values of some sharded members, flattened, each in memory of its own."""
         layout = self.layout
-        if not self.packed:
+        if self.is_for_one:
             full, pending = self.gather(self._empty(layout.length))
             pending.wait()
             return [full.narrow(0, 0, self.numel)]

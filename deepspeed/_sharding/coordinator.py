@@ -98,6 +98,7 @@ class Report(NamedTuple):
     edits: tuple[Edit, ...] = ()
     loaded: Claims = ()
     edited_in_pass: Claims = ()
+    unpublished: tuple[int, ...] = ()
     stale: bool = False
 
 
@@ -272,6 +273,11 @@ class Coordinator:
         if (always or self.ledger.has_read_alone) and not self.ledger.depth:
             self.pause("a write to sharded weights", defers=True)
 
+    def publish_shards(self) -> None:
+        """Before persistent parameters are read, have the ranks send each other the ranges that they have written."""
+        if self.ledger.unpublished and not self.ledger.depth:
+            self.pause("a read of small parameters whose ds_tensor was used")
+
     # The program's own collectives.
 
     def fence_collectives(self) -> None:
@@ -420,6 +426,7 @@ class Coordinator:
             drops=tuple(sorted(self.drops.items())),
             loaded=claims.claims_of_loads(self.ledger),
             edited_in_pass=() if inside else claims.claims_of_forward(self.ledger),
+            unpublished=tuple(sorted(self.ledger.unpublished)),
             stale=self.ledger.stale,
         )
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
@@ -434,6 +441,10 @@ class Coordinator:
         if outdated:  # A gather in flight still reads the shards to which the edits are about to go.
             self.prefetcher.drop_all()
         self.ledger.loaded = {}
+        self.ledger.unpublished = set()
+        if keys := {key for report in reports for key in report.unpublished}:
+            for buffer in dict.fromkeys(self.ledger.lookup(key).buffer for key in sorted(keys)):
+                buffer.publish().wait()
         self.explicit.apply([report.edits for report in reports])
         if outdated:
             self.ledger.stale = False

@@ -163,15 +163,14 @@ class _Stage3(Variant):
 
     @property
     def ds_tensor(self) -> Tensor:
-        """This rank's range. The caller may write to it, now or later."""
-        record = self._ds_record
-        coordinator_of(record.ledger).before_writing()
-        record.ledger.lent.add(record.key)
-        record.ledger.stale = True
-        record.buffer.shared = True
-        record.shard_lent = True
-        record.buffer.wait_for_copies()
-        return record.shard.detach()
+        """This rank's range (shards.py). A kernel that is handed it may write to it unseen."""
+        shard = vars(self)["ds_tensor"]
+        shard.lend()
+        return shard
+
+    @ds_tensor.setter
+    def ds_tensor(self, values: Tensor) -> None:
+        vars(self)["ds_tensor"].assign(values)
 
 
 @behaviour_in(State.SHARDED)

@@ -263,7 +263,7 @@ class ExplicitGathers:
             record.place_alone(record.buffer.mesh, record.buffer.offload)
             self._ledger.reshaped += 1
         if source is not None and record.buffer.holders.size > 1:
-            scatters = not record.buffer.packed and not stays_open
+            scatters = record.buffer.is_for_one and not stays_open
             values = _spread(record, values, source, scatters)
         assert values is not None
         record.keep(values)

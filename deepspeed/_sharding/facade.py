@@ -69,6 +69,7 @@ class Sharding:
             offload=Offload.of(config, "offload_param") if self.stage == 3 else None,
             join_backward=self._passes.join_backward,
             reattach=self._reattach_hooks,
+            move_shard=lambda record, to_host: self._states.move_shard(record, to_host),
         )
         if self.stage == 3:
             mark_from_config(module, zero.leaf_module)
@@ -103,6 +104,7 @@ class Sharding:
             self._refresh()
             self._states.before_forward()
             self._notice_conversion()
+            self.coordinator.publish_shards()
         try:
             yield
         except BaseException as error:
@@ -168,6 +170,19 @@ class Sharding:
         self._refresh()
         self.send_gradients()
         self.flush(place, for_update)
+        self._sum_replicas(for_update)
+
+    def reduce_one(self, record: ShardedParameter, place: str) -> None:
+        """Collective. This is `reduce` for one parameter, in a time that does not grow with the number of others."""
+        self.checked_updater()
+        self._recover()
+        self.model.note_edits([record])
+        self.reducer.send_held_back([record])
+        self.coordinator.flush(place)
+        self.model.reclaim([record])
+        self._sum_replicas(for_update=False)
+
+    def _sum_replicas(self, for_update: bool) -> None:
         if self.mesh.replicate:
             self.reducer.sum_replicas()
             if not for_update:

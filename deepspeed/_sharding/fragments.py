@@ -24,8 +24,8 @@ def _updater(record: ShardedParameter | None) -> Updater | None:
 def _flushed(param: Tensor, place: str) -> ShardedParameter | None:
     """Collective. The parameter's record, once its shards hold every edit and its gradients have been reduced."""
     record = record_of(param)
-    if trainer := trainer_of(param):
-        trainer.reduce(place)
+    if record and (trainer := trainer_of(param)):
+        trainer.reduce_one(record, place)
     elif record:
         coordinator_of(record.ledger).flush(place)
     return record

@@ -37,6 +37,8 @@ class Policy:
     join_backward: Callable[[], None]
     # Called when the modules need other hooks than they have.
     reattach: Callable[[], None]
+    # Called when the program assigns a shard on the host, or else on the device.
+    move_shard: Callable[[ShardedParameter, bool], None]
     sharded_numel: int = 0
     sharded_dtype: torch.dtype | None = None  # This is None if the groups have several dtypes.
     # The limits let the whole model stay gathered from forward to backward.

@@ -11,20 +11,24 @@ from deepspeed._comm.experts import ExpertList
 from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import init_distributed, select_device
 from deepspeed._config.training import parse_config
+from deepspeed._utils.fp32_names import is_castable, kept_in_fp32
 
 from . import torch_patches, transformers_patch
 from .coordinator import coordinator_for
+from .copies import cut_copies_alike
 from .lone_reads import offer_shards
 from .mesh import Mesh
 from .module_hooks import accept_full_weights
 from .offload.placement import Offload
 from .parameter import ShardedParameter, State, record_of
+from .tables import Tables
 
 
 class Init(contextlib.ContextDecorator):
     """Shard each parameter soon after it is made, so that no rank ever holds the whole model.
 
-    Parameters end with the values that the group's first rank gave them, in `dtype` or else the config's. With
+    Parameters end with the values that the group's first rank gave them, in `dtype` or else the config's. So do
+    the buffers that `torch.zeros` and its like make with no dtype of their own. With
     `skip_init` they get none: fill them with `load_pretrained`. `mem_efficient_linear`, `zero_param_parallel_group`
     and `tensor_overrides` are hints without effect. So are the two `zero_quantized` arguments: weights are stored
     exactly, and the engine's config says how they travel.
@@ -63,6 +67,7 @@ class Init(contextlib.ContextDecorator):
         parsed = None if source is None else parse_config(source)
         section = parsed.zero_config.offload_param if parsed else None
         self._dtype = dtype or (parsed.dtype if parsed else None)
+        self._fp32_patterns = parsed.data_types.keep_in_fp32_modules if parsed else None
         if remote_device == "nvme" and not (section and section.device == "nvme"):
             raise ValueError('remote_device="nvme" needs a config whose offload_param has device "nvme" and nvme_path')
         self._offload = Offload(pin_memory) if str(remote_device) == "cpu" else None
@@ -76,6 +81,8 @@ class Init(contextlib.ContextDecorator):
         offer_shards(self._ledger)
         self._mesh = Mesh(self._coordinator.transport)
         self._born: list[ShardedParameter] = []
+        self._modules: dict[nn.Module, None] = {}  # Those that have registered anything in this block.
+        self._tables = Tables()
         self._on_meta: list[tuple[nn.Module, str]] = []
         self._builder_id: int | None = None  # Of the module that registered a parameter last.
         self._exits: list[contextlib.ExitStack] = []
@@ -87,6 +94,7 @@ class Init(contextlib.ContextDecorator):
         divided = (each for each in root.modules() if isinstance(each, ExpertList) and each.ep_size > 1)
         experts = {module for each in divided for module in each.modules()}
         with self:
+            self._modules[root] = None
             for module in (module for module in root.modules() if module not in experts):
                 for name, param in module.named_parameters(recurse=False):
                     self._register(module, name, param)
@@ -99,6 +107,10 @@ class Init(contextlib.ContextDecorator):
             self._exits.append(stack)
             if not Init._active:
                 stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(_on_registration))
+                stack.enter_context(nn.modules.module.register_module_module_registration_hook(_note_module))
+                stack.enter_context(nn.modules.module.register_module_buffer_registration_hook(_note_module))
+            if self._dtype in (torch.float16, torch.bfloat16):
+                stack.enter_context(self._tables)
             if self._ledger.device.type != "cpu":  # Random initialisation is far quicker on the device.
                 stack.enter_context(self._ledger.device)
             Init._active.append(self)
@@ -114,10 +126,13 @@ class Init(contextlib.ContextDecorator):
         born = self._born
         self._born = []
         self._builder_id = None
+        children = {child for module in self._modules for child in module.children()}
+        roots = [module for module in self._modules if module not in children]
+        self._modules = {}
         try:
             if kind is None:
                 with self._ledger.rewriting():
-                    self._finish(born)
+                    self._finish(born, roots)
             else:
                 self._coordinator.explicit.disown(born)
         finally:
@@ -190,11 +205,24 @@ class Init(contextlib.ContextDecorator):
         wanted = Init._active[-1]._dtype if Init._active else None
         return wanted if wanted and dtype.is_floating_point and dtype.itemsize > 1 else dtype
 
-    def _finish(self, born: list[ShardedParameter]) -> None:
+    def _finish(self, born: list[ShardedParameter], roots: list[nn.Module]) -> None:
         self._coordinator.flush("the end of zero.Init", f"{len(born)} parameters")
+        kept = {tensor for root in roots for tensor in kept_in_fp32(root, self._dtype, self._fp32_patterns)}
+        if self._dtype:
+            self._tables.cast((module for root in roots for module in root.modules()), self._dtype, kept)
+        self._cast(born, kept)
+        new = set(born)
+        for root in roots:
+            if not new.isdisjoint(map(record_of, root.parameters())):
+                self._ledger.built.append(self._ledger.register(root))
+        cut_copies_alike(self._ledger)
+
+    def _cast(self, born: list[ShardedParameter], kept: set[torch.Tensor]) -> None:
         # Casting last lets every initialiser draw the numbers that it would draw outside the block.
         for record in born:
-            dtype = self.dtype_for(record.dtype)
+            dtype = torch.float32 if record.param in kept else self.dtype_for(record.dtype)
+            if not is_castable(record.param):
+                continue
             if not record.buffer.packed and record.state is State.SHARDED and record.dtype != dtype:
                 shard = record.shard
                 record.describe(record.shape, dtype)
@@ -209,4 +237,10 @@ def _is_still_meta(module: nn.Module, name: str) -> bool:
 
 
 def _on_registration(module: nn.Module, name: str, param: nn.Parameter) -> Any:
+    _note_module(module)
     return Init._active[-1]._register(module, name, param)
+
+
+def _note_module(module: nn.Module, *_: Any) -> None:
+    if not Init._active[-1]._paused:
+        Init._active[-1]._modules[module] = None

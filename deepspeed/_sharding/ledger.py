@@ -48,6 +48,11 @@ class Ledger:
         self.arriving: list[Pending] = []
         # The keys of the parameters whose shard the program has been given since the last agreement, to write to.
         self.lent: set[int] = set()
+        # Those of them that are persistent. The other ranks' copies of this rank's range are out of date.
+        self.unpublished: set[int] = set()
+        # The keys of the models that `zero.Init` has built, and of those that an engine has packed (copies.py).
+        self.built: list[int] = []
+        self.packed: list[int] = []
         self.has_read_alone = False  # It has done so since the last agreement.
         self.is_rewriting = False
         self._agreements = 0
@@ -63,8 +68,11 @@ class Ledger:
             self._known[key] = thing
         return key
 
+    def find(self, key: int) -> Any:
+        return self._known.get(key)
+
     def lookup(self, key: int) -> Any:
-        thing = self._known.get(key)
+        thing = self.find(key)
         if thing is None:
             raise RanksOutOfStep("another rank uses a parameter that this one lacks; all must build the same model")
         return thing

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from deepspeed._comm.experts import expert_parameters
 from deepspeed._comm.transport import Transport
 from deepspeed._config.training import DeepSpeedConfig
+from deepspeed._utils.fp32_names import is_castable, kept_in_fp32
 from deepspeed._utils.leaf_modules import z3_leaf_module
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import is_wrapper_subclass, plain_tensor_ops, set_data, set_grad
@@ -20,6 +21,7 @@ from deepspeed.accelerator import get_accelerator
 from .buffer import FlatBuffer
 from .claims import checksum
 from .coordinator import Coordinator, coordinator_for
+from .copies import cut_copies_alike
 from .formats import keep_formats
 from .group import ParameterGroup, Policy
 from .habits import refuse_side_optimizers
@@ -111,6 +113,9 @@ class Model:
         self._shards_weights = self.stage.weights is Placement.SHARDED
         self._persistent_room = config.zero_config.model_persistence_threshold
         self._blocks: set[nn.Module] = set()
+        self._kept_in_fp32: set[Tensor] = set()
+        if self._shards_weights:
+            self._ledger.packed.append(self._ledger.register(module))
         self._optimized: dict[Tensor, str] = {}  # The optimizer's parameters, with names in case the module lacks them.
         self._seen: dict[Tensor, FlatBuffer | None] = {}
         self._untrained: list[Tensor] = []
@@ -197,21 +202,23 @@ class Model:
 
     # Edits of persistent parameters, which the program makes in place.
 
-    def persistent(self) -> list[ShardedParameter]:
+    def persistent(self, among: Iterable[ShardedParameter] | None = None) -> list[ShardedParameter]:
+        if among is not None:
+            return [record for record in among if record.full is not None]
         full = [(buffer, records) for buffer, records in self.members.items() if buffer.full is not None]
         return [record for buffer, records in full for record in records if record.buffer is buffer]
 
-    def note_edits(self) -> None:
+    def note_edits(self, among: Iterable[ShardedParameter] | None = None) -> None:
         """Have the next agreement check that no persistent parameter was edited on only some of the ranks."""
         with plain_tensor_ops():
-            for record in self.persistent():
+            for record in self.persistent(among):
                 if record.param._version != record.version and not record.buffer.replicated:
                     record.version = record.param._version
                     self._ledger.loaded[record.key] = checksum(record.values())
 
-    def reclaim(self) -> None:
+    def reclaim(self, among: Iterable[ShardedParameter] | None = None) -> None:
         """Take back the persistent parameters whose `.data` the program has replaced."""
-        replaced = [record for record in self.persistent() if record.was_replaced()]
+        replaced = [record for record in self.persistent(among) if record.was_replaced()]
         for record in replaced:
             self._reclaim(record)
         if replaced:
@@ -239,6 +246,7 @@ class Model:
         Trained parameters never move again, so neither does the optimizer's state.
         """
         self._check(params)
+        self._kept_in_fp32 = kept_in_fp32(self.module, self.config.dtype, self.config.data_types.keep_in_fp32_modules)
         self._coordinator.flush("the packing of new or unfrozen parameters")
         self._coordinator.compare("config and parameters", self._describe(params))
         self._find_experts()
@@ -249,6 +257,7 @@ class Model:
                 offer_shards(self._ledger)
             if self._shards_weights:
                 self._shard(params)
+                cut_copies_alike(self._ledger)
             else:
                 self._replicate(params)
         for buffer, records in list(self.members.items()):
@@ -392,20 +401,21 @@ class Model:
     def _dtype(self, param: Tensor) -> torch.dtype:
         if self._seen and not param.requires_grad:  # It is frozen, and was attached after `initialize`.
             return param.dtype
-        # Below 16 bits a float is a quantized weight, which only its own module can interpret.
-        cast = param.is_floating_point() and param.element_size() > 1 and not hasattr(param, "quant_state")
-        return self.config.dtype if cast and self.config.dtype else param.dtype
+        if param in self._kept_in_fp32:
+            return torch.float32
+        return self.config.dtype if self.config.dtype and is_castable(param) else param.dtype
 
     def _make_buffers(self, params: dict[Tensor, str], stage: Stage) -> Members:
-        """One buffer for each dtype and mesh, with trained parameters apart from frozen ones."""
+        """One buffer for each dtype and mesh, with frozen parameters apart, so that an evaluated copy is cut alike."""
         kinds: dict[tuple[torch.dtype, Mesh, bool], list[Tensor]] = {}
         for param in params:
-            kind = (self._dtype(param), self._mesh_of(param), self.trains and param.requires_grad)
+            kind = (self._dtype(param), self._mesh_of(param), param.requires_grad)
             kinds.setdefault(kind, []).append(param)
         offload = self._policy.offload if stage.weights is Placement.SHARDED else None
         members: Members = {}
         zero = self.config.zero_config
-        for (dtype, mesh, is_trained), alike in kinds.items():
+        for (dtype, mesh, requires_grad), alike in kinds.items():
+            is_trained = self.trains and requires_grad
             values = full_values(alike)
             quantized = zero.zero_quantized_weights or (zero.zero_quantized_nontrainable_weights and not is_trained)
             quantized &= stage.weights is Placement.SHARDED

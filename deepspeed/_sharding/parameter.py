@@ -18,9 +18,11 @@ it, such as autograd or a hook, still has the right values, and nobody needs to 
 Parameter groups link and unlink (group.py). Explicit gathers make the other changes on the first line (explicit.py).
 """
 
+import copyreg
 import enum
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
@@ -126,7 +128,16 @@ def behaviour_in(state: State) -> Callable[[_Class], _Class]:
 
 @functools.cache
 def variant_class(state: State, own_class: type) -> type:
-    return type(own_class.__name__, (_behaviours[state], own_class), {"own_class": own_class})
+    meta = _variant_metaclass(type(own_class))
+    return meta(own_class.__name__, (_behaviours[state], own_class), {"own_class": own_class})
+
+
+@functools.cache
+def _variant_metaclass(own_metaclass: type) -> type:
+    """torch's handle for a shared tensor names the tensor's class, so a variant is pickled as its own class."""
+    meta = type("VariantMeta", (own_metaclass,), {})
+    copyreg.pickle(meta, lambda variant: (operator.getitem, ((vars(variant)["own_class"],), 0)))
+    return meta
 
 
 class ShardedParameter:
@@ -209,7 +220,7 @@ class ShardedParameter:
         attributes.update(
             ds_numel=self.numel,
             ds_shape=self.shape,
-            ds_tensor=self.shard.detach(),
+            ds_tensor=client_methods["ds_tensor"](self),
             ds_persist=self.full is not None,
             ds_status=ZeroParamStatus.AVAILABLE,  # A placeholder's class overrides this.
             ds_active_sub_modules=set(),
@@ -435,7 +446,7 @@ class ShardedParameter:
             return param.data_ptr() != self.full.data_ptr() or param.shape != self.shape or not param.is_contiguous()
 
 
-# The methods that clients call on a stage-3 parameter. They are explicit gathers, so gathered.py supplies them.
+# The methods that clients call on a stage-3 parameter, and what makes its `ds_tensor`. The layers above supply them.
 client_methods: dict[str, Callable[..., Any]] = {}
 
 

@@ -267,9 +267,16 @@ class Reducer:
                 Reducer.driver = outer
             self._end()
 
-    def send_held_back(self) -> None:
-        """Reduce what this rank has held back, or the program has assigned. The others join at their next agreement."""
-        if self._held_back or any([bucket.holds_back() for bucket in self.buckets]):
+    def send_held_back(self, among: Sequence[ShardedParameter] | None = None) -> None:
+        """Reduce what this rank has held back, or the program has assigned. The others join at their next agreement.
+
+        among: the parameters on which to look for an assigned gradient, if not all.
+        """
+        if among is None:
+            assigned = [bucket.holds_back() for bucket in self.buckets]
+        else:
+            assigned = [self.bucket_of[record].holds_back([record]) for record in among]
+        if self._held_back or any(assigned):
             self._held_back = True
             with self.driving(flush=True):
                 pass

@@ -268,7 +268,6 @@ def test_contradictions(config, words):
     [
         ("compile.passes", ["z3"], ["autosp"]),
         ("deterministic_mode", "false", "true"),
-        ("data_types.keep_in_fp32_modules", [], ["norm"]),
         ("amp", {"enabled": "false"}, {"enabled": True}),
         ("quantization", {"subchannel": {"enabled": False}}, {"subchannel": {"enabled": True}}),
     ],

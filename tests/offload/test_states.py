@@ -76,3 +76,24 @@ def move_each_kind(folder, stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_each_kind_leaves_the_device_and_returns(stage, place, world, tmp_path):
     run_ranks(on, place, move_each_kind, tmp_path, stage, world=world)
+
+
+def park_by_assignment(folder):
+    job = Job(3, dtype=BF16)
+    engine = job.train(job.engine(folder), [0])
+    for step in (1, 2):
+        before = on_device(engine)
+        for param in engine.parameters():
+            param.ds_tensor.data = param.ds_tensor.data.to("cpu", copy=True)
+        assert on_device(engine) == {**before, Kind.lp_params: 0}
+        if step == 1 and ON_GPU:  # The stand-in's tensors all say that they are on the CPU.
+            for param in engine.parameters():
+                param.ds_tensor.data = param.ds_tensor.data.to(engine.device)
+            assert on_device(engine) == before
+        job.train(engine, [step])
+    Plain(job).train(range(3)).check(engine)
+
+
+@pytest.mark.parametrize("place, world", PLACES[-1:])
+def test_assigning_host_copies_of_all_shards_frees_the_device(place, world, tmp_path):
+    run_ranks(on, place, park_by_assignment, tmp_path, world=world)

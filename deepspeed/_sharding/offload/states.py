@@ -20,7 +20,7 @@ from ..ledger import Ledger
 from ..model import Model
 from ..optim.masters import Chunk
 from ..optim.update import Updater
-from ..parameter import record_of
+from ..parameter import ShardedParameter, record_of
 from ..reducer import Reducer
 
 # A tensor, and then the views of it that must follow it when it moves.
@@ -35,6 +35,7 @@ class OffloadedStates:
         self._updater = updater
         self._streams = ledger.transport.streams
         self._offloaded: set[Kind] = set()
+        self._sent_to_host: set[ShardedParameter] = set()
 
     @staticmethod
     def choose(include: Iterable[str] | None, device: str) -> set[Kind] | None:
@@ -69,6 +70,17 @@ class OffloadedStates:
                     self._reducer.rehook(record)
         if not non_blocking:
             self._streams.finish()
+
+    def move_shard(self, record: ShardedParameter, to_host: bool) -> None:
+        """The program has assigned `ds_tensor.data`. Shards share their memory, so they move together."""
+        if not to_host:
+            self._sent_to_host.clear()
+            self.reload(only=Kind.lp_params)
+            return
+        self._sent_to_host.add(record)
+        if all(each in self._sent_to_host for each in reversed(self._model.names) if each.group):
+            self._sent_to_host.clear()
+            self.offload({Kind.lp_params}, pin_memory=False, non_blocking=False)
 
     def before_forward(self) -> None:
         if self._offloaded:

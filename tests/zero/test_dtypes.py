@@ -1,0 +1,110 @@
+"""Which tensors of a 16-bit model are cast."""
+
+import pytest
+import torch
+from oracle import STAGES, WIDTH, Net, Plain, Recipe, assert_same, config_for, each_mode, linear, noise, on_ranks
+from torch import nn
+
+import deepspeed
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def routed():
+    """Its names are those of transformers' models."""
+
+    def forward(self, x):
+        hidden = self.first(x)
+        scores = self.router(hidden.to(self.router.weight.dtype)) + self.routing_bias
+        return self.last(hidden * scores.sigmoid().to(x.dtype))
+
+    model = Net(forward, first=linear(), router=linear(), last=linear(), norm=nn.BatchNorm1d(WIDTH))
+    model.register_buffer("routing_bias", torch.full((WIDTH,), 1.001))
+    model.register_buffer("table", torch.rand(WIDTH))
+    model.register_buffer("count", torch.tensor(1))
+    model._keep_in_fp32_modules_strict = ["rout*"]
+    model._keep_in_fp32_modules = ["norm"]
+    return nn.Sequential(model)
+
+
+def in_fp32(module):
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return {name.split(".")[1] for name, tensor in tensors if tensor.dtype == FP32}
+
+
+@each_mode(STAGES)
+def test_what_a_model_names_trains_in_fp32_and_is_saved_so(mode, tmp_path):
+    def check():
+        recipe = Recipe(
+            routed, dtype=BF16, under_init=True, gas=2, clip=0.1, zero={"gather_16bit_weights_on_model_save": True}
+        )
+        plain = Plain(recipe, 2)
+        for param, exact in zip(
+            plain.module[0].router.parameters(), recipe.model()[0].router.parameters(), strict=True
+        ):
+            plain.masters[param].data = exact.data.clone()
+            param.data = exact.data
+        engine = recipe.train(recipe.engine(mode))
+        recipe.compare(engine, plain.train())
+        assert_same(engine.module[0].routing_bias, torch.full((WIDTH,), 1.001))
+        engine.save_16bit_model(tmp_path)
+        saved = torch.load(tmp_path / "pytorch_model.bin")
+        assert (saved["0.router.weight"].dtype, saved["0.first.weight"].dtype) == (FP32, BF16)
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize(
+    "dtype, section, expected",
+    [
+        (BF16, {"keep_in_fp32_modules": "auto"}, {"router", "routing_bias", "table"}),
+        (FP16, {}, {"router", "routing_bias", "table", "norm"}),
+        (BF16, {"buffer_dtype": "bf16"}, {"router", "routing_bias"}),
+        (BF16, {"buffer_dtype": "bf16", "keep_in_fp32_modules": []}, set()),
+        (BF16, {"buffer_dtype": "bf16", "keep_in_fp32_modules": ["0.n*m", "table"]}, {"norm", "table"}),
+    ],
+)
+def test_the_config_chooses(dtype, section, expected):
+    def check():
+        for under_init in (False, True):
+            recipe = Recipe(routed, dtype=dtype, under_init=under_init, config={"data_types": section})
+            module = recipe.engine("3").module
+            assert in_fp32(module) == expected
+            assert module[0].count.dtype == torch.int64
+
+    on_ranks(check, world=1)
+
+
+# The dtypes are those that upstream 0.20.3 gives.
+TABLES = [
+    (lambda: torch.zeros(3), BF16),
+    (lambda: torch.full((3,), 0.1).unsqueeze(0) * torch.arange(3), BF16),
+    (lambda: torch.tensor([0.1]) * torch.rand(()), BF16),
+    (lambda: torch.arange(5000.0).sin(), BF16),
+    (lambda: torch.ones(3, dtype=FP32), FP32),
+    (lambda: torch.ones(3).float() / 3, FP32),
+    (lambda: 1 / 10000 ** (torch.arange(0, 8, 2).float() / 8), FP32),
+    (lambda: torch.arange(3) / 2, FP32),
+    (lambda: torch.zeros(3) + torch.rand(3), FP32),
+    (lambda: torch.linspace(0, 1, 3), FP32),
+]
+
+
+def test_tables_get_the_dtype_of_init_but_are_computed_in_fp32():
+    def build():
+        torch.manual_seed(0)
+        modules = nn.ModuleList(nn.Module() for _ in TABLES)
+        for module, (make, _) in zip(modules, TABLES, strict=True):
+            module.register_buffer("buffer", make())
+            module.attribute = make()
+        return modules
+
+    def check():
+        with deepspeed.zero.Init(config_dict_or_path=config_for("3", BF16)):
+            built = build()
+            outside_the_model = noise(3)
+        assert outside_the_model.dtype == FP32
+        for module, plain, (_, dtype) in zip(built, build(), TABLES, strict=True):
+            assert_same((module.buffer, module.attribute), (plain.buffer.to(dtype), plain.attribute.to(dtype)))
+
+    on_ranks(check, world=1)
