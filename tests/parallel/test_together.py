@@ -1,8 +1,8 @@
-"""Tensor and sequence parallelism together, against one process."""
+"""Tensor and sequence parallelism with each other and with hybrid sharding, against one process."""
 
 import pytest
 import torch.distributed as dist
-from oracle import labelled
+from oracle import Recipe, labelled
 from parallel.kit import check, language_model, language_recipe, next_token_loss, split
 from parallel.test_sequence import LAYOUTS, register, sequence_recipe
 from ranks import run_ranks
@@ -12,19 +12,62 @@ def members(group):
     return dist.get_process_group_ranks(group)
 
 
-def test_eight_ranks_train_and_resume_as_one_process_does(tmp_path):
+def train_through(layouts, recipe, folder, make_engine):
+    """Takes a step in each layout, a mode and a shard_size, from the checkpoint of the one before.
+
+    Returns the last engine, and the number of ranks among which the first shards its weights.
+    """
+    engines = []
+    for step, (mode, shard_size) in enumerate(layouts):
+        with labelled((mode, shard_size)):
+            engine = make_engine(recipe.but(zero={"shard_size": shard_size}), mode)
+            engines.append(engine)
+            if step == 0:
+                plain = recipe.plain(engine.dp_world_size)
+                plain.module.set_attn_implementation("eager")
+            engine.load_checkpoint(folder)
+            check(recipe, mode, recipe.train(engine, [step]), plain.train([step]))
+            engine.save_checkpoint(folder)
+    params = list(engines[0].parameters())
+    return engine, round(sum(param.ds_numel for param in params) / sum(param.ds_tensor.numel() for param in params))
+
+
+def with_ulysses(size, **options):
+    def make_engine(recipe, mode):
+        model = recipe.model()
+        return recipe.engine(mode, model, mpu=register(model, size, **options))
+
+    return make_engine
+
+
+def test_tensor_parallelism_combines_with_hybrid_sharding(tmp_path):
+    def main():
+        recipe = split(language_recipe("llama", gas=2, under_init=True), 2)
+        _, sharers = train_through([("3 tight", 2), ("1", 2)], recipe, tmp_path, Recipe.engine)
+        assert sharers == 2
+        with pytest.raises(ValueError, match="shard_size is 3, which does not divide the 4"):
+            recipe.but(zero={"shard_size": 3}).engine("2")
+
+    run_ranks(main, world=8)
+
+
+def test_sequence_parallelism_combines_with_hybrid_sharding(tmp_path):
+    def main():
+        # A sequence's four ranks are first two runs of shards, and then one.
+        recipe = sequence_recipe("llama", LAYOUTS["packed"], gas=2)
+        _, sharers = train_through([("3 tight", 2), ("2", 4)], recipe, tmp_path, with_ulysses(4))
+        assert sharers == 2
+
+    run_ranks(main, world=8)
+
+
+def test_both_combine_with_each_other_and_with_hybrid_sharding(tmp_path):
     def main():
         # Llama's three key-value heads divide unevenly both times.
-        recipe = split(sequence_recipe("llama", LAYOUTS["packed"], steps=3), 2)
-        plain = recipe.plain(2)
-        plain.module.set_attn_implementation("eager")
-        for step, mode in enumerate(["3 tight", "2", "0"]):
-            with labelled(mode):
-                model = recipe.model()
-                engine = recipe.engine(mode, model, mpu=register(model, 2, tensor_parallel_size=2))
-                engine.load_checkpoint(tmp_path)
-                check(recipe, mode, recipe.train(engine, [step]), plain.train([step]))
-                engine.save_checkpoint(tmp_path)
+        recipe = split(sequence_recipe("llama", LAYOUTS["packed"]), 2)
+        layouts = [("3 tight", 2), ("2", -1), ("0", -1)]
+        engine, sharers = train_through(layouts, recipe, tmp_path, with_ulysses(2, tensor_parallel_size=2))
+        assert sharers == 2
         grid = engine.grid
         return [members(group) for group in (grid.model, grid.sequence, grid.data, grid.replicas)]
 
