@@ -228,8 +228,9 @@ def _findings(checks: Iterable[Callable[[], Findings]]) -> Findings:
 def main(hide_operator_status: bool = False, hide_errors_and_warnings: bool = False) -> None:
     """Print the report on this machine.
 
-    hide_operator_status: leave out the ops, and so build nothing.
-    hide_errors_and_warnings: leave out the problems and their remedies.
+    Args:
+        hide_operator_status: Leave out the ops, and so build nothing.
+        hide_errors_and_warnings: Leave out the problems and their remedies.
     """
     sections: dict[str, list[Callable[[], Findings]]] = {
         "Versions": [_installation, _torch, _other_copies, _requirements],

@@ -84,7 +84,7 @@ def schedules() -> str:
         listed = (
             f"`{p.name}` " + ("(required)" if p.default is p.empty else json.dumps(p.default)) for p in parameters
         )
-        rows.append(f"| `{name}` | {kind.__doc__} | {', '.join(listed)} |")
+        rows.append(f"| `{name}` | {kind.__doc__.splitlines()[0]} | {', '.join(listed)} |")
     return "\n".join(rows)
 
 

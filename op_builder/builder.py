@@ -62,6 +62,9 @@ class OpBuilder:
     """A shared library of plain C functions. Ops that name the same LIBRARY share one build.
 
     A *variant* is a build for one kind of hardware: here, an instruction set.
+
+    Args:
+        name: The op's name in messages. By default it is the class's `NAME`.
     """
 
     NAME = ""
@@ -71,10 +74,12 @@ class OpBuilder:
         self.name = name or self.NAME
 
     def sources(self) -> list[Path]:
+        """The files that are compiled."""
         raise NotImplementedError(f"{type(self).__name__} must define sources()")
 
     @staticmethod
     def is_rocm_pytorch() -> bool:
+        """Whether torch was built for ROCm."""
         import torch
 
         return torch.version.hip is not None
@@ -84,7 +89,11 @@ class OpBuilder:
         return self._prebuilt().exists()
 
     def is_compatible(self, verbose: bool = False) -> bool:
-        """Whether the library is there, or the tools to build it are. Builds nothing."""
+        """Whether the library is there, or the tools to build it are. Builds nothing.
+
+        Args:
+            verbose: Print what is missing.
+        """
         try:
             if not (self.is_installed() or self._is_cached()):
                 self._compiler()
@@ -97,7 +106,11 @@ class OpBuilder:
         return True
 
     def load(self, verbose: bool = False) -> ctypes.CDLL:
-        """The library, built first if need be. Raises BuildError when that is impossible."""
+        """The library, built first if need be. Raises BuildError when that is impossible.
+
+        Args:
+            verbose: Show the build's output.
+        """
         if library := _open(self._prebuilt()):
             return library
         variant = self._variant()
@@ -107,7 +120,11 @@ class OpBuilder:
         return _loaded[name]
 
     def prebuild(self, folder: Path) -> None:
-        """Build for all hardware, since a wheel may be installed on another machine."""
+        """Build for all hardware, since a wheel may be installed on another machine.
+
+        Args:
+            folder: Where the libraries go.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         for variant in self._prebuilt_variants():
             target = folder / self._file_name(variant)

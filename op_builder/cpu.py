@@ -16,12 +16,18 @@ class CPUKernelsBuilder(OpBuilder):
 
 
 class CPUAdamBuilder(CPUKernelsBuilder):
+    """Builds the kernel of `DeepSpeedCPUAdam`. All CPU kernels share one library."""
+
     NAME = "cpu_adam"
 
 
 class CPUAdagradBuilder(CPUKernelsBuilder):
+    """Builds the kernel of `DeepSpeedCPUAdagrad`. All CPU kernels share one library."""
+
     NAME = "cpu_adagrad"
 
 
 class CPULionBuilder(CPUKernelsBuilder):
+    """Builds the kernel of `DeepSpeedCPULion`. All CPU kernels share one library."""
+
     NAME = "cpu_lion"

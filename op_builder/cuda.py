@@ -86,10 +86,14 @@ class _FusedBuilder(OpBuilder):
 
 
 class FusedAdamBuilder(_FusedBuilder):
+    """Builds the kernel of `FusedAdam`, for the accelerator that is in use."""
+
     NAME = "fused_adam"
 
 
 class FusedLionBuilder(_FusedBuilder):
+    """Builds the kernel of `FusedLion`, for the accelerator that is in use."""
+
     NAME = "fused_lion"
 
 

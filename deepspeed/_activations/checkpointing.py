@@ -43,8 +43,13 @@ def configure(
 ) -> None:
     """Set up checkpointing for this process. An argument that is given overrides `deepspeed_config`.
 
-    `partition_activations`, `contiguous_checkpointing`, `num_checkpoints` and `synchronize` are hints, as their keys in
-    the config are: they cannot change results, and are not used.
+    Args:
+        mpu_: The program's process groups, from which `model_parallel_cuda_manual_seed` takes the tensor-parallel rank.
+        deepspeed_config: A config or its path, whose `activation_checkpointing` section is read.
+        partition_activations, contiguous_checkpointing, num_checkpoints, synchronize: Hints without effect, as their
+            keys in the config are.
+        checkpoint_in_cpu: Keep the inputs of checkpointed functions in host memory until backward.
+        profile: Print the time that each checkpointed function takes.
     """
     if deepspeed_config is not None:
         from deepspeed._config.training import parse_config  # Loads pydantic, which most callers can do without.
@@ -60,6 +65,7 @@ def configure(
 
 
 def is_configured() -> bool:
+    """Whether `configure` has been called since the last `reset`."""
     return _settings.configured
 
 
@@ -71,6 +77,11 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     """Call `function`, keep only its inputs, and call it again in backward.
 
     As upstream, a list of results comes back as a tuple, and a tuple or list of one as that one result.
+
+    Args:
+        function: What to compute. It draws the same random numbers in both calls.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
     """
     result = non_reentrant_checkpoint(function, *args, **kwargs)
     if type(result) in (list, tuple):
@@ -79,7 +90,13 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def non_reentrant_checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Like `checkpoint`, but the result is passed on as it is."""
+    """Like `checkpoint`, but the result is passed on as it is.
+
+    Args:
+        function: What to compute. It draws the same random numbers in both calls.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+    """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     with inputs_on_host() if _settings.in_cpu else contextlib.nullcontext():
@@ -136,7 +153,13 @@ class CheckpointFunction:
 
     @staticmethod
     def apply(run_function: Callable[..., Any], all_outputs: list[Any], *args: Any) -> Any:
-        """Add the results of `run_function(*args)` to `all_outputs`, and return the tensors among them."""
+        """Add the results of `run_function(*args)` to `all_outputs`, and return the tensors among them.
+
+        Args:
+            run_function: What to compute now, and again in backward.
+            all_outputs: The list that receives every result, tensor or not.
+            *args: Its positional arguments.
+        """
         result = non_reentrant_checkpoint(run_function, *args)
         if torch.is_tensor(result):
             all_outputs.append(result)
@@ -146,11 +169,19 @@ class CheckpointFunction:
 
 
 def partition_activations_in_checkpoint(partition_activation: bool) -> None:
-    """A hint without effect, as `partition_activations` is in `configure`."""
+    """A hint without effect, as `partition_activations` is in `configure`.
+
+    Args:
+        partition_activation: It is not used.
+    """
 
 
 def set_num_layers(nlayers: int) -> None:
-    """A hint without effect, as `num_checkpoints` is in `configure`."""
+    """A hint without effect, as `num_checkpoints` is in `configure`.
+
+    Args:
+        nlayers: It is not used.
+    """
 
 
 # GPT-NeoX imports these three.
@@ -163,18 +194,27 @@ def _set_cuda_rng_state(new_state: torch.Tensor, device: Any = -1) -> None:
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
+    """The process's named random streams. Checkpointed functions restore them when they run again."""
     return _tracker
 
 
 def model_parallel_cuda_manual_seed(seed: int) -> None:
-    """Seed the device's default stream alike on all tensor-parallel ranks, and the tracker's stream apart."""
+    """Seed the device's default stream alike on all tensor-parallel ranks, and the tracker's stream apart.
+
+    Args:
+        seed: The same number on every rank of a tensor-parallel group.
+    """
     get_accelerator().manual_seed(seed)
     _tracker.reset()
     _tracker.add(MODEL_PARALLEL_STREAM, _own_seed(seed))
 
 
 def model_parallel_reconfigure_tp_seed(seed: int) -> None:
-    """Seed only the tracker's stream anew."""
+    """Seed only the tracker's stream anew.
+
+    Args:
+        seed: The same number on every rank of a tensor-parallel group.
+    """
     with _tracker.fork():
         get_accelerator().manual_seed(_own_seed(seed))
 

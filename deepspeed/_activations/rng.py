@@ -21,6 +21,7 @@ class CudaRNGStatesTracker:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all streams."""
         self.states_: dict[str, torch.Tensor] = {}
         self.seeds_: set[int] = set()
 
@@ -29,9 +30,20 @@ class CudaRNGStatesTracker:
         return dict(self.states_)
 
     def set_states(self, states: dict[str, torch.Tensor]) -> None:
+        """Replace all streams.
+
+        Args:
+            states: What `get_states` returned.
+        """
         self.states_ = dict(states)
 
     def add(self, name: str, seed: int) -> None:
+        """Start a stream.
+
+        Args:
+            name: A name that no other stream has.
+            seed: A seed that no other stream has.
+        """
         if name in self.states_:
             raise ValueError(f"There is already a random stream named {name!r}")
         if seed in self.seeds_:
@@ -43,7 +55,11 @@ class CudaRNGStatesTracker:
 
     @contextlib.contextmanager
     def fork(self, name: str = MODEL_PARALLEL_STREAM) -> Iterator[None]:
-        """Draw from the named stream, and leave the default one where it was."""
+        """Draw from the named stream, and leave the default one where it was.
+
+        Args:
+            name: By default, the stream that differs between tensor-parallel ranks.
+        """
         if name not in self.states_:
             raise ValueError(f"There is no random stream {name!r}; call model_parallel_cuda_manual_seed() or add()")
         device = get_accelerator()

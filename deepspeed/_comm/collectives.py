@@ -46,7 +46,14 @@ def __getattr__(name: str) -> Any:
 
 
 def P2POp(op: Callable[..., Any], *args: Any, **kwargs: Any) -> dist.P2POp:
-    """torch's class recognises `isend` and `irecv` by identity, so their logged wrappers are replaced here."""
+    """torch's `P2POp`, which here also takes this module's `isend` and `irecv`.
+
+    torch recognises those two by identity, so their logged wrappers are replaced by its own functions.
+
+    Args:
+        op: `isend` or `irecv`.
+        *args, **kwargs: The tensor, the peer and the other arguments of torch's class.
+    """
     originals = {_LOGGED["isend"]: dist.isend, _LOGGED["irecv"]: dist.irecv}
     return dist.P2POp(originals.get(op, op), *args, **kwargs)
 
@@ -59,7 +66,16 @@ def configure(
     verbose: bool | None = None,
     debug: bool | None = None,
 ) -> None:
-    """Set up the comms logger from a parsed config that switches it on, and then from the other arguments."""
+    """Set up the comms logger from a parsed config that switches it on, and then from the other arguments.
+
+    Args:
+        deepspeed_config: A `DeepSpeedConfig`, whose `comms_logger` section is read.
+        enabled: Switch the logger on or off. Here and below, None leaves the setting as it is.
+        prof_all: Record every operation.
+        prof_ops: Otherwise, the names of the operations to record.
+        verbose: Print each call as it ends.
+        debug: Add the caller's name to the name of each record.
+    """
     if deepspeed_config is not None and deepspeed_config.comms_logger.enabled:
         configure(**deepspeed_config.comms_logger.model_dump())
     names = prof_ops
@@ -70,6 +86,12 @@ def configure(
 
 
 def log_summary(show_straggler: bool = False, return_dict: bool = False) -> Any:
+    """Print, on rank 0, the calls that the comms logger has recorded there.
+
+    Args:
+        show_straggler: Also show how long ranks waited for one another. Every rank must then call this.
+        return_dict: Also return the figures.
+    """
     return comms_logger.log_all(show_straggler=show_straggler, return_dict=return_dict)
 
 
@@ -88,20 +110,33 @@ has_all_reduce_coalesced = has_coalescing_manager = has_reduce_scatter_tensor = 
 
 
 def get_local_rank() -> int:
+    """This process's place among the ranks of its node, from `LOCAL_RANK`. It is 0 without a launcher."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def get_world_group() -> dist.ProcessGroup:
+    """The process group of all ranks. It raises before `init_distributed`."""
     if dist.group.WORLD is None:
         raise RuntimeError("there is no process group yet: call deepspeed.init_distributed() first")
     return dist.group.WORLD
 
 
 def get_global_rank(group: dist.ProcessGroup | None = None, group_rank: int = 0) -> int:
+    """The rank, among all, of a member of a group.
+
+    Args:
+        group: The process group. By default it is that of all ranks.
+        group_rank: The member's place in that group.
+    """
     return dist.get_global_rank(group or get_world_group(), group_rank)
 
 
 def get_all_ranks_from_group(group: dist.ProcessGroup | None = None) -> list[int]:
+    """The global ranks of a group's members.
+
+    Args:
+        group: The process group. By default it is that of all ranks.
+    """
     return dist.get_process_group_ranks(group or get_world_group())
 
 
@@ -118,7 +153,14 @@ def all_gather_coalesced(
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Any:
-    """Gather each input into one flat output. Outputs that are lists, one for each rank, go to torch's function."""
+    """Gather each input into one flat output. Outputs that are lists, one for each rank, go to torch's function.
+
+    Args:
+        output_tensors: For each input, a tensor with room for that of every rank.
+        input_tensors: This rank's tensors.
+        group: The process group. By default it is that of all ranks.
+        async_op: Return at once, with a handle whose `wait()` finishes the operation.
+    """
     if any(isinstance(output, list) for output in output_tensors):
         return dist.all_gather_coalesced(output_tensors, input_tensors, group, async_op)
     pairs = list(zip(output_tensors, input_tensors, strict=True))
@@ -135,20 +177,40 @@ def all_reduce_coalesced(
     log_name: str = "all_reduce",
     debug: Any = None,
 ) -> Any:
-    """Reduce each tensor in place. `prof` and `log_name` go to the comms logger, and `debug` has no effect."""
+    """Reduce each tensor in place.
+
+    Args:
+        tensors: This rank's tensors.
+        op: A `ReduceOp`.
+        group: The process group. By default it is that of all ranks.
+        async_op: Return at once, with a handle whose `wait()` finishes the operation.
+        prof: Have the comms logger record these calls.
+        log_name: The name under which it records them.
+        debug: It has no effect.
+    """
     reduce = _LOGGED["all_reduce"]
     works = _Works(reduce(each, op, group, async_op, prof=prof, log_name=log_name) for each in tensors)
     return works if async_op else None
 
 
 def initialize_mesh_device(mesh_shape: Sequence[int], mesh_dim_names: Sequence[str]) -> DeviceMesh:
-    """Collective. torch's device mesh of all ranks, on this job's kind of device."""
+    """Collective. torch's device mesh of all ranks, on this job's kind of device.
+
+    Args:
+        mesh_shape: The size of each axis. Their product is the number of ranks.
+        mesh_dim_names: The name of each axis.
+    """
     get_world_group()
     return init_device_mesh(get_accelerator().device_name(), tuple(mesh_shape), mesh_dim_names=tuple(mesh_dim_names))
 
 
 def mpi_discovery(distributed_port: int = TORCH_DISTRIBUTED_DEFAULT_PORT, verbose: bool = True) -> None:
-    """Under mpirun or srun, set the variables that torch.distributed reads. With `verbose`, log what was found."""
+    """Under mpirun or srun, set the variables that torch.distributed reads.
+
+    Args:
+        distributed_port: The port on the first rank's node at which the ranks meet, unless `MASTER_PORT` is set.
+        verbose: Log the rank that was found.
+    """
     discover_rank(distributed_port)
     if "RANK" not in os.environ:
         raise RuntimeError("mpi_discovery() found no rank: this process was started by neither mpirun nor srun")
@@ -176,7 +238,13 @@ def get_world_size_from_launcher() -> int:
 
 
 class TorchBackend:
-    """This module as an object. Making one starts the default process group, if there is none."""
+    """This module as an object. Making one starts the default process group, if there is none.
+
+    Args:
+        backend: `init_distributed`'s `dist_backend`.
+        timeout, init_method, rank, world_size: As in `init_distributed`.
+        name: It becomes the attribute `name`.
+    """
 
     def __init__(
         self, backend: str, timeout: Any, init_method: Any, rank: int = -1, world_size: int = -1, name: str = "torch"

@@ -65,7 +65,11 @@ class Grid:
 
     @classmethod
     def of(cls, mpu: Any) -> "Grid":
-        """The grid that a client's `mpu` describes. Without one, all ranks are data-parallel."""
+        """The grid that a client's `mpu` describes. Without one, all ranks are data-parallel.
+
+        Args:
+            mpu: An object with Megatron's getters, such as `get_data_parallel_group`, or None.
+        """
         if isinstance(mpu, Grid):
             return mpu
         if mpu is None:
@@ -84,16 +88,31 @@ class Grid:
 
     @classmethod
     def splitting_model(cls, row: Group) -> "Grid":
+        """Collective. The grid of a tensor-parallel run.
+
+        Args:
+            row: The ranks with which this one shares the model.
+        """
         column = _across(row)
         return cls(column, column, model=row)
 
     @classmethod
     def splitting_sequence(cls, row: Group) -> "Grid":
+        """Collective. The grid of a sequence-parallel run.
+
+        Args:
+            row: The ranks with which this one shares each sequence.
+        """
         return cls(_across(row), get_world_group(), sequence=row)
 
     @classmethod
     def splitting(cls, model: Group | None, sequence_size: int) -> "Grid":
-        """Collective. Consecutive ranks among those that hold the same part of the model share each sequence."""
+        """Collective. Consecutive ranks among those that hold the same part of the model share each sequence.
+
+        Args:
+            model: This rank's tensor-parallel group, or None.
+            sequence_size: How many ranks share a sequence.
+        """
         if model is None:
             return cls.splitting_sequence(neighbours(sequence_size, "sequence_parallel_size"))
         if sequence_size < 2:
@@ -103,43 +122,55 @@ class Grid:
         return cls(_across(model, sequence), replicas, sequence, model)
 
     def get_data_parallel_group(self) -> Group:
+        """The ranks that do what this one does, each on a batch of its own."""
         return self.data
 
     def get_data_parallel_world_size(self) -> int:
+        """The number of ranks in the data-parallel group."""
         return self.data.size()
 
     def get_data_parallel_rank(self) -> int:
+        """This rank's place in the data-parallel group."""
         return self.data.rank()
 
     def get_sequence_data_parallel_group(self) -> Group:
+        """The ranks that hold the same parameters as this one. ZeRO shards among them."""
         return self.replicas
 
     def get_sequence_data_parallel_world_size(self) -> int:
+        """The number of ranks that hold the same parameters."""
         return self.replicas.size()
 
     def get_sequence_data_parallel_rank(self) -> int:
+        """This rank's place among those that hold the same parameters."""
         return self.replicas.rank()
 
     def get_sequence_parallel_group(self) -> Group:
+        """The ranks with which this one shares each sequence. It raises if there are none."""
         if self.sequence is None:
             raise RuntimeError("there is no sequence-parallel group: give initialize() an `mpu` that has one")
         return self.sequence
 
     def get_sequence_parallel_world_size(self) -> int:
+        """The number of ranks that share a sequence."""
         return self.sequence.size() if self.sequence else 1
 
     def get_sequence_parallel_rank(self) -> int:
+        """This rank's place among those that share a sequence."""
         return self.sequence.rank() if self.sequence else 0
 
     def get_model_parallel_group(self) -> Group:
+        """The ranks among which each layer is split. It raises if layers are whole."""
         if self.model is None:
             raise RuntimeError("there is no model-parallel group: set tensor_parallel.autotp_size, or give an `mpu`")
         return self.model
 
     def get_model_parallel_world_size(self) -> int:
+        """The number of ranks among which each layer is split."""
         return self.model.size() if self.model else 1
 
     def get_model_parallel_rank(self) -> int:
+        """This rank's place among those that split each layer."""
         return self.model.rank() if self.model else 0
 
     def get_tensor_model_parallel_src_rank(self) -> int:

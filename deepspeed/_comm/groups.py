@@ -103,4 +103,6 @@ def __getattr__(name: str) -> Callable[[], Any]:
         own = getattr(behind(mpu), getter, None)
         return own() if own else getattr(grid or Grid.of(None), getter)()
 
+    ask.__name__ = ask.__qualname__ = getter
+    ask.__doc__ = getattr(Grid, getter).__doc__
     return ask

@@ -36,8 +36,18 @@ def init_distributed(
 ) -> None:
     """Start the default group unless it is running. A process that no launcher started is a group of one.
 
-    Under mpirun or srun, the rank is taken from there. Under a starter that is not understood, this raises.
-    `timeout` bounds every wait for another rank. It defaults to DEEPSPEED_TIMEOUT minutes, or else to 30.
+    Under a starter that is not understood, this raises.
+
+    Args:
+        dist_backend: torch's name for the backend. By default it is NCCL on GPUs, and gloo on CPUs.
+        auto_mpi_discovery: Under mpirun or srun, take the rank from there.
+        distributed_port: The port at which the ranks meet, unless `MASTER_PORT` is set.
+        verbose: Log the backend and the number of ranks.
+        timeout: It bounds every wait for another rank. It defaults to `DEEPSPEED_TIMEOUT` minutes, or else to 30.
+        init_method: torch's URL for how the ranks meet. By default they go by the environment.
+        dist_init_required: False makes it an error if the program has not started the group by itself.
+        rank: By default, `RANK`.
+        world_size: By default, `WORLD_SIZE`.
     """
     if dist.is_initialized():
         return

@@ -107,20 +107,34 @@ class Section(BaseModel):
 
     @classmethod
     def subsection(cls, name: str) -> "type[Section] | None":
+        """The class of a key that is a section itself, or else None.
+
+        Args:
+            name: The key.
+        """
         annotation = cls.model_fields[name].annotation
         kinds = (annotation, *get_args(annotation))
         return next((kind for kind in kinds if isinstance(kind, type(Section)) and issubclass(kind, Section)), None)
 
     @classmethod
     def sections(cls, path: tuple[str, ...] = ()) -> "Iterator[tuple[tuple[str, ...], type[Section]]]":
-        """This section and all below it, each with its path."""
+        """This section and all below it, each with its path.
+
+        Args:
+            path: The keys that lead to this section.
+        """
         yield path, cls
         for name in cls.model_fields:
             if inner := cls.subsection(name):
                 yield from inner.sections((*path, name))
 
     def settings(self, status: Status, prefix: str = "") -> Iterator[tuple[str, Any, FieldInfo]]:
-        """Dotted name, value and field of each key of that status, here or below."""
+        """Dotted name, value and field of each key of that status, here or below.
+
+        Args:
+            status: Whether to list the keys that work, the hints, or those of another kind.
+            prefix: It is put before each name.
+        """
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
             if isinstance(value, Section):
@@ -129,7 +143,11 @@ class Section(BaseModel):
                 yield prefix + name, value, field
 
     def switched_on(self, status: Status) -> Iterator[tuple[str, Any, str]]:
-        """Dotted name, value and description of each key of that status that is on."""
+        """Dotted name, value and description of each key of that status that is on.
+
+        Args:
+            status: Whether to list the keys that work, the hints, or those of another kind.
+        """
         for name, value, field in self.settings(status):
             test = key_of(field).on
             is_on = test(value) if test else value != field.default
@@ -138,7 +156,12 @@ class Section(BaseModel):
 
 
 class DeepSpeedConfigModel(BaseModel):
-    """A base for a client's own config classes. Unless `strict` is set, "auto" stands for a field's default."""
+    """A base for a client's own config classes.
+
+    Args:
+        strict: Take "auto" as a value. Otherwise it stands for a field's default.
+        **data: The fields' values.
+    """
 
     model_config = ConfigDict(
         extra="forbid",

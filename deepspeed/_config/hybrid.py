@@ -4,6 +4,8 @@ from .base import Count, EverydaySection, hint, works
 
 
 class HybridEngineConfig(EverydaySection):
+    """The config's `hybrid_engine` section, for runs that generate between updates."""
+
     enabled: bool = works(False, "At stage 3, `generate` gathers the model once, and each rank goes at its own pace.")
     pin_parameters: bool = works(True, "If false, `generate` gathers layer by layer, within the stage-3 limits.")
     release_inference_cache: bool = works(False, "After `generate`, return idle memory to the device.")

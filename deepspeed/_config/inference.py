@@ -30,6 +30,8 @@ def _switch(value: Any) -> Any:
 
 @pickled_as("deepspeed.inference.config")
 class DeepSpeedTPConfig(Section):
+    """The inference config's `tensor_parallel` section."""
+
     enabled: bool = works(True, "If false, the model stays whole.")
     tp_size: Positive = works(1, "Split the model among this many consecutive ranks.")
     mpu: Any = works(None, "Split among this object's model-parallel group.")
@@ -40,6 +42,8 @@ class DeepSpeedTPConfig(Section):
 
 @pickled_as("deepspeed.inference.config")
 class DeepSpeedMoEConfig(Section):
+    """The inference config's `moe` section. Expert parallelism is refused in inference."""
+
     ep_size: Positive = refused(1, "Expert parallelism.")
     enabled: bool = idle(True)
     moe_experts: list = idle([1], "", "num_experts")
@@ -50,6 +54,8 @@ class DeepSpeedMoEConfig(Section):
 
 @pickled_as("deepspeed.inference.config")
 class BaseQuantConfig(Section):
+    """The keys that the inference config's `quant` section has for each kind of tensor. They have no effect."""
+
     enabled: bool = idle(True)
     num_bits: Count = idle(8)
     q_type: str = idle("symmetric")
@@ -58,12 +64,16 @@ class BaseQuantConfig(Section):
 
 @pickled_as("deepspeed.inference.config")
 class WeightQuantConfig(BaseQuantConfig):
+    """The inference config's `quant.weight` section. The keys that would quantize are refused."""
+
     quantized_initialization: dict = refused({}, "Quantization.")
     post_init_quant: dict = refused({}, "Quantization.")
 
 
 @pickled_as("deepspeed.inference.config")
 class QKVQuantConfig(Section):
+    """The inference config's `quant.qkv` section. It has no effect."""
+
     enabled: bool = idle(True)
 
 
@@ -79,6 +89,8 @@ class QuantizationConfig(Section):
 
 @pickled_as("deepspeed.inference.config")
 class InferenceCheckpointConfig(Section):
+    """The inference config's `checkpoint_config` section. Its keys are refused."""
+
     checkpoint_dir: str | None = refused(None, "This spelling; use `checkpoint`.")
     base_dir: str | None = refused(None, "This spelling; use `base_dir` at the top level.")
     save_mp_checkpoint_path: str | None = refused(None, "Saving split weights; whole ones load at any size.")
@@ -86,6 +98,12 @@ class InferenceCheckpointConfig(Section):
 
 @pickled_as("deepspeed.inference.config")
 class DeepSpeedInferenceConfig(Section):
+    """The settings of `init_inference`. Bad ones raise `DeepSpeedConfigError`, which lists them all.
+
+    Args:
+        **values: The keys, which docs/inference.md describes.
+    """
+
     dtype: Annotated[Dtype, BeforeValidator(_not_quantized)] = works(torch.float16, "None keeps the model's own.")
     tensor_parallel: DeepSpeedTPConfig = works(DeepSpeedTPConfig, "", "tp")
     mp_size: Positive = works(1, "The older name of `tensor_parallel.tp_size`.")
@@ -139,4 +157,5 @@ class DeepSpeedInferenceConfig(Section):
 
 
 def default_inference_config() -> dict[str, Any]:
+    """Every key of the inference config with its default, as a dict."""
     return DeepSpeedInferenceConfig().model_dump() | {"dtype": str(torch.float16)}

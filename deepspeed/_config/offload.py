@@ -13,6 +13,8 @@ from .base import Count, Fraction, Section, Size, hint, lower, works
 
 @pickled_as("deepspeed.runtime.zero.offload_config")
 class OffloadDeviceEnum(str, enum.Enum):
+    """The values of `device` in the two offload sections."""
+
     none = "none"
     cpu = "cpu"
     nvme = "nvme"
@@ -45,6 +47,8 @@ class _Offload(Section):
 
 @pickled_as("deepspeed.runtime.zero.offload_config")
 class DeepSpeedZeroOffloadParamConfig(_Offload):
+    """The config's `zero_optimization.offload_param` section."""
+
     buffer_count: Count = works(5, "Most blocks that are read ahead from NVMe; `prefetch_bucket_size` bounds them too.")
     buffer_size: Size = hint(100_000_000, "Staging buffers take the size of what they hold.")
     max_in_cpu: Size = hint(1_000_000_000, "With NVMe, only persistent parameters stay in memory.")
@@ -52,6 +56,8 @@ class DeepSpeedZeroOffloadParamConfig(_Offload):
 
 @pickled_as("deepspeed.runtime.zero.offload_config")
 class DeepSpeedZeroOffloadOptimizerConfig(_Offload):
+    """The config's `zero_optimization.offload_optimizer` section."""
+
     buffer_count: Count = works(4, "Sub-groups of state from NVMe that are in memory at a time, kept within 3 to 6.")
     ratio: Fraction = works(1.0, "The share of the optimizer that is offloaded; the rest stays on the device.")
     pipeline_read: bool = hint(False, "Reads always run ahead.")

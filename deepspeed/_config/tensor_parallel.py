@@ -49,6 +49,8 @@ class PartitionConfig(Section):
 
 @pickled_as("deepspeed.runtime.tensor_parallel.config")
 class TPConfig(Section):
+    """The config's `tensor_parallel.tp` section, which says among which ranks the layers are split."""
+
     tp_size: Count = works(1, "The same as `autotp_size`.")
     mpu: Any = works(None, "Take the groups from this object.")
     tp_group: Any = works(None, "Split among the ranks of this process group.")

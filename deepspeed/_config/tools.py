@@ -24,14 +24,16 @@ class _FileMonitor(EverydaySection):
 
 
 class TensorBoardConfig(_FileMonitor):
-    pass
+    """The config's `tensorboard` section."""
 
 
 class CSVConfig(_FileMonitor):
-    pass
+    """The config's `csv_monitor` section."""
 
 
 class WandbConfig(EverydaySection):
+    """The config's `wandb` section."""
+
     enabled: bool = works(False, "Send events to Weights & Biases.")
     group: str | None = works(None, "The run's group.")
     team: str | None = works(None, "The run's entity.")
@@ -39,6 +41,8 @@ class WandbConfig(EverydaySection):
 
 
 class CometConfig(EverydaySection):
+    """The config's `comet` section."""
+
     enabled: bool = works(False, "Send events to Comet.")
     samples_log_interval: Count = works(100, "The fewest samples between two values of one name.")
     project: str | None = works(None, "The experiment's project.")
@@ -60,10 +64,16 @@ class DeepSpeedMonitorConfig(Section):
 
     @classmethod
     def of(cls, config: Section) -> "DeepSpeedMonitorConfig":
+        """The monitors' sections of a whole config. They are shared, and not copied.
+
+        Args:
+            config: A `DeepSpeedConfig`.
+        """
         return cls.model_construct(**{name: getattr(config, name) for name in cls.model_fields})
 
     @property
     def enabled(self) -> bool:
+        """Whether any monitor is on."""
         return any(section.enabled for _, section in self)
 
 
@@ -86,4 +96,9 @@ class CommsLoggerConfig(EverydaySection):
 
 
 def get_monitor_config(param_dict: Mapping[str, Any]) -> DeepSpeedMonitorConfig:
+    """Check the monitors' sections of a config, and return them.
+
+    Args:
+        param_dict: A whole config, as a dict. Its other keys are ignored.
+    """
     return DeepSpeedMonitorConfig(**{name: param_dict.get(name, {}) for name in DeepSpeedMonitorConfig.model_fields})

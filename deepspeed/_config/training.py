@@ -207,34 +207,42 @@ class ParsedConfig(ConfigViews):
 
     @property
     def zero_config(self) -> DeepSpeedZeroConfig:
+        """The `zero_optimization` section."""
         return self.zero_optimization
 
     @property
     def optimizer_name(self) -> str | None:
+        """The optimizer's `type` in lower case, or None if the config names no optimizer."""
         return self.optimizer.type.lower() if self.optimizer else None
 
     @property
     def optimizer_params(self) -> dict[str, Any] | None:
+        """The optimizer's `params`, or None if the config names no optimizer."""
         return self.optimizer.params if self.optimizer else None
 
     @property
     def scheduler_name(self) -> str | None:
+        """The scheduler's `type`, or None if the config names no scheduler."""
         return self.scheduler.type if self.scheduler else None
 
     @property
     def scheduler_params(self) -> dict[str, Any] | None:
+        """The scheduler's `params`, or None if the config names no scheduler."""
         return self.scheduler.params if self.scheduler else None
 
     @property
     def monitor_config(self) -> tools.DeepSpeedMonitorConfig:
+        """The sections of all four monitors."""
         return tools.DeepSpeedMonitorConfig.of(self)
 
     @property
     def zero_optimization_stage(self) -> int:
+        """The ZeRO stage, from 0 to 3."""
         return self.zero_optimization.stage
 
     @property
     def zero_enabled(self) -> bool:
+        """Whether the stage is above 0, unless the program has assigned another answer."""
         return self.zero_optimization.stage > 0 if self._zero_enabled is None else self._zero_enabled
 
     @zero_enabled.setter
@@ -294,10 +302,13 @@ def parse_config(config: Any) -> ParsedConfig:
 
 @pickled_as("deepspeed.runtime.config")
 class DeepSpeedConfig(ParsedConfig):
-    """A config with all three batch sizes worked out.
+    """A checked config, with all three batch sizes worked out. Each key of docs/config.md is an attribute.
 
-    config: a dict, the path of a JSON or Hjson file, or such a file's contents in base64.
-    world_size: the data-parallel size; by default that of `mpu`, of `mesh_device` or of the whole job.
+    Args:
+        config: A dict, the path of a JSON or Hjson file, or such a file's contents in base64.
+        mpu: The program's process groups, which give the data-parallel size.
+        mesh_device: A device mesh that gives it otherwise.
+        world_size: The data-parallel size itself. With none of the three, it follows from the whole job's ranks.
     """
 
     # These three are never None once the constructor has run.
@@ -328,6 +339,7 @@ class DeepSpeedConfig(ParsedConfig):
 
     @property
     def world_size(self) -> int:
+        """The data-parallel size for which the batch sizes were worked out."""
         return self._world_size
 
     def _resolve_batch_sizes(self, counts_all_ranks: bool) -> None:

@@ -54,12 +54,20 @@ class ConfigViews(Section):
         return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
     def describe(self, title: str) -> str:
-        """The value of every key that has an effect, apart from secrets, under a title."""
+        """The value of every key that has an effect, apart from secrets, under a title.
+
+        Args:
+            title: The first line.
+        """
         lines = [f"{name} = {value!r}" for name, value, field in self.settings(Status.WORKS) if field.repr]
         return "\n  ".join([f"{title}:", *lines])
 
     def print(self, name: str) -> None:
-        """Log the value of every key that has an effect, under the title `name`."""
+        """Log the value of every key that has an effect.
+
+        Args:
+            name: The title above them.
+        """
         logger.info(self.describe(name))
 
     def print_user_config(self) -> None:

@@ -32,6 +32,8 @@ def _expert_blocks() -> list[str]:
 
 @pickled_as("deepspeed.runtime.zero.config")
 class DeepSpeedZeroLeafModuleConfig(Section):
+    """The config's `zero_optimization.leaf_module` section: modules that stage 3 gathers at once."""
+
     classes: Names = works(_expert_blocks, "By class name, bare or with its module.")
     names: Names = works(list, "By full name in `named_modules()`.")
     name_suffixes: Names = works(list, "By the end of that name.")
@@ -39,6 +41,8 @@ class DeepSpeedZeroLeafModuleConfig(Section):
 
 @pickled_as("deepspeed.runtime.zero.config")
 class DeepSpeedZeroConfig(Section):
+    """The config's `zero_optimization` section."""
+
     stage: Annotated[Integer, Field(ge=0, le=3)] = works(
         0, "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 parameters too."
     )
@@ -140,6 +144,7 @@ class DeepSpeedZeroConfig(Section):
 
     @property
     def mics_shard_size(self) -> int:
+        """The older name of `shard_size`."""
         return self.shard_size
 
     @model_validator(mode="after")

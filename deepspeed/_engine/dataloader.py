@@ -11,7 +11,11 @@ from .data_position import DataPosition, EpochSampler, Pass
 
 
 class RepeatingLoader:
-    """Starts the loader again each time that it runs out."""
+    """Starts a loader again each time that it runs out.
+
+    Args:
+        loader: Anything that can be iterated over more than once.
+    """
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
@@ -32,6 +36,17 @@ class DeepSpeedDataLoader:
     """Gives each data-parallel rank its share of a dataset, shuffled anew for each epoch.
 
     An iterable dataset is passed through as it is: it has to split itself among the ranks.
+
+    Args:
+        dataset: A torch dataset.
+        batch_size: The samples in one micro-batch of one rank.
+        pin_memory, collate_fn: Those of torch's `DataLoader`.
+        local_rank, tput_timer: Hints without effect.
+        num_local_io_workers: The number of worker processes. By default there are none.
+        data_sampler: A sampler of the program's own, which then has to divide the data among the ranks.
+        data_parallel_world_size: The number of shares. By default it is the number of ranks.
+        data_parallel_rank: This rank's share. By default it is its rank.
+        dataloader_drop_last: Leave out an epoch's last batch if it is short.
     """
 
     def __init__(

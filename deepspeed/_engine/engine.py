@@ -51,19 +51,25 @@ _AFTER_THE_MODELS = ("grid", "sharding", "updater")
 
 
 def autocast_if_enabled(engine: "DeepSpeedEngine") -> contextlib.AbstractContextManager:
-    """The `torch.autocast` that the engine's `torch_autocast` section asks for, or a context that does nothing."""
+    """The `torch.autocast` that the engine's `torch_autocast` section asks for, or a context that does nothing.
+
+    Args:
+        engine: Any training engine.
+    """
     dtype = engine.torch_autocast_dtype()
     return torch.autocast(engine.device.type, dtype) if dtype else contextlib.nullcontext()
 
 
 class DeepSpeedEngine(Queries, nn.Module):
-    """Wraps a model for training. `deepspeed.initialize` makes it, and describes most of the arguments.
+    """Wraps a model for training. `deepspeed.initialize` makes it, and programs seldom do.
 
     A step of training is `loss = engine(batch)`, `engine.backward(loss)` and `engine.step()`. All ranks must call
     alike the methods that say that they are collective. Attributes that the engine lacks are looked up on `module`.
     Threads that call engines take turns.
 
     Args:
+        args, model, optimizer, model_parameters, training_data, lr_scheduler: As in `initialize`.
+        mpu, dist_init_required, collate_fn, config, mesh_param: Likewise.
         config_class: A `DeepSpeedConfig`, which is used if `config` is None.
         mesh_device: A device mesh with the dimensions "data_parallel" and "sequence_parallel", for `mesh_param`.
         dont_change_device: Raise, in place of moving a model that is not on this rank's device.
@@ -227,7 +233,11 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     @in_turn
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the model with these arguments, under `torch_autocast` or `fp16.auto_cast` if the config asks."""
+        """Call the model, under `torch_autocast` or `fp16.auto_cast` if the config asks.
+
+        Args:
+            *args, **kwargs: The model's own arguments.
+        """
         if self._config.fp16.enabled and self._config.fp16.auto_cast:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
@@ -260,7 +270,11 @@ class DeepSpeedEngine(Queries, nn.Module):
         return loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """Multiply `loss` by the loss scale, ahead of a plain `.backward()` on the result."""
+        """Multiply a loss by the loss scale, ahead of a plain `.backward()` on the result.
+
+        Args:
+            loss: That of one micro-batch.
+        """
         self._backwards += 1
         scaled = self._scaled(loss)
         if scaled is not loss and scaled.requires_grad:
@@ -359,7 +373,11 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     @in_turn
     def allreduce_gradients(self, bucket_size: int = 500_000_000) -> None:
-        """Collective. `bucket_size` is a hint without effect: `reduce_bucket_size` has laid the buckets out."""
+        """Collective. Reduce the gradients that are still on this rank.
+
+        Args:
+            bucket_size: A hint without effect: `reduce_bucket_size` has laid the buckets out.
+        """
         self._trainer("allreduce_gradients").reduce("allreduce_gradients()")
 
     @in_turn
@@ -428,7 +446,11 @@ class DeepSpeedEngine(Queries, nn.Module):
         return loader
 
     def set_data_post_process_func(self, post_process_func: Callable[..., Any]) -> None:
-        """Refused: `post_process_func` would adapt each batch to the difficulty of curriculum learning."""
+        """Refused, as is all of curriculum learning.
+
+        Args:
+            post_process_func: It would adapt each batch to the present difficulty.
+        """
         refuse("set_data_post_process_func", "data efficiency (curriculum learning and token dropping)")
 
     def compile(
@@ -480,7 +502,11 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     @in_turn
     def reload_states(self, non_blocking: bool = False) -> None:
-        """Bring back what `offload_states` moved. With `non_blocking`, return before the copies have ended."""
+        """Bring back what `offload_states` moved.
+
+        Args:
+            non_blocking: Return before the copies have ended.
+        """
         self._sharding.reload_states(non_blocking)
 
     @in_turn
@@ -620,7 +646,7 @@ class DeepSpeedEngine(Queries, nn.Module):
         """The module's own `state_dict()`, with this rank's part of whatever is divided among ranks.
 
         Args:
-            destination: As in torch, like `prefix` and `keep_vars`.
+            destination, prefix, keep_vars: As in torch.
             exclude_frozen_parameters: Leave out the parameters that need no gradient.
         """
         state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)

@@ -49,7 +49,11 @@ class _Generate:
 
 
 class DeepSpeedHybridEngine(DeepSpeedEngine):
-    """Made by `deepspeed.initialize` when `hybrid_engine.enabled` is set."""
+    """An engine whose model generates quickly between updates. `initialize` makes it if `hybrid_engine.enabled` is set.
+
+    Args:
+        *args, **kwargs: Those of `DeepSpeedEngine`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -66,7 +70,11 @@ class DeepSpeedHybridEngine(DeepSpeedEngine):
                 vars(module)["generate"] = _Generate(plain, self._sharding, section)
 
     def generate(self, *inputs: Any, **kwargs: Any) -> Any:
-        """The model's own `generate`, with these arguments."""
+        """The model's own `generate`.
+
+        Args:
+            *inputs, **kwargs: Its arguments.
+        """
         return self.module.generate(*inputs, **kwargs)  # type: ignore[operator]
 
     def fuse_lora_weight(self) -> None:

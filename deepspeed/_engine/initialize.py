@@ -33,11 +33,20 @@ def initialize(
 ) -> tuple[DeepSpeedEngine, Any, DeepSpeedDataLoader | None, Any]:
     """Wrap a model for training, on every rank. Returns the engine, its optimizer, data loader and LR scheduler.
 
-    optimizer: an instance, or a function of `model_parameters`. It overrides the config's.
-    lr_scheduler: an instance, or a function of the torch optimizer. The engine steps it after each update.
-    config: a dict or a path. `config_params` is its older name, and `args.deepspeed_config` will do too.
-    mpu: the client's model-parallel grid; ZeRO then works within its data-parallel group.
-    mesh_param: the data- and the sequence-parallel size, in place of the config's.
+    Args:
+        args: The script's parsed flags. Its `deepspeed_config` may stand for `config`.
+        model: Any module. It is moved to this rank's device, and cast to the config's precision.
+        optimizer: An instance, or a function of `model_parameters`. It overrides the config's.
+        model_parameters: The parameters or groups for an optimizer that the config or such a function makes.
+        training_data: A dataset, of which the returned loader gives each rank its share.
+        lr_scheduler: An instance, or a function of the torch optimizer. The engine steps it after each update.
+        distributed_port: The port at which the ranks meet, unless `MASTER_PORT` is set.
+        mpu: The program's model-parallel process groups. ZeRO then works within its data-parallel group.
+        dist_init_required: False makes it an error if the program has not started torch.distributed by itself.
+        collate_fn: It joins samples of `training_data` into a batch.
+        config: A dict or a path. docs/config.md lists its keys.
+        mesh_param: The data- and the sequence-parallel size, in place of the config's.
+        config_params: The older name of `config`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"deepspeed.initialize needs a torch.nn.Module as `model`, not {type(model).__name__}")

@@ -86,16 +86,25 @@ class _Schedule:
         return self._last_lr
 
     def step(self, last_batch_iteration: int | None = None) -> None:
-        """Count one update, or jump to the given count, and set the optimizer's rates."""
+        """Count one update, and set the optimizer's rates.
+
+        Args:
+            last_batch_iteration: The count to jump to.
+        """
         following = self.last_batch_iteration + 1
         self.last_batch_iteration = following if last_batch_iteration is None else last_batch_iteration
         self._apply()
 
     def state_dict(self) -> dict[str, Any]:
+        """The count, which is all of the state."""
         return {"last_batch_iteration": self.last_batch_iteration}
 
     def load_state_dict(self, sd: Mapping[str, Any]) -> None:
-        """Take up the saved count. The next update has the right rate even if the optimizer is not restored."""
+        """Take up the saved count. The next update has the right rate even if the optimizer is not restored.
+
+        Args:
+            sd: What `state_dict` returned.
+        """
         self.last_batch_iteration = sd["last_batch_iteration"]
         self._apply()
 
@@ -126,7 +135,16 @@ class _Schedule:
 
 @pickled_as("deepspeed.runtime.lr_schedules")
 class LRRangeTest(_Schedule):
-    """Grows the rate without end, by `step_rate` times its first value every `step_size` updates."""
+    """Grows the rate without end, by `step_rate` times its first value every `step_size` updates.
+
+    Args:
+        optimizer: A torch optimizer, or a wrapper of one.
+        lr_range_test_min_lr: The first rate, or one for each group.
+        lr_range_test_step_size: The updates in one interval.
+        lr_range_test_step_rate: Each interval adds this multiple of the first rate.
+        lr_range_test_staircase: Add it at once, at the interval's end.
+        last_batch_iteration: The count to start from. It is -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -150,12 +168,32 @@ class LRRangeTest(_Schedule):
         return [first * (1 + self.step_rate * intervals) for first in self.min_lr]
 
     def step(self, batch_iteration: int | None = None) -> None:
+        """Count one update, and set the optimizer's rates.
+
+        Args:
+            batch_iteration: The count to jump to.
+        """
         super().step(batch_iteration)
 
 
 @pickled_as("deepspeed.runtime.lr_schedules")
 class OneCycle(_Schedule):
-    """Takes the rate up and down once, and Adam's first beta down and up; then lets the rate decay."""
+    """Takes the rate up and down once, and Adam's first beta down and up; then lets the rate decay.
+
+    Args:
+        optimizer: A torch optimizer, or a wrapper of one.
+        cycle_min_lr, cycle_max_lr: The rate at the ends and at the peak. Either may have a value for each group.
+        decay_lr_rate: After the cycle the rate is divided by 1 plus this, times the number of decay intervals.
+        cycle_first_step_size: The updates that the rise takes.
+        cycle_second_step_size: The updates that the fall takes. By default they are as many.
+        cycle_first_stair_count: Rise in so many stairs, or smoothly if it is 0.
+        cycle_second_stair_count: The same for the fall. By default it is as for the rise.
+        decay_step_size: The updates in one decay interval, or 0 for no decay.
+        cycle_momentum: Cycle the first beta too.
+        cycle_min_mom, cycle_max_mom: That beta at the peak and at the ends.
+        decay_mom_rate: After the cycle that beta is multiplied by 1 plus this, times the number of decay intervals.
+        last_batch_iteration: The count to start from. It is -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -229,6 +267,11 @@ class OneCycle(_Schedule):
         return [((high - (high - low) * height) * growth, 0.99) for low, high in self._momenta]
 
     def step(self, batch_iteration: int | None = None) -> None:
+        """Count one update, and set the optimizer's rates and betas.
+
+        Args:
+            batch_iteration: The count to jump to.
+        """
         super().step(batch_iteration)
 
     def _apply(self) -> None:
@@ -265,7 +308,16 @@ class _Warmup(_Schedule):
 
 @pickled_as("deepspeed.runtime.lr_schedules")
 class WarmupLR(_Warmup):
-    """Rises from `warmup_min_lr` to `warmup_max_lr`, by default the optimizer's own rate, and stays there."""
+    """Rises from `warmup_min_lr` to `warmup_max_lr`, by default the optimizer's own rate, and stays there.
+
+    Args:
+        optimizer: A torch optimizer, or a wrapper of one.
+        warmup_min_lr: The first rate, or one for each group.
+        warmup_max_lr: The peak rate, or one for each group. By default it is the optimizer's own.
+        warmup_num_steps: The updates that the rise takes.
+        warmup_type: The shape of the rise: "log" or "linear".
+        last_batch_iteration: The count to start from. It is -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -293,7 +345,17 @@ class WarmupLR(_Warmup):
 
 @pickled_as("deepspeed.runtime.lr_schedules")
 class WarmupDecayLR(WarmupLR):
-    """Warms up, then falls in a straight line to `warmup_min_lr` at `total_num_steps`."""
+    """Warms up, then falls in a straight line to `warmup_min_lr` at `total_num_steps`.
+
+    Args:
+        optimizer: A torch optimizer, or a wrapper of one.
+        total_num_steps: The update at which the fall ends.
+        warmup_min_lr: The first rate, or one for each group.
+        warmup_max_lr: The peak rate, or one for each group. None takes the optimizer's own.
+        warmup_num_steps: The updates that the rise takes.
+        warmup_type: The shape of the rise: "log" or "linear".
+        last_batch_iteration: The count to start from. It is -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -316,7 +378,17 @@ class WarmupDecayLR(WarmupLR):
 
 @pickled_as("deepspeed.runtime.lr_schedules")
 class WarmupCosineLR(_Warmup):
-    """Scales the optimizer's own rates: up from `warmup_min_ratio` to 1, then along a cosine to `cos_min_ratio`."""
+    """Scales the optimizer's own rates: up from `warmup_min_ratio` to 1, then along a cosine to `cos_min_ratio`.
+
+    Args:
+        optimizer: A torch optimizer, or a wrapper of one.
+        total_num_steps: The update at which the fall ends.
+        warmup_min_ratio: The first rate, as a share of the optimizer's own.
+        warmup_num_steps: The updates that the rise takes.
+        cos_min_ratio: The last rate, likewise.
+        warmup_type: The shape of the rise: "log" or "linear".
+        last_batch_iteration: The count to start from. It is -1 for a new run.
+    """
 
     def __init__(
         self,
@@ -336,6 +408,7 @@ class WarmupCosineLR(_Warmup):
         self._start()
 
     def get_lr_ratio(self) -> float:
+        """The present rate, as a share of the peak."""
         if self.last_batch_iteration < 0:
             return 0.0
         past = self.last_batch_iteration + 1 - self.warmup_num_steps
@@ -422,7 +495,11 @@ _FLAGS: dict[str, Any] = {
 
 
 def add_tuning_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add a flag for each parameter of the schedules. `get_config_from_args` makes a config section of them."""
+    """Add a flag for each parameter of the schedules. `get_config_from_args` makes a config section of them.
+
+    Args:
+        parser: The script's parser, which is returned.
+    """
     group = parser.add_argument_group("Learning-rate schedule")
     group.add_argument(f"--{LR_SCHEDULE}", help=f"one of {', '.join(VALID_LR_SCHEDULES)}")
     for flag, default in _FLAGS.items():
@@ -433,7 +510,11 @@ def add_tuning_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 
 def get_config_from_args(args: argparse.Namespace) -> tuple[dict[str, Any] | None, str | None]:
-    """Returns (the config's scheduler section for those flags, None), or (None, the reason why there is none)."""
+    """Returns (the config's scheduler section for those flags, None), or (None, the reason why there is none).
+
+    Args:
+        args: The parsed flags of `add_tuning_arguments`.
+    """
     name = getattr(args, LR_SCHEDULE, None)
     if name not in _SCHEDULES:
         return None, f"--{LR_SCHEDULE} must be one of {', '.join(VALID_LR_SCHEDULES)}, not {name!r}"
@@ -452,27 +533,52 @@ def _override(kind: type, args: argparse.Namespace, params: dict[str, Any]) -> N
 
 
 def override_lr_range_test_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `LRRangeTest` from `args` into `params`."""
+    """Copy the flags of `LRRangeTest` from `args` into `params`.
+
+    Args:
+        args: The parsed flags of `add_tuning_arguments`.
+        params: A scheduler's `params`, which are changed in place.
+    """
     _override(LRRangeTest, args, params)
 
 
 def override_1cycle_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `OneCycle` from `args` into `params`. Whether momentum cycles is left to `params`."""
+    """Copy the flags of `OneCycle` from `args` into `params`. Whether momentum cycles is left to `params`.
+
+    Args:
+        args: The parsed flags of `add_tuning_arguments`.
+        params: A scheduler's `params`, which are changed in place.
+    """
     _override(OneCycle, argparse.Namespace(**{**vars(args), "cycle_momentum": None}), params)
 
 
 def override_warmupLR_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `WarmupLR` from `args` into `params`."""
+    """Copy the flags of `WarmupLR` from `args` into `params`.
+
+    Args:
+        args: The parsed flags of `add_tuning_arguments`.
+        params: A scheduler's `params`, which are changed in place.
+    """
     _override(WarmupLR, args, params)
 
 
 def override_warmupCosineLR_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `WarmupCosineLR` from `args` into `params`."""
+    """Copy the flags of `WarmupCosineLR` from `args` into `params`.
+
+    Args:
+        args: The parsed flags of `add_tuning_arguments`.
+        params: A scheduler's `params`, which are changed in place.
+    """
     _override(WarmupCosineLR, args, params)
 
 
 def override_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of every schedule from `args` into `params`."""
+    """Copy the flags of every schedule from `args` into `params`.
+
+    Args:
+        args: The parsed flags of `add_tuning_arguments`.
+        params: A scheduler's `params`, which are changed in place.
+    """
     override_lr_range_test_params(args, params)
     override_1cycle_params(args, params)
     override_warmupLR_params(args, params)
@@ -488,7 +594,11 @@ _RATE_KEYS = {
 
 
 def get_lr_from_config(config: Mapping[str, Any]) -> tuple[Any, str]:
-    """Returns (the rate that a scheduler section names, ""), or (None, the reason why it names none)."""
+    """Returns (the rate that a scheduler section names, ""), or (None, the reason why it names none).
+
+    Args:
+        config: The config's `scheduler` section, as a dict.
+    """
     key = _RATE_KEYS.get(config.get("type", ""))
     if key is None:
         return None, f"only {', '.join(_RATE_KEYS)} name a learning rate, and the type is {config.get('type')!r}"

@@ -16,7 +16,13 @@ from .turns import in_turn
 
 
 class DeepSpeedOptimizer:
-    """The client's optimizer, which is `optimizer`, with the loss scale, the clipping and the sharding around it."""
+    """The client's optimizer, which is `optimizer`, with the loss scale, the clipping and the sharding around it.
+
+    `deepspeed.initialize` makes it. Programs do not.
+
+    Args:
+        updater: The core's object that carries out the updates.
+    """
 
     def __init__(self, updater: Updater) -> None:
         self._updater = updater
@@ -102,7 +108,11 @@ class DeepSpeedOptimizer:
     single_partition_of_fp32_groups = fp32_partitioned_groups_flat
 
     def override_loss_scale(self, loss_scale: float) -> None:
-        """Use this loss scale from now on, whatever overflows. Call it between an update and the next backward."""
+        """Fix the loss scale, whatever overflows. Call it between an update and the next backward.
+
+        Args:
+            loss_scale: The scale from now on.
+        """
         self._sharding.fix_loss_scale(loss_scale)
 
     @in_turn
@@ -114,7 +124,12 @@ class DeepSpeedOptimizer:
     def backward(
         self, loss: torch.Tensor, create_graph: bool = False, retain_graph: bool = False, **kwargs: Any
     ) -> None:
-        """`engine.backward`, without the division by the accumulation steps. `kwargs` go to torch's `backward`."""
+        """`engine.backward`, without the division by the accumulation steps.
+
+        Args:
+            loss: A scalar.
+            create_graph, retain_graph, **kwargs: Those of torch's `backward`.
+        """
         sharding = self._sharding
         sharding.checked_updater()
         with sharding.backward():
@@ -127,7 +142,11 @@ class DeepSpeedOptimizer:
         self._sharding.destroy()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Train more parameters, as with torch's method. All ranks must add the same."""
+        """Train more parameters, as with torch's method. All ranks must add the same.
+
+        Args:
+            param_group: It has `params`, and the options that differ from the defaults.
+        """
         self._updater.optimizer.add_param_group(param_group)
 
     def get_lr(self) -> float:
@@ -135,23 +154,39 @@ class DeepSpeedOptimizer:
         return self.param_groups[0]["lr"]
 
     def set_lr(self, lr: float) -> None:
-        """Give every group the learning rate `lr`."""
+        """Give every group the same learning rate.
+
+        Args:
+            lr: That rate.
+        """
         for group in self.param_groups:
             group["lr"] = lr
 
     @in_turn
     def check_overflow(self, partition_gradients: bool = True) -> bool:
-        """Collective. Whether the gradients so far would make the update be skipped, however they are partitioned."""
+        """Collective. Whether the gradients so far would make the update be skipped.
+
+        Args:
+            partition_gradients: It has no effect.
+        """
         return self._sharding.has_overflow()
 
     @in_turn
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """`engine.zero_grad`."""
+        """Drop the gradients of this optimizer's parameters, as `engine.zero_grad` does.
+
+        Args:
+            set_to_none: It has no effect: they always become None.
+        """
         self._sharding.zero_grad()
 
     @in_turn
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        """Update at once. `engine.step()` also counts micro-batches and steps the scheduler."""
+        """Update at once. `engine.step()` also counts micro-batches and steps the scheduler.
+
+        Args:
+            closure: Refused.
+        """
         if closure is not None:
             raise NotImplementedError("the engine's optimizer takes no closure; call engine.backward(), then step")
         self._sharding.step()
@@ -164,12 +199,20 @@ class DeepSpeedOptimizer:
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        """`engine.offload_states`."""
+        """Collective. Move state from the device to the host, as `engine.offload_states` does.
+
+        Args:
+            include, device, pin_memory, non_blocking: As there.
+        """
         self._sharding.offload_states(include, device, pin_memory, non_blocking)
 
     @in_turn
     def reload_states(self, non_blocking: bool = False) -> None:
-        """`engine.reload_states`."""
+        """Bring back what `offload_states` moved.
+
+        Args:
+            non_blocking: Return before the copies have ended.
+        """
         self._sharding.reload_states(non_blocking)
 
     @in_turn
@@ -199,12 +242,13 @@ class DeepSpeedOptimizer:
         """Go on from what `state_dict()` gave in the same layout.
 
         Args:
-            state_dict: This rank's, or a list with that of each data-parallel rank. `state_dict_list` is the same.
+            state_dict: This rank's, or a list with that of each data-parallel rank.
             load_optimizer_states: Restore the optimizer's own state, and not only the masters and the loss scale.
-            load_from_fp32_weights: Set the weights from the masters, which is collective. Stage 3 does so for any
-                list. Otherwise a master comes back only where it rounds to the weight, so load the weights too.
+            load_from_fp32_weights: Set the weights from the masters, which is collective. Stage 3 does so for any list.
+                Otherwise a master comes back only where it rounds to the weight, so load the weights too.
             checkpoint_folder: Refused: `engine.load_checkpoint` reads folders.
-            load_serial: A hint without effect, as is `param_shapes`.
+            load_serial, param_shapes: Hints without effect.
+            state_dict_list: Another name for `state_dict`.
         """
         if checkpoint_folder:
             raise ValueError("checkpoint_folder is not supported here; use engine.load_checkpoint() instead")
@@ -251,7 +295,13 @@ class BF16_Optimizer(DeepSpeedOptimizer):
         *,
         state_dict_list: Any = None,
     ) -> None:
-        """As for the other stages, with the arguments in the order that upstream has for this class."""
+        """`DeepSpeedOptimizer.load_state_dict`, with the arguments in the order that upstream has for this class.
+
+        Args:
+            state_dict, checkpoint_folder, load_optimizer_states, load_from_fp32_weights: As there.
+            load_serial, param_shapes: Hints without effect.
+            state_dict_list: Another name for `state_dict`.
+        """
         state = state_dict_list if state_dict is None else state_dict
         super().load_state_dict(state, load_optimizer_states, load_from_fp32_weights, checkpoint_folder)
 
@@ -277,6 +327,7 @@ class PartitionedParameterCoordinator:
     """A plan is checked against every pass and mends itself (plan.py), so there is never anything to invalidate."""
 
     def is_invalid_trace(self) -> bool:
+        """Always False."""
         return False
 
     def _invalidate_trace(self) -> None:
@@ -287,6 +338,9 @@ class DeepSpeedZeRoOffload:
     """The handle through which clients take the stage-3 hooks off a gathered model, and put them back.
 
     A stage-3 engine with no optimizer returns it in place of one.
+
+    Args:
+        model: The core's handle on the sharded model.
     """
 
     param_coordinator = PartitionedParameterCoordinator()
@@ -301,6 +355,7 @@ class DeepSpeedZeRoOffload:
 
     @property
     def forward_hooks(self) -> list[Any]:
+        """The handles of the hooks, each of which has `remove()`."""
         return self._hooks.handles
 
     @forward_hooks.setter
@@ -321,7 +376,12 @@ class DeepSpeedZeRoOffload:
 
 
 class DeepSpeedZeroOptimizer_Stage3(DeepSpeedOptimizer):
-    """What stage 3 returns."""
+    """What stage 3 returns.
+
+    Args:
+        updater: The core's object that carries out the updates.
+        model: The core's handle on the sharded model.
+    """
 
     def __init__(self, updater: Updater, model: Sharding) -> None:
         super().__init__(updater)

@@ -63,7 +63,13 @@ class _Batch:
 
 
 class PipelineEngine(DeepSpeedEngine):
-    """Made by `deepspeed.initialize`. `has_bool_tensors` is a hint without effect: any dtype may travel."""
+    """Trains a `PipelineModule` a whole batch at a time, with `train_batch`. `deepspeed.initialize` makes it.
+
+    Args:
+        has_bool_tensors: A hint without effect: any dtype may travel.
+        model, config, args, model_parameters, training_data, **others: Those of `DeepSpeedEngine`.
+        mpu: It can only be the model's own.
+    """
 
     module: PipelineModule
     grid: PipelineParallelGrid
@@ -440,7 +446,11 @@ class PipelineEngine(DeepSpeedEngine):
     }
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """A pipeline runs whole batches: call `train_batch` or `eval_batch`."""
+        """Raise. A pipeline runs whole batches: call `train_batch` or `eval_batch`.
+
+        Args:
+            *args, **kwargs: They are not used.
+        """
         raise PipelineError("a pipeline has no forward(), backward() or step(); call train_batch() or eval_batch()")
 
     forward = backward = step = _refuse
@@ -448,12 +458,20 @@ class PipelineEngine(DeepSpeedEngine):
     # Data, and queries.
 
     def set_dataloader(self, loader: Iterable[Any]) -> None:
-        """Take the items of later batches from `loader`."""
+        """Take the items of later batches from a loader.
+
+        Args:
+            loader: Each item is one micro-batch. Only the first and the last stage read it.
+        """
         self.training_dataloader: Any = loader
         self.data_iterator = iter(loader) if self.is_first_stage() or self.is_last_stage() else None
 
     def set_dataiterator(self, iterator: Iterator[Any] | None) -> None:
-        """Take the items of later batches from `iterator`."""
+        """Take the items of later batches from an iterator.
+
+        Args:
+            iterator: Each item is one micro-batch. Only the first and the last stage need one.
+        """
         self.training_dataloader, self.data_iterator = None, self._checked(iterator)
 
     @staticmethod
@@ -463,14 +481,22 @@ class PipelineEngine(DeepSpeedEngine):
         return iterator
 
     def set_batch_fn(self, fn: Callable[[Any], Any] | None) -> None:
-        """`fn` turns an item of the data into `(inputs, labels)`. With no data, it is given None."""
+        """Say how an item of the data becomes `(inputs, labels)`.
+
+        Args:
+            fn: It takes an item, or None if there is no data.
+        """
         self.batch_fn = fn
 
     def reset_activation_shape(self) -> None:
         """There is nothing to reset: every message describes itself."""
 
     def set_has_attention_mask(self, value: bool) -> None:
-        """A hint without effect: a tensor that needs no gradient gets none."""
+        """A hint without effect: a tensor that needs no gradient gets none.
+
+        Args:
+            value: It is not used.
+        """
 
     def get_additional_losses(self) -> dict[str, Tensor] | None:
         """The last batch's means of what the module's method of this name gave."""

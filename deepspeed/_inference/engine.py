@@ -24,7 +24,10 @@ from . import policies, weights
 def init_inference(model: nn.Module, config: Any = None, **kwargs: Any) -> "InferenceEngine":
     """Cast a model, split it among ranks, load it and move it to the device. Collective if it is split.
 
-    config: a dict or a path. Its keys may be given as keyword arguments instead.
+    Args:
+        model: It is changed in place. It may be on the meta device if the config names a `checkpoint`.
+        config: A dict or a path. docs/inference.md describes its keys.
+        **kwargs: Further keys of the config.
     """
     values = {} if config is None else dict(read_config(config))
     if both := [key for key in kwargs if key in values and values[key] != kwargs[key]]:
@@ -58,7 +61,12 @@ def _check(model: nn.Module, loads: bool) -> None:
 
 
 class InferenceEngine(nn.Module):
-    """Made by `deepspeed.init_inference`. Attributes that it lacks, such as `generate`, are looked up on `module`."""
+    """Made by `deepspeed.init_inference`. Attributes that it lacks, such as `generate`, are looked up on `module`.
+
+    Args:
+        model: It becomes `module`.
+        config: The checked settings.
+    """
 
     def __init__(self, model: nn.Module, config: DeepSpeedInferenceConfig) -> None:
         super().__init__()
@@ -97,6 +105,11 @@ class InferenceEngine(nn.Module):
             return getattr(self.module, name)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Call the model.
+
+        Args:
+            *inputs, **kwargs: The model's own arguments.
+        """
         return self.module(*inputs, **kwargs)
 
     def get_data_parallel_rank(self) -> int:
@@ -104,12 +117,22 @@ class InferenceEngine(nn.Module):
         return self._grid.data.rank() if self._grid else dist.get_rank() if dist.is_initialized() else 0
 
     def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
+        """Compile the model in place. A second call does nothing.
+
+        Args:
+            backend: That of `torch.compile`.
+            compile_kwargs: Its other arguments.
+        """
         if not self.is_compiled:
             self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
             self.is_compiled = True
 
     def profile_model_time(self, use_cuda_events: bool = True) -> None:
-        """Time each forward from now on. `use_cuda_events` is a hint: the host's clock is read, after the device."""
+        """Time each forward from now on, for `model_times`.
+
+        Args:
+            use_cuda_events: A hint: the host's clock is read, after a wait for the device.
+        """
         if self._times is not None:
             return
         times = self._times = []

@@ -12,6 +12,12 @@ Event = tuple[str, Any, int]
 
 
 class Monitor(abc.ABC):
+    """A place to which rank 0 sends named values. A subclass gives `write_events`.
+
+    Args:
+        monitor_config: Its section of the config, which has `enabled`.
+    """
+
     def __init__(self, monitor_config: Any) -> None:
         self.monitor_config = monitor_config
         self.enabled = monitor_config.enabled
@@ -19,7 +25,12 @@ class Monitor(abc.ABC):
         self.writes = self.enabled and rank == 0
 
     @abc.abstractmethod
-    def write_events(self, event_list: Iterable[Event]) -> None: ...
+    def write_events(self, event_list: Iterable[Event]) -> None:
+        """Record values. It does nothing on the other ranks, or if the monitor is off.
+
+        Args:
+            event_list: Tuples of a name, a value and the step to which it belongs.
+        """
 
 
 def library(module: str, section: str, package: str) -> Any:

@@ -10,6 +10,12 @@ _ARGUMENTS = ("api_key", "workspace", "experiment_key", "mode", "online")
 
 
 class CometMonitor(Monitor):
+    """Sends events to Comet, at most one for each name in `samples_log_interval`.
+
+    Args:
+        comet_config: The config's `comet` section.
+    """
+
     def __init__(self, comet_config: Any) -> None:
         super().__init__(comet_config)
         self.samples_log_interval: int = comet_config.samples_log_interval

@@ -27,6 +27,12 @@ def _number_cell(value: Any) -> Any:
 
 
 class csvMonitor(Monitor):
+    """Appends events to a CSV file for each name.
+
+    Args:
+        csv_config: The config's `csv_monitor` section.
+    """
+
     def __init__(self, csv_config: Any) -> None:
         super().__init__(csv_config)
         self.output_path = csv_config.output_path

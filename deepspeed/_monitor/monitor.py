@@ -11,7 +11,14 @@ from .wandb import WandbMonitor
 
 
 class MonitorMaster(Monitor):
-    """A monitor is None if it is off, and on all ranks but 0."""
+    """Sends events to every monitor that is on. The engine's `monitor` is one.
+
+    Each of `tb_monitor`, `wandb_monitor`, `csv_monitor` and `comet_monitor` is None if it is off, and on all ranks but
+    0.
+
+    Args:
+        monitor_config: The config's `monitor_config`.
+    """
 
     def __init__(self, monitor_config: Any) -> None:
         super().__init__(monitor_config)

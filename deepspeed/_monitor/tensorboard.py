@@ -14,6 +14,12 @@ def _close(writer: Any, owner: int) -> None:
 
 
 class TensorBoardMonitor(Monitor):
+    """Writes events as TensorBoard's scalars.
+
+    Args:
+        tensorboard_config: The config's `tensorboard` section.
+    """
+
     def __init__(self, tensorboard_config: Any) -> None:
         super().__init__(tensorboard_config)
         self.output_path = tensorboard_config.output_path
@@ -26,10 +32,20 @@ class TensorBoardMonitor(Monitor):
             weakref.finalize(self, _close, self.summary_writer, os.getpid())
 
     def get_summary_writer(self, base: str | None = None) -> Any:
-        """The writer, on rank 0. `base` has no effect: `output_path` and `job_name` have chosen its folder."""
+        """torch's `SummaryWriter` on rank 0, and None elsewhere.
+
+        Args:
+            base: It has no effect: `output_path` and `job_name` have chosen the folder.
+        """
         return self.summary_writer
 
     def write_events(self, event_list: Iterable[Event], flush: bool = True) -> None:
+        """Record values, on rank 0.
+
+        Args:
+            event_list: Tuples of a name, a value and the step to which it belongs.
+            flush: Write them to the file at once.
+        """
         if not self.writes:
             return
         for name, value, step in event_list:
@@ -38,5 +54,6 @@ class TensorBoardMonitor(Monitor):
             self.flush()
 
     def flush(self) -> None:
+        """Write all events so far to the file."""
         if self.writes:
             self.summary_writer.flush()

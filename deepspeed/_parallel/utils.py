@@ -28,7 +28,16 @@ from deepspeed.accelerator import get_accelerator
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2, mpu: Any = None
 ) -> torch.Tensor:
-    """torch's function of that name, with the norm taken over all experts and `mpu`'s model-parallel group."""
+    """torch's function of that name, with the norm taken over all experts and `mpu`'s model-parallel group.
+
+    It raises if ZeRO holds the gradients. Set `gradient_clipping` in the config then.
+
+    Args:
+        parameters: Those whose `.grad` is scaled in place.
+        max_norm: The limit of their joint norm.
+        norm_type: The order of the norm.
+        mpu: The program's process groups.
+    """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if any(map(holds_gradient, params)):
         raise RuntimeError('ZeRO holds these gradients, not `.grad`; set "gradient_clipping" in the config instead')
@@ -53,19 +62,32 @@ def clip_grad_norm_(
 
 
 def get_global_norm(norm_list: Iterable[float]) -> float:
-    """The 2-norm of a vector, from the norms of its parts."""
+    """The 2-norm of a vector, from the norms of its parts.
+
+    Args:
+        norm_list: The 2-norm of each part.
+    """
     return math.hypot(*norm_list)
 
 
 def set_random_seed(seed: int) -> None:
-    """Seed Python, NumPy and torch. The seed is reduced to the range that each accepts."""
+    """Seed Python, NumPy and torch.
+
+    Args:
+        seed: It is reduced to the range that each accepts.
+    """
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**63)
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:
-    """With `force`, print the device's and the host's memory on rank 0, and start a new peak."""
+    """Print the device's and the host's memory on rank 0, and start a new peak.
+
+    Args:
+        message: It begins the line.
+        force: Without it, nothing happens.
+    """
     if force:
         host = psutil.virtual_memory()
         used = f"host: {(host.total - host.available) / 2**20:.0f} of {host.total / 2**20:.0f}"
@@ -74,7 +96,13 @@ def see_memory_usage(message: str, force: bool = False) -> None:
 
 
 def memory_status(msg: str, print_rank: int = -1, reset_max: bool = False) -> None:
-    """Print the device's memory on rank `print_rank`, or on all. With `reset_max`, start a new peak first."""
+    """Print the device's memory.
+
+    Args:
+        msg: It begins the line.
+        print_rank: The rank that prints, or -1 for all.
+        reset_max: Start a new peak first.
+    """
     if reset_max:
         get_accelerator().reset_peak_memory_stats()
     print_dist(f"{msg}: {SynchronizedWallClockTimer.memory_usage()}", [print_rank])
@@ -87,7 +115,11 @@ def empty_cache() -> None:
 
 
 def get_inactive_params(param_list: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The stage-3 parameters that are not gathered now."""
+    """The stage-3 parameters that are not gathered now.
+
+    Args:
+        param_list: The parameters to choose from.
+    """
     return [param for param in param_list if getattr(param, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE]
 
 
@@ -96,7 +128,10 @@ def apply_to_tensors_only(
 ) -> Any:
     """`value`, with `function` applied to each tensor in its nested containers.
 
-    warning_msg_fn: words a warning about an object that may hide tensors, since its class is no container.
+    Args:
+        function: It takes a tensor, and returns what replaces it.
+        value: A tensor, or containers to any depth.
+        warning_msg_fn: It words a warning about an object that may hide tensors, since its class is no container.
     """
 
     def visit(leaf: Any) -> Any:
@@ -115,20 +150,35 @@ def apply_to_tensors_only(
 
 
 class DummyOptim:
-    """Stands for no optimizer. An engine that is given one only evaluates."""
+    """Stands for no optimizer. An engine that is given one only evaluates.
+
+    Args:
+        params: The members of its one group.
+    """
 
     def __init__(self, params: Any) -> None:
         self.param_groups = [{"params": params}]
 
 
 def move_to_device(item: Any, device: Any, criterion_func: Callable[[Any], bool] | None = None) -> Any:
-    """Move the tensors in nested containers, or else what `criterion_func` picks."""
+    """A copy of nested containers, with their tensors on a device.
+
+    Args:
+        item: A tensor, or containers to any depth.
+        device: Where they go.
+        criterion_func: It picks the objects to move, if they are not just the tensors.
+    """
     wanted = criterion_func or torch.is_tensor
     return tree_map(lambda leaf: leaf.to(device) if wanted(leaf) else leaf, item, is_leaf=wanted)
 
 
 class PartitionedTensor:
-    """This rank's part of a flattened tensor that all ranks of `group` had in full. `to_meta` encodes its layout."""
+    """This rank's part of a flattened tensor that all ranks of a group had in full.
+
+    Args:
+        tensor: The full tensor. The part is copied.
+        group: The ranks that divide it.
+    """
 
     def __init__(self, tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
         self.group = group
@@ -142,6 +192,14 @@ class PartitionedTensor:
     def from_meta(
         cls, meta: torch.Tensor, local_part: torch.Tensor, group: dist.ProcessGroup, device: Any = None
     ) -> "PartitionedTensor":
+        """Rebuild one from its data and layout, for example after both were sent to another stage.
+
+        Args:
+            meta: What `to_meta` returned.
+            local_part: What `data` returned.
+            group: A group of the same size, in which this rank has the same place.
+            device: Where `full` puts the tensor. By default it is the part's.
+        """
         dimensions, *numbers = meta.tolist()
         shape = numbers[:dimensions]
         (ranks, rank, *partition) = numbers[dimensions:]
@@ -155,19 +213,27 @@ class PartitionedTensor:
         return made
 
     def to_meta(self) -> torch.Tensor:
+        """The layout, as a tensor of integers."""
         numbers = [len(self.orig_size), *self.orig_size, self.group.size(), self.group.rank(), *self.partition]
         return torch.tensor(numbers, device=self.orig_device)
 
     def full(self, device: Any = None) -> torch.Tensor:
-        """The full tensor again. Collective."""
+        """The full tensor again. Collective.
+
+        Args:
+            device: Where to put it. By default it goes where it was.
+        """
         split = Split(self.group, 0, [[span] for span in itertools.pairwise(self.partition)])
         return split.join(self.local_data).view(self.orig_size).to(device or self.orig_device)
 
     def data(self) -> torch.Tensor:
+        """This rank's part."""
         return self.local_data
 
     def local_size(self) -> torch.Size:
+        """The shape of this rank's part."""
         return self.local_data.shape
 
     def full_size(self) -> list[int]:
+        """The shape of the full tensor."""
         return self.orig_size

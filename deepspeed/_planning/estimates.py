@@ -158,7 +158,15 @@ def estimate_zero2_model_states_mem_needs(
     cpu_offload: bool = True,
     additional_buffer_factor: float = 1.5,
 ) -> tuple[int, int]:
-    """Bytes of each node's host, with the factor as a margin, and of each GPU."""
+    """The bytes that stage 2 keeps on each node's host, and on each GPU.
+
+    Args:
+        total_params: The number of elements in all parameters.
+        num_gpus_per_node: The number of GPUs in each node.
+        num_nodes: The number of nodes.
+        cpu_offload: Whether the optimizer is offloaded to the host.
+        additional_buffer_factor: A margin, by which the host's figure is multiplied.
+    """
     choice = Choice(2, "cpu" if cpu_offload else "none")
     return _needs(_cold(total_params), choice, False, num_gpus_per_node, num_nodes, additional_buffer_factor)[:2]
 
@@ -166,14 +174,28 @@ def estimate_zero2_model_states_mem_needs(
 def estimate_zero2_model_states_mem_needs_all_cold(
     total_params: float, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
 ) -> None:
-    """Print the figures with and without offload."""
+    """Print what stage 2 keeps for a model of some size, with and without offload.
+
+    Args:
+        total_params: The number of elements in all parameters.
+        num_gpus_per_node: The number of GPUs in each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin, by which the host's figure is multiplied.
+    """
     _show(_cold(total_params), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor)
 
 
 def estimate_zero2_model_states_mem_needs_all_live(
     model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
 ) -> None:
-    """The same for a model, whose frozen parameters need no gradients and no state."""
+    """Print what stage 2 keeps for a model, with and without offload.
+
+    Args:
+        model: It may be on the meta device. Its frozen parameters need no gradients and no state.
+        num_gpus_per_node: The number of GPUs in each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin, by which the host's figure is multiplied.
+    """
     _show(Counts.of(model), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor)
 
 
@@ -187,9 +209,18 @@ def estimate_zero3_model_states_mem_needs(
     zero_init: bool = True,
     additional_buffer_factor: float = 1.5,
 ) -> tuple[int, int, int]:
-    """Bytes of each node's host, with the factor as a margin, of each GPU, and the largest layer's part of the latter.
+    """The bytes that stage 3 keeps on each node's host and on each GPU, and the largest layer's part of the latter.
 
-    `cpu_offload_params` counts only with `cpu_offload`, since an update on the GPU needs the weights there.
+    Args:
+        total_params: The number of elements in all parameters.
+        largest_layer_params: The number of elements in the largest layer's parameters.
+        num_gpus_per_node: The number of GPUs in each node.
+        num_nodes: The number of nodes.
+        cpu_offload: Whether the optimizer is offloaded to the host.
+        cpu_offload_params: Whether parameters are too. It counts only with `cpu_offload`, since an update on the GPU
+            needs the weights there.
+        zero_init: Whether the model is built under `zero.Init`.
+        additional_buffer_factor: A margin, by which the host's figure is multiplied.
     """
     choice = Choice(3, "cpu", "cpu" if cpu_offload_params else "none") if cpu_offload else Choice(3)
     counts = _cold(total_params, largest_layer_params)
@@ -203,12 +234,27 @@ def estimate_zero3_model_states_mem_needs_all_cold(
     num_nodes: int = 1,
     additional_buffer_factor: float = 1.5,
 ) -> None:
-    """Print the figures for each kind of offload, with and without zero.Init."""
+    """Print what stage 3 keeps for a model of some size, for each kind of offload, with and without `zero.Init`.
+
+    Args:
+        total_params: The number of elements in all parameters.
+        largest_layer_params: The number of elements in the largest layer's parameters.
+        num_gpus_per_node: The number of GPUs in each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin, by which the host's figure is multiplied.
+    """
     _show(_cold(total_params, largest_layer_params), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor)
 
 
 def estimate_zero3_model_states_mem_needs_all_live(
     model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
 ) -> None:
-    """The same for a model, whose frozen parameters need no gradients and no state."""
+    """Print what stage 3 keeps for a model, for each kind of offload, with and without `zero.Init`.
+
+    Args:
+        model: It may be on the meta device. Its frozen parameters need no gradients and no state.
+        num_gpus_per_node: The number of GPUs in each node.
+        num_nodes: The number of nodes.
+        additional_buffer_factor: A margin, by which the host's figure is multiplied.
+    """
     _show(Counts.of(model), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor)

@@ -32,8 +32,10 @@ _WHOLE = 0  # The account of everything. A module's is its id, since modules may
 class FlopsProfiler:
     """Adds up the forward passes between `start_profile` and `stop_profile`. Backward and recomputation do not count.
 
-    ds_engine: adds its sizes and the times of its last update to the report.
-    recompute_fwd_factor: the share of forward that backward repeats, for the report's figures of backward.
+    Args:
+        model: The model to watch.
+        ds_engine: It adds its sizes and the times of its last update to the report.
+        recompute_fwd_factor: The share of forward that backward repeats, for the report's figures of backward.
     """
 
     def __init__(self, model: nn.Module, ds_engine: Any = None, recompute_fwd_factor: float = 0.0) -> None:
@@ -50,7 +52,11 @@ class FlopsProfiler:
         self.started = False
 
     def start_profile(self, ignore_list: Collection[type] | None = None) -> None:
-        """Modules of the classes in `ignore_list` get no figures of their own. Their work is their parent's."""
+        """Start counting from zero.
+
+        Args:
+            ignore_list: Modules of these classes get no figures of their own. Their work is their parent's.
+        """
         self.stop_profile()
         self.reset_profile()
         self._ignored = ignore_list or ()
@@ -80,6 +86,7 @@ class FlopsProfiler:
     end_profile = stop_profile
 
     def reset_profile(self) -> None:
+        """Set all figures to zero."""
         for figures in (self._counts, self._flops, self._seconds):
             figures.clear()
 
@@ -102,17 +109,37 @@ class FlopsProfiler:
         return self._flops[account] + sum(self._counts.get(account, {}).values())
 
     def get_total_flops(self, as_string: bool = False) -> Any:
+        """The floating-point operations so far.
+
+        Args:
+            as_string: Return text with a unit, and not a number.
+        """
         return number_to_string(self._flops_of(_WHOLE)) if as_string else self._flops_of(_WHOLE)
 
     def get_total_macs(self, as_string: bool = False) -> Any:
+        """The multiply-accumulates so far, taken as half of the operations.
+
+        Args:
+            as_string: Return text with a unit, and not a number.
+        """
         macs = self.get_total_flops() // 2
         return macs_to_string(macs) if as_string else macs
 
     def get_total_duration(self, as_string: bool = False) -> Any:
+        """The seconds that the forward passes have taken.
+
+        Args:
+            as_string: Return text with a unit, and not a number.
+        """
         seconds = self._seconds.get(_WHOLE, 0.0)
         return duration_to_string(seconds) if as_string else seconds
 
     def get_total_params(self, as_string: bool = False) -> Any:
+        """The number of elements in the model's parameters.
+
+        Args:
+            as_string: Return text with a unit, and not a number.
+        """
         return params_to_string(_params(self.model)) if as_string else _params(self.model)
 
     def _tree(self, name: str, module: nn.Module, seen: set[int]) -> report.Node:
@@ -134,7 +161,15 @@ class FlopsProfiler:
         detailed: bool = True,
         output_file: str | os.PathLike | None = None,
     ) -> None:
-        """The totals, the costliest classes down to `module_depth` (-1: all), and if `detailed` every module."""
+        """Print the totals, and the costliest classes of modules.
+
+        Args:
+            profile_step: The step that the report names.
+            module_depth: How deep in the module tree to list the costliest classes, or -1 for all depths.
+            top_modules: How many classes to list at each depth.
+            detailed: Also list every module.
+            output_file: Write the report to this file, and not to stdout.
+        """
         root = self._tree("model", self.model, set())
         root = root._replace(flops=self.get_total_flops(), seconds=self.get_total_duration())
         parts = [report.totals(root, profile_step, self.ds_engine, self.recompute_fwd_factor)]
@@ -147,6 +182,12 @@ class FlopsProfiler:
             print(*parts, sep="\n\n", file=file)
 
     def print_model_aggregated_profile(self, module_depth: int = -1, top_modules: int = 1) -> None:
+        """Print only the costliest classes of modules.
+
+        Args:
+            module_depth: How deep in the module tree to list the costliest classes, or -1 for all depths.
+            top_modules: How many classes to list at each depth.
+        """
         print(report.costliest(self._tree("model", self.model, set()), module_depth, top_modules), flush=True)
 
 
@@ -169,7 +210,23 @@ def get_model_profile(
     ignore_modules: Collection[type] | None = None,
     mode: str = "forward",
 ) -> tuple[Any, Any, Any]:
-    """FLOPs, MACs and parameters of one evaluation, on a tensor of `input_shape` or on `args` and `kwargs`."""
+    """The FLOPs, MACs and parameters of one evaluation of a model.
+
+    Args:
+        model: It runs in evaluation mode, and gets its own mode back.
+        input_shape: The shape of a tensor of zeros to run it on, in place of `args`.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        print_profile: Print the report too.
+        detailed: Also list every module.
+        module_depth: How deep in the module tree to list the costliest classes, or -1 for all depths.
+        top_modules: How many classes to list at each depth.
+        warm_up: How often to run it before counting.
+        as_string: Return text with a unit, and not a number.
+        output_file: Write the report to this file, and not to stdout.
+        ignore_modules: Modules of these classes get no figures of their own.
+        mode: Call the model ("forward"), or its "generate".
+    """
     if mode not in ("forward", "generate"):
         raise ValueError(f'mode must be "forward" or "generate", not {mode!r}')
     if input_shape is not None and args:

@@ -72,6 +72,11 @@ def _managed(param: Tensor) -> ShardedParameter:
 
 
 def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
+    """A flat copy of this rank's range of a parameter, in fp32. It is None if no engine manages it.
+
+    Args:
+        param: One of the model's parameters.
+    """
     record = record_of(param)
     if record is None:
         return None
@@ -84,7 +89,14 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
-    """Below stage 3 and for small parameters, the other ranks see the change after the next update."""
+    """Replace this rank's range of a parameter and of its master.
+
+    Below stage 3 and for small parameters, the other ranks see the change after the next update.
+
+    Args:
+        param: One of the model's parameters.
+        value: The new values of this rank's range, flattened.
+    """
     record = _managed(param)
     coordinator_of(record.ledger).before_writing()
     if (updater := _updater(record)) and record in updater.masters:
@@ -94,11 +106,22 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
+    """Collective. A copy of the whole parameter, in fp32. It is None if no engine manages it.
+
+    Args:
+        param: One of the model's parameters.
+    """
     record = _flushed(param, "safe_get_full_fp32_param()")
     return _join(record, safe_get_local_fp32_param(param)) if record else None
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
+    """Collective. Replace a parameter and its master.
+
+    Args:
+        param: One of the model's parameters.
+        value: The new values of the whole tensor, the same on every rank.
+    """
     record = _flushed(param, "safe_set_full_fp32_param()")
     if record is None:
         param.detach().copy_(value)
@@ -118,12 +141,24 @@ def _gradient(record: ShardedParameter) -> tuple[Tensor | None, float]:
 
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
-    """Only what has been reduced so far: below stage 2, that is nothing until the window's last backward."""
+    """A flat copy of this rank's range of a gradient, in fp32, or None if there is none.
+
+    It has only what has been reduced so far: below stage 2, that is nothing until the window's last backward.
+
+    Args:
+        param: One of the model's parameters.
+    """
     grad, scale = _gradient(_managed(param))
     return None if grad is None else grad.to_dense().reshape(-1).float() / scale
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    """Replace this rank's range of a gradient, between `backward` and `step`.
+
+    Args:
+        param: One of the model's parameters.
+        value: The new values of this rank's range, flattened.
+    """
     record = _managed(param)
     grad, scale = _gradient(record)
     if grad is None:
@@ -135,6 +170,14 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
+    """Collective. A parameter's whole gradient, or None if there is none.
+
+    Gradients exist between `backward` and `step`. They are the mean over ranks, without the loss scale and before
+    clipping.
+
+    Args:
+        param: One of the model's parameters.
+    """
     record = _flushed(param, "safe_get_full_grad()")
     if record is None:
         return param.grad
@@ -143,6 +186,12 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
+    """Collective. Replace a gradient, between `backward` and `step`.
+
+    Args:
+        param: One of the model's parameters.
+        value: The new values of the whole tensor, the same on every rank.
+    """
     _flushed(param, "safe_set_full_grad()")
     safe_set_local_grad(param, _range(_managed(param), value))
 
@@ -150,7 +199,12 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 def safe_update_full_grad_vectorized(
     param_list: Sequence[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
 ) -> None:
-    """Replace each gradient by `update_func(gradient, param)`."""
+    """Collective. Replace several gradients, between `backward` and `step`.
+
+    Args:
+        param_list: Their parameters. Those with no gradient are passed over.
+        update_func: It takes a whole gradient and its parameter, and returns the new gradient.
+    """
     for param in param_list:
         if (grad := safe_get_full_grad(param)) is not None:
             safe_set_local_grad(param, _range(_managed(param), update_func(grad, param)))
@@ -188,12 +242,25 @@ def _check_has_ranges(param: Tensor) -> None:
 
 
 def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    """A flat copy of this rank's range of a parameter's optimizer state, or None if there is none yet.
+
+    Args:
+        param: One of the model's parameters.
+        optim_state_key: A key of the optimizer's state for it, such as "exp_avg".
+    """
     _check_has_ranges(param)
     state = _state(_managed(param) if record_of(param) else None, optim_state_key)
     return None if state is None else state.reshape(-1).clone()
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    """Replace this rank's range of a parameter's optimizer state.
+
+    Args:
+        param: One of the model's parameters.
+        value: The new values of this rank's range, flattened.
+        optim_state_key: A key of the optimizer's state for it, such as "exp_avg".
+    """
     _check_has_ranges(param)
     record = _managed(param)
     if (state := _state(record, optim_state_key)) is None:
@@ -206,6 +273,12 @@ def _all_have_state(record: ShardedParameter, key: str) -> bool:
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    """Collective. A copy of a parameter's whole optimizer state, or None if there is none yet.
+
+    Args:
+        param: One of the model's parameters.
+        optim_state_key: A key of the optimizer's state for it, such as "exp_avg".
+    """
     record = _flushed(param, "safe_get_full_optimizer_state()")
     if record is None or not _all_have_state(record, optim_state_key):
         return None
@@ -221,6 +294,13 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    """Collective. Replace a parameter's optimizer state.
+
+    Args:
+        param: One of the model's parameters.
+        value: The new values of the whole tensor, the same on every rank.
+        optim_state_key: A key of the optimizer's state for it, such as "exp_avg".
+    """
     _flushed(param, "safe_set_full_optimizer_state()")
     record = _managed(param)
     if not _all_have_state(record, optim_state_key):

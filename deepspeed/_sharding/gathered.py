@@ -31,9 +31,12 @@ from .parameter import (
 class GatheredParameters:
     """Make sharded parameters whole for the length of a `with` block. Every rank of their group must enter it.
 
-    With `modifier_rank`, a rank within that group, all ranks end with that rank's values. Without it, an edit that
-    all ranks make alike is kept, and any other raises. `fwd_module` is not needed: parameters gather where they
-    are used.
+    Args:
+        params: One parameter or several. Those that are not sharded are passed over.
+        modifier_rank: A rank within that group, whose values all ranks end with. Without it, an edit that all ranks
+            make alike is kept, and any other raises.
+        fwd_module: It is not needed: parameters gather where they are used.
+        enabled: If false, the block does nothing.
     """
 
     def __init__(
@@ -165,7 +168,12 @@ def made_plain(param: Tensor, group: dist.ProcessGroup, device: torch.device) ->
 
 
 def gather_rows(param: Tensor, rows: Tensor | Sequence[int]) -> Tensor:
-    """`param[rows]`, detached, moving only those rows. Every rank must call it with the same rows."""
+    """`param[rows]`, detached, moving only those rows. Every rank must call it with the same rows.
+
+    Args:
+        param: A parameter, sharded or not.
+        rows: Indices into its first dimension.
+    """
     record = record_of(param)
     index = torch.as_tensor(rows, dtype=None if torch.is_tensor(rows) or len(rows) else torch.long, device="cpu")
     shape = shape_of(param)
@@ -190,7 +198,12 @@ def gather_rows(param: Tensor, rows: Tensor | Sequence[int]) -> Tensor:
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
-    """Keep the parameter whole in the module's forward. Only scripted functions and C++ extensions need this."""
+    """Keep the parameter whole in the module's forward. Only scripted functions and C++ extensions need this.
+
+    Args:
+        module: The module that uses the parameter.
+        parameter: A parameter of another module.
+    """
     if not isinstance(parameter, nn.Parameter):
         raise TypeError(f"expected a torch.nn.Parameter, not {type(parameter).__name__}")
     parameter = original_of(parameter)
@@ -204,6 +217,10 @@ def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> N
 
 @contextlib.contextmanager
 def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
-    """Gather the whole model, so that each rank can generate at its own pace with no communication."""
+    """Gather the whole model, so that each rank can generate at its own pace with no communication.
+
+    Args:
+        model: A model or its engine. The `with` block gets it back.
+    """
     with GatheredParameters(model.parameters()):
         yield model

@@ -27,11 +27,27 @@ from .tables import Tables
 class Init(contextlib.ContextDecorator):
     """Shard each parameter soon after it is made, so that no rank ever holds the whole model.
 
-    Parameters end with the values that the group's first rank gave them, in `dtype` or else the config's. So do
-    the buffers that `torch.zeros` and its like make with no dtype of their own. With
-    `skip_init` they get none: fill them with `load_pretrained`. `mem_efficient_linear`, `zero_param_parallel_group`
-    and `tensor_overrides` are hints without effect. So are the two `zero_quantized` arguments: weights are stored
-    exactly, and the engine's config says how they travel.
+    It is a `with` block or a decorator, which every rank enters. Parameters end with the values that the group's first
+    rank gave them.
+
+    Args:
+        module: A model that exists already, which is sharded at once.
+        data_parallel_group: The ranks that share each parameter. By default they are all ranks, or those that `mpu`
+            names.
+        mem_efficient_linear, zero_param_parallel_group, tensor_overrides: Hints without effect.
+        remote_device: "cpu" keeps the shards in host memory. "nvme" needs a config whose `offload_param` says so too.
+        pin_memory: Pin that host memory.
+        config_dict_or_path: The config, which gives the dtype and `offload_param`.
+        config: Its older name.
+        enabled: If false, the block does nothing.
+        dtype: That of floating-point parameters, in place of the config's. Buffers that `torch.zeros` and its like
+            make with no dtype of their own get it too.
+        mpu: The program's process groups.
+        zero_quantized_weights, zero_quantized_nontrainable_weights: Hints too: weights are stored exactly, and the
+            engine's config says how they travel.
+        sequence_data_parallel_group: Another name for `data_parallel_group`.
+        param_swapper: It is refused.
+        skip_init: Give the parameters no values. Fill them with `load_pretrained`.
     """
 
     _active: "list[Init]" = []
@@ -142,7 +158,11 @@ class Init(contextlib.ContextDecorator):
 
     @staticmethod
     def pause(paused: bool) -> None:
-        """Stop or resume the sharding of new parameters by the open blocks."""
+        """Stop or resume the sharding of new parameters by the open blocks.
+
+        Args:
+            paused: True stops it.
+        """
         for block in Init._active:
             block._paused = paused
 
@@ -181,7 +201,12 @@ class Init(contextlib.ContextDecorator):
             self._coordinator.barrier("zero.Init")
 
     def adopt_copy(self, param: nn.Parameter, name: str) -> None:
-        """`copy.deepcopy` registers nothing, so the copy of a sharded parameter is announced here."""
+        """`copy.deepcopy` registers nothing, so the copy of a sharded parameter is announced here.
+
+        Args:
+            param: The copy.
+            name: What errors call it.
+        """
         self._adopt(param, name)
         self._builder_id = None
         if not self._skip:
@@ -201,7 +226,11 @@ class Init(contextlib.ContextDecorator):
 
     @staticmethod
     def dtype_for(dtype: torch.dtype) -> torch.dtype:
-        """What the innermost open block makes of a parameter's dtype."""
+        """What the innermost open block makes of a parameter's dtype.
+
+        Args:
+            dtype: The dtype that the parameter is made with.
+        """
         wanted = Init._active[-1]._dtype if Init._active else None
         return wanted if wanted and dtype.is_floating_point and dtype.itemsize > 1 else dtype
 

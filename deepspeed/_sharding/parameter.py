@@ -64,6 +64,8 @@ _ids = itertools.count()
 
 @pickled_as("deepspeed.runtime.zero.partition_parameters")
 class ZeroParamStatus(enum.Enum):
+    """A stage-3 parameter's `ds_status`: whether it is gathered, only sharded, or on its way."""
+
     AVAILABLE = 1
     NOT_AVAILABLE = 2
     INFLIGHT = 3

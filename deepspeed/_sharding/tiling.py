@@ -22,12 +22,19 @@ def _sizes(features: int, splits: int, side: str) -> list[int]:
 
 @pickled_as("deepspeed.runtime.zero.tiling")
 class TiledLinear(nn.Module):
-    """Computes what `nn.Linear` does. `linears[row][column]` maps one slice of the input to one of the output.
+    """`nn.Linear` in tiles, of which stage 3 gathers one at a time.
 
-    input_is_already_split: `forward` takes a list of `in_splits` tensors.
-    combine_out_splits: if false, `forward` returns a list of `out_splits` tensors.
-    linear_cls: makes each tile; it is also given `kwargs`.
-    init_linear: a whole layer whose values the tiles start from.
+    `linears[row][column]` maps one slice of the input to one of the output.
+
+    Args:
+        in_features, out_features, bias: Those of `nn.Linear`.
+        in_splits: The number of slices of the input.
+        out_splits: The number of slices of the output.
+        input_is_already_split: `forward` takes a list of `in_splits` tensors.
+        combine_out_splits: If false, `forward` returns a list of `out_splits` tensors.
+        linear_cls: It makes each tile.
+        init_linear: A whole layer whose values the tiles start from.
+        **kwargs: Further arguments of `linear_cls`.
     """
 
     gathers_in_parts = True  # Stage 3 would otherwise gather all the tiles at once, with the block around them.
@@ -68,6 +75,11 @@ class TiledLinear(nn.Module):
             self.copy_params_from(init_linear)
 
     def forward(self, input_: Any) -> Any:
+        """Compute what the whole layer would.
+
+        Args:
+            input_: A tensor, or with `input_is_already_split` a list of its slices.
+        """
         pieces = self._pieces(input_)
         rows = [
             functools.reduce(self._add, (tile(piece) for tile, piece in zip(row, pieces, strict=True)))
@@ -91,7 +103,11 @@ class TiledLinear(nn.Module):
 
     @torch.no_grad()
     def copy_params_from(self, other: Any) -> None:
-        """Take the weight and bias of a whole layer. If either layer is sharded, every rank must call this."""
+        """Take the weight and bias of a whole layer. If either layer is sharded, every rank must call this.
+
+        Args:
+            other: A linear layer of the same sizes.
+        """
         if self.use_bias != (other.bias is not None):
             raise ValueError("One layer has a bias and the other has none")
         with GatheredParameters([other.weight, other.bias]):
@@ -120,6 +136,12 @@ class TiledLinearReturnBias(TiledLinear):
 def split_tensor_along_last_dim(
     tensor: torch.Tensor, partitions: Any, contiguous_split_chunks: bool = False
 ) -> tuple[torch.Tensor, ...]:
-    """`tensor.split(partitions, -1)`: `partitions` is the size of each piece, or a list of sizes."""
+    """`tensor.split(partitions, -1)`.
+
+    Args:
+        tensor: The tensor to split.
+        partitions: The size of each piece, or a list of sizes.
+        contiguous_split_chunks: Make each piece contiguous.
+    """
     pieces = tensor.split(partitions, -1)
     return tuple(piece.contiguous() for piece in pieces) if contiguous_split_chunks else pieces

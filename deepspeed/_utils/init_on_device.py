@@ -7,6 +7,14 @@ import torch
 
 
 class OnDevice:
+    """A `with` block in which new tensors have another default device and dtype.
+
+    Args:
+        dtype: The default floating-point dtype.
+        device: The default device. On "meta", a model takes no memory.
+        enabled: If false, the block does nothing.
+    """
+
     def __init__(self, dtype: torch.dtype, device: str | torch.device = "meta", enabled: bool = True) -> None:
         self._dtype = dtype
         self._device = torch.device(device)

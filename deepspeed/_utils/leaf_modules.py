@@ -10,20 +10,40 @@ _leaves: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # Every module that w
 
 
 def z3_leaf_module(model: nn.Module) -> bool:
+    """Whether a module is marked as a leaf, which stage 3 gathers at once, with all its submodules.
+
+    Args:
+        model: The module.
+    """
     return vars(model).get("_z3_leaf", False)
 
 
 def set_z3_leaf_module(model: nn.Module, flag: bool) -> None:
+    """Mark one module as a leaf, or remove the mark. It changes speed and memory, and never results.
+
+    Args:
+        model: The module.
+        flag: Whether it is a leaf.
+    """
     vars(model)["_z3_leaf"] = flag
     _leaves.add(model)
 
 
 def z3_leaf_parameter(model: nn.Parameter) -> bool:
-    """Whether the parameter `model` lies in a leaf module."""
+    """Whether a parameter lies in a leaf module.
+
+    Args:
+        model: The parameter. The name is upstream's.
+    """
     return any(param is model for leaf in _leaves if z3_leaf_module(leaf) for param in leaf.parameters())
 
 
 def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules that are marked as leaves.
+
+    Args:
+        model: The model to search.
+    """
     return [module for module in model.modules() if z3_leaf_module(module)]
 
 
@@ -51,24 +71,54 @@ def _mark(
 def set_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
+    """Mark modules as leaves by their class, and return them.
+
+    Args:
+        model: The model to search.
+        leaf_module_classes: Classes or their names. Subclasses match too.
+        raise_if_not_found: Raise a `ValueError` if no module matches.
+    """
     return _mark(model, leaf_module_classes, _is_instance, True, raise_if_not_found)[0]
 
 
 def unset_z3_leaf_modules(
     model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
 ) -> list[nn.Module]:
+    """Remove the marks of modules by their class, and return them.
+
+    Args:
+        model: The model to search.
+        leaf_module_classes: Classes or their names. Subclasses match too.
+        raise_if_not_found: Raise a `ValueError` if no module matches.
+    """
     return _mark(model, leaf_module_classes, _is_instance, False, raise_if_not_found)[0]
 
 
 def set_z3_leaf_modules_by_name(
     model: nn.Module, module_names: Sequence[str], flag: bool = True, raise_if_not_found: bool = True
 ) -> tuple[list[nn.Module], list[str]]:
+    """Mark modules as leaves by name. Returns them, and the names that matched none.
+
+    Args:
+        model: The model to search.
+        module_names: Full names, as in `named_modules()`.
+        flag: False removes the marks.
+        raise_if_not_found: Raise a `ValueError` if no module matches.
+    """
     return _mark(model, module_names, lambda name, _, wanted: name == wanted, flag, raise_if_not_found)
 
 
 def set_z3_leaf_modules_by_suffix(
     model: nn.Module, module_name_suffixes: Sequence[str], flag: bool = True, raise_if_not_found: bool = True
 ) -> tuple[list[nn.Module], list[str]]:
+    """Mark modules as leaves by the ends of their names. Returns them, and the ends that matched none.
+
+    Args:
+        model: The model to search.
+        module_name_suffixes: The ends of names in `named_modules()`.
+        flag: False removes the marks.
+        raise_if_not_found: Raise a `ValueError` if no module matches.
+    """
     return _mark(model, module_name_suffixes, lambda name, _, end: name.endswith(end), flag, raise_if_not_found)
 
 

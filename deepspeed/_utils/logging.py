@@ -14,7 +14,12 @@ class LoggerFactory:
 
     @staticmethod
     def create_logger(name: str | None = None, level: int = logging.WARNING) -> logging.Logger:
-        """The logger of that name, set to write messages of `level` and above to stderr."""
+        """A logger that writes to stderr, and passes nothing on to the root logger.
+
+        Args:
+            name: Its name, which must be given.
+            level: The lowest level of `logging` that it writes.
+        """
         if name is None:
             raise ValueError("a logger needs a name")
         made = logging.getLogger(name)
@@ -41,7 +46,13 @@ def _is_among(ranks: Sequence[int] | None) -> bool:
 
 
 def log_dist(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
-    """Log on the listed ranks; -1 stands for all."""
+    """Log on some of the ranks.
+
+    Args:
+        message: The text.
+        ranks: The global ranks that write, where -1 stands for all. With None, no rank does.
+        level: One of the levels of `logging`.
+    """
     if _is_among(ranks):
         logger.log(level, message)
 
@@ -50,14 +61,26 @@ _logged: set[tuple[str, int]] = set()
 
 
 def log_dist_once(message: str, ranks: Sequence[int] | None = None, level: int = logging.INFO) -> None:
-    """`log_dist`, the first time that this message comes up."""
+    """`log_dist`, the first time that this message comes up.
+
+    Args:
+        message: The text.
+        ranks: The global ranks that write, where -1 stands for all. With None, no rank does.
+        level: One of the levels of `logging`.
+    """
     if _is_among(ranks) and (message, level) not in _logged:
         _logged.add((message, level))
         logger.log(level, message)
 
 
 def print_json_dist(message: dict[str, Any], ranks: Sequence[int] | None = None, path: str | None = None) -> None:
-    """On the listed ranks, write the dict and the "rank" as JSON: to the file `path`, or else to stdout."""
+    """Write a dict as JSON on some of the ranks.
+
+    Args:
+        message: The dict. The key "rank" is added to what is written.
+        ranks: The global ranks that write, where -1 stands for all. With None, no rank does.
+        path: The file to write, in place of stdout.
+    """
     if not _is_among(ranks):
         return
     text = json.dumps({**message, "rank": _rank()})
@@ -69,7 +92,12 @@ def print_json_dist(message: dict[str, Any], ranks: Sequence[int] | None = None,
 
 
 def print_dist(message: str, ranks: Sequence[int] | None = None) -> None:
-    """Print on the listed ranks, whatever the log level; -1 stands for all."""
+    """Print on some of the ranks, whatever the log level.
+
+    Args:
+        message: The text.
+        ranks: The global ranks that write, where -1 stands for all. With None, no rank does.
+    """
     if _is_among(ranks):
         print(message, flush=True)
 
@@ -99,10 +127,19 @@ def _level(name: str) -> int:
 
 
 def set_log_level_from_string(log_level_str: str, custom_logger: logging.Logger | None = None) -> None:
-    """Set the level of the package's logger, or of `custom_logger`, by its name."""
+    """Set the level of the package's logger.
+
+    Args:
+        log_level_str: The level's name, such as "warning".
+        custom_logger: Set this logger's level instead.
+    """
     (custom_logger or logger).setLevel(_level(log_level_str))
 
 
 def should_log_le(max_log_level_str: str) -> bool:
-    """Whether the package's logger writes messages of that level."""
+    """Whether the package's logger writes messages of a level.
+
+    Args:
+        max_log_level_str: The level's name, such as "info".
+    """
     return logger.getEffectiveLevel() <= _level(max_log_level_str)

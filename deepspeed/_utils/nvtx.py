@@ -19,7 +19,11 @@ def label(name: str) -> contextlib.AbstractContextManager:
 
 
 def instrument_w_nvtx(func: _F) -> _F:
-    """Give each call a range with the function's name."""
+    """A decorator that gives each call a range in a profile.
+
+    Args:
+        func: The function, whose name the range gets.
+    """
 
     @functools.wraps(func)
     def call(*args: Any, **kwargs: Any) -> Any:

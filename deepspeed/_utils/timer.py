@@ -78,15 +78,22 @@ class SynchronizedWallClockTimer:
         self.timers: dict[str, SynchronizedWallClockTimer.Timer] = {}
 
     def __call__(self, name: str) -> "SynchronizedWallClockTimer.Timer":
+        """The timer of a name, which has `start`, `stop` and `elapsed`.
+
+        Args:
+            name: A new name makes a new timer.
+        """
         if name not in self.timers:
             self.timers[name] = self.Timer(name)
         return self.timers[name]
 
     def get_timers(self) -> "dict[str, SynchronizedWallClockTimer.Timer]":
+        """All timers by name."""
         return self.timers
 
     @staticmethod
     def memory_usage() -> str:
+        """A line with the device's memory: in use, at its peak, and reserved."""
         device = get_accelerator()
         figures = {"in use": device.memory_allocated(), "peak": device.max_memory_allocated()}
         figures["reserved"] = device.memory_reserved()
@@ -100,13 +107,28 @@ class SynchronizedWallClockTimer:
         memory_breakdown: bool = False,
         ranks: Sequence[int] | None = None,
     ) -> None:
-        """Print the totals, on rank 0 unless `ranks` says otherwise."""
+        """Print the total milliseconds of some timers.
+
+        Args:
+            names: The timers. Unknown ones are passed over.
+            normalizer: Each time is divided by it.
+            reset: Start those timers from zero afterwards.
+            memory_breakdown: Add the device's memory.
+            ranks: The ranks that print. By default rank 0 does.
+        """
         parts = [f"{name}: {self(name).elapsed_total(reset) / normalizer:.2f}" for name in names if name in self.timers]
         if memory_breakdown:
             parts.append(self.memory_usage())
         print_dist(" | ".join(["time (ms)", *parts]), ranks or [0])
 
     def get_mean(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> dict[str, float]:
+        """The mean milliseconds of some timers, by name.
+
+        Args:
+            names: The timers. Unknown ones are passed over.
+            normalizer: Each time is divided by it.
+            reset: Start those timers from zero afterwards.
+        """
         means = {name: self(name).mean() / normalizer for name in names if name in self.timers}
         if reset:
             for name in means:
@@ -125,10 +147,17 @@ def milliseconds() -> float:
 
 
 class ThroughputTimer:
-    """Samples per second over all ranks, between `start()` and `stop()`. The first `start_step` updates are a warm-up.
+    """Samples per second over all ranks, between `start()` and `stop()`.
 
-    config: has `enabled` and `synchronized`. The engine gives none, since an update waits for the device in any case.
-    sync_current_stream: a hint; no other stream is ever waited for.
+    Args:
+        config: It has `enabled` and `synchronized`. The engine gives none, since an update waits for the device in any
+            case.
+        batch_size: The samples in one update, on all ranks together.
+        start_step: So many updates are a warm-up, and do not count.
+        steps_per_output: Log the speed after every so many updates.
+        monitor_memory: Add the device's memory to that line.
+        logging_fn: It takes that line, in place of the package's logger.
+        sync_current_stream: A hint; no other stream is ever waited for.
     """
 
     def __init__(
@@ -160,16 +189,24 @@ class ThroughputTimer:
         self._samples = 0
 
     def update_epoch_count(self) -> None:
+        """Add one to `epoch_count`."""
         self.epoch_count += 1
 
     def _now(self) -> float:
         return milliseconds() / 1000 if self._synchronized else time.perf_counter()
 
     def start(self) -> None:
+        """Begin to time a micro-batch."""
         if self._start is None and self._enabled:
             self._start = self._now()
 
     def stop(self, global_step: bool = False, report_speed: bool = True) -> None:
+        """End a micro-batch.
+
+        Args:
+            global_step: Whether it ends an update.
+            report_speed: Log the speed, if that is due.
+        """
         if self._start is not None:
             self._window_seconds += self._now() - self._start
             self._start = None
@@ -204,6 +241,11 @@ class NoopTimer:
         elapsed = elapsed_total = mean = _zero
 
     def __call__(self, name: str) -> "NoopTimer.Timer":
+        """A timer that measures nothing.
+
+        Args:
+            name: It is not used.
+        """
         return self.Timer()
 
     def get_timers(self) -> dict[str, Any]:
@@ -213,7 +255,15 @@ class NoopTimer:
     def log(
         self, names: Any, normalizer: float = 1.0, reset: bool = True, memory_breakdown: bool = False, ranks: Any = None
     ) -> None:
-        """There is nothing to log."""
+        """There is nothing to log.
+
+        Args:
+            names, normalizer, reset, memory_breakdown, ranks: They are not used.
+        """
 
     def get_mean(self, names: Any, normalizer: float = 1.0, reset: bool = True) -> None:
-        """There are no means."""
+        """There are no means.
+
+        Args:
+            names, normalizer, reset: They are not used.
+        """

@@ -5,7 +5,11 @@ from packaging.version import Version
 
 
 def required_torch_version(min_version: float | str | None = None, max_version: float | str | None = None) -> bool:
-    """Whether torch lies between the two, both included. Pass "2.10" as a string: the number is 2.1."""
+    """Whether torch's version lies between two, both included.
+
+    Args:
+        min_version, max_version: Either may be None. Pass "2.10" as a string: the number is 2.1.
+    """
     if min_version is None and max_version is None:
         raise ValueError("give min_version, max_version or both")
     installed = Version(Version(torch.__version__).base_version)

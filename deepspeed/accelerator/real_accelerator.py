@@ -27,6 +27,10 @@ _UNSUPPORTED_FILES = {
 
 @functools.cache
 def get_accelerator() -> DeepSpeedAccelerator:
+    """The interface to this process's kind of device: CUDA if torch finds a GPU, and otherwise the CPU.
+
+    The variable `DS_ACCELERATOR` chooses one outright.
+    """
     # device_count() does not start CUDA, so a process may still fork after asking.
     name = os.environ.get("DS_ACCELERATOR") or ("cuda" if torch.cuda.device_count() else "cpu")
     if name not in _KINDS:
@@ -63,4 +67,5 @@ def _find_device(files: dict[str, str]) -> str | None:
 
 
 def is_current_accelerator_supported() -> bool:
+    """False if `DS_ACCELERATOR` names a device other than "cuda" and "cpu"."""
     return (os.environ.get("DS_ACCELERATOR") or "cpu") in _KINDS

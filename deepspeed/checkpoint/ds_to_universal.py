@@ -12,6 +12,11 @@ from deepspeed.checkpoint.upstream.export import to_universal
 
 
 def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    """Read the converter's command line.
+
+    Args:
+        arguments: By default they are this process's.
+    """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--input_folder", required=True, help="a tag folder")
     parser.add_argument("--output_folder", required=True, help="the new tag folder; `latest_universal` goes beside it")
@@ -25,7 +30,11 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
 
 
 def main(args: argparse.Namespace) -> None:
-    """The client's state is carried over, which unpickles it."""
+    """Convert a checkpoint to upstream's universal form. The client's state is carried over, which unpickles it.
+
+    Args:
+        args: What `parse_arguments` returned.
+    """
     to_universal(open_checkpoint(find_folder(args.input_folder), Reader(allow_pickle=True)), Path(args.output_folder))
 
 

@@ -33,13 +33,18 @@ class LoadedKeys(NamedTuple):
 def load_pretrained(
     model: torch.nn.Module, path: PathLike, prefix: str | None = None, strict: bool = True
 ) -> LoadedKeys:
-    """Load a safetensors or .bin file, an index of such files, or a folder that `save_pretrained` wrote.
+    """Fill a model with saved weights. It is collective if the model is sharded: each rank reads only its own ranges.
 
-    Collective if the model is sharded. Values are cast to the model's dtypes, and one of several tied names is enough.
-    `prefix` is what the file's names have in front of the model's, or the model's in front of the file's; it defaults
-    to a transformers model's `base_model_prefix`, if that helps. Names and shapes are checked before anything changes.
-    Without `strict`, missing and unexpected names are returned. A weight that `zero.Init(skip_init=True)` left
-    empty and that nothing has filled raises when it is used.
+    Values are cast to the model's dtypes, and one of several tied names is enough. Names and shapes are checked before
+    anything changes. A weight that `zero.Init(skip_init=True)` left empty and that nothing has filled raises when it is
+    used.
+
+    Args:
+        model: A model or its engine.
+        path: A safetensors or .bin file, an index of such files, or a folder that `save_pretrained` wrote.
+        prefix: What the file's names have in front of the model's, or the model's in front of the file's. It defaults
+            to a transformers model's `base_model_prefix`, if that helps.
+        strict: If false, missing and unexpected names are returned, and are no error.
     """
     module = model.get_submodule("module") if "_sharding" in vars(model) else model  # An engine stands for its module.
     params = list(module.parameters())

@@ -17,6 +17,10 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
 
     Parameters are views of large flat buffers, and `torch.save` writes the whole buffer behind a view. Every rank
     calls this under Accelerate, so of experts that are divided, only a node's first rank gets those of all ranks.
+
+    Args:
+        item: A tensor, or containers to any depth.
+        device: Where the copies go.
     """
     if isinstance(item, AllExperts) and get_local_rank():
         item = item.param
@@ -34,7 +38,12 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
 
 
 def get_model_ckpt_name_for_rank(base_folder: str | os.PathLike[str], mp_rank_str: str) -> str:
-    """The file of a tag folder that holds a model-parallel rank's `client_state`."""
+    """The file of a tag folder that holds a model-parallel rank's `client_state`.
+
+    Args:
+        base_folder: The tag folder.
+        mp_rank_str: That rank in two digits, such as "00".
+    """
     from deepspeed.checkpoint import manifest
     from deepspeed.checkpoint.ranges import Ranges
 
@@ -46,10 +55,22 @@ def get_model_ckpt_name_for_rank(base_folder: str | os.PathLike[str], mp_rank_st
 
 
 def get_zero_ckpt_name_for_rank(base_folder: str | os.PathLike[str], dp_rank: int, mp_rank: int) -> str:
-    """The optimizer file of a rank, in a tag folder that upstream wrote."""
+    """The optimizer file of a rank, in a tag folder that upstream wrote.
+
+    Args:
+        base_folder: The tag folder.
+        dp_rank: The data-parallel rank.
+        mp_rank: The model-parallel rank.
+    """
     return os.path.join(base_folder, f"zero_pp_rank_{dp_rank}_mp_rank_{mp_rank:02}_optim_states.pt")
 
 
 def get_layer_ckpt_name_for_rank(base_folder: str | os.PathLike[str], layer_id: str, tp_rank: int) -> str:
-    """Upstream's name for the file of a pipeline's layer, such as "layer_03", on a tensor-parallel rank."""
+    """Upstream's name for the file of a pipeline's layer.
+
+    Args:
+        base_folder: The tag folder.
+        layer_id: A name such as "layer_03".
+        tp_rank: The tensor-parallel rank.
+    """
     return os.path.join(base_folder, f"{layer_id}-model_{tp_rank:02}_model_states.pt")

@@ -27,7 +27,14 @@ def _lazy_weights(checkpoint_dir: PathLike, tag: str | None, exclude_frozen: boo
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: PathLike, tag: str | None = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, Any]:
-    """The model's state dict, on the CPU. With `lazy_mode`, a tensor is read when its `contiguous()` is called."""
+    """A checkpoint's whole weights in fp32, as a state dict on the CPU. It needs no ranks.
+
+    Args:
+        checkpoint_dir: The folder that `save_checkpoint` was given, or a tag folder in it. It may be upstream's.
+        tag: By default, the one that `latest` names.
+        exclude_frozen_parameters: Leave out what was not trained.
+        lazy_mode: Read a tensor only when its `contiguous()` is called.
+    """
     entries = _lazy_weights(checkpoint_dir, tag, exclude_frozen_parameters, torch.float32)
     return entries if lazy_mode else weights.materialize(entries)
 
@@ -41,7 +48,17 @@ def convert_zero_checkpoint_to_state_dict(
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> None:
-    """Write the weights into `output_dir` as `save_pretrained` does, holding one shard in memory at a time."""
+    """Write the weights into `output_dir` as `save_pretrained` does, holding one shard in memory at a time.
+
+    Args:
+        checkpoint_dir: The folder that `save_checkpoint` was given, or a tag folder in it. It may be upstream's.
+        output_dir: The folder for the weights, which `from_pretrained` reads.
+        dtype: That of floating-point tensors, or its name.
+        max_shard_size: The limit of one file, in bytes or as text such as "5GB". With None there is one file.
+        safe_serialization: Write safetensors, and not .bin files.
+        tag: By default, the one that `latest` names.
+        exclude_frozen_parameters: Leave out what was not trained.
+    """
     entries = _lazy_weights(checkpoint_dir, tag, exclude_frozen_parameters, weights.parse_dtype(dtype))
     weights.write_shards(entries, Path(output_dir), max_shard_size, safe_serialization)
 
@@ -54,6 +71,16 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     tag: str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> None:
+    """`convert_zero_checkpoint_to_state_dict`, in fp32.
+
+    Args:
+        checkpoint_dir: The folder that `save_checkpoint` was given, or a tag folder in it. It may be upstream's.
+        output_dir: The folder for the weights, which `from_pretrained` reads.
+        max_shard_size: The limit of one file, in bytes or as text such as "5GB". With None there is one file.
+        safe_serialization: Write safetensors, and not .bin files.
+        tag: By default, the one that `latest` names.
+        exclude_frozen_parameters: Leave out what was not trained.
+    """
     convert_zero_checkpoint_to_state_dict(
         checkpoint_dir, output_dir, torch.float32, max_shard_size, safe_serialization, tag, exclude_frozen_parameters
     )
@@ -62,7 +89,13 @@ def convert_zero_checkpoint_to_fp32_state_dict(
 def load_state_dict_from_zero_checkpoint(
     model: torch.nn.Module, checkpoint_dir: PathLike, tag: str | None = None
 ) -> torch.nn.Module:
-    """Move a plain model to the CPU and load the weights into it, not strictly."""
+    """Move a plain model to the CPU and load the weights into it, not strictly.
+
+    Args:
+        model: A model that no engine holds. It is returned.
+        checkpoint_dir: The folder that `save_checkpoint` was given, or a tag folder in it. It may be upstream's.
+        tag: By default, the one that `latest` names.
+    """
     state_dict = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
     model.cpu().load_state_dict(state_dict, strict=False)
     return model
@@ -74,7 +107,11 @@ def _manifest(folder: Path) -> manifest.Manifest | None:
 
 
 def get_optim_files(checkpoint_dir: PathLike) -> list[str]:
-    """Files of a tag folder in which `torch.load(file)["optimizer_state_dict"]["zero_stage"]` is the stage."""
+    """Files of a tag folder in which `torch.load(file)["optimizer_state_dict"]["zero_stage"]` is the stage.
+
+    Args:
+        checkpoint_dir: The tag folder.
+    """
     folder = Path(checkpoint_dir)
     if ours := _manifest(folder):
         return [str(folder / ours.stage_file)]
@@ -85,7 +122,12 @@ def get_optim_files(checkpoint_dir: PathLike) -> list[str]:
 
 
 def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
-    """The file of a tag folder that has the keys of `client_state` at its top level."""
+    """The file of a tag folder that has the keys of `client_state` at its top level.
+
+    Args:
+        checkpoint_dir: The tag folder.
+        zero_stage: The stage that saved it, on which upstream's name for the file depends.
+    """
     folder = Path(checkpoint_dir)
     ours = _manifest(folder)
     path = Ranges(folder, ours).state_file(0) if ours else folder / model_file(0, 0 if zero_stage == 3 else None)
@@ -95,7 +137,11 @@ def get_model_state_file(checkpoint_dir: PathLike, zero_stage: int) -> str:
 
 
 def get_model_state_files(checkpoint_dir: PathLike) -> list[str]:
-    """The model files of a tag folder, in the order of their ranks."""
+    """The model files of a tag folder, in the order of their ranks.
+
+    Args:
+        checkpoint_dir: The tag folder.
+    """
     folder = Path(checkpoint_dir)
     names = [name for name in names_in(folder) if name.endswith("_model_states.pt")]
     if not names:
@@ -104,6 +150,11 @@ def get_model_state_files(checkpoint_dir: PathLike) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `zero_to_fp32` command.
+
+    Args:
+        arguments: By default they are the command line's.
+    """
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint_dir", help="the folder given to save_checkpoint, or a tag folder in it")
     parser.add_argument("output_dir", help="where the weights go")

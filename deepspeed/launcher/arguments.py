@@ -102,6 +102,11 @@ def _split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[list[s
 
 
 def parse_args(args: Sequence[str] | None = None) -> argparse.Namespace:
+    """Read the command line of `deepspeed`. What follows the script's name becomes `user_args`.
+
+    Args:
+        args: By default they are this process's.
+    """
     parser = _build_parser()
     ours, user_args = _split(parser, sys.argv[1:] if args is None else args)
     parsed = parser.parse_args(ours, argparse.Namespace(user_args=user_args))

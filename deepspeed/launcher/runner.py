@@ -35,7 +35,11 @@ DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Run the job. A failure raises SystemExit, since callers do not all look at the result."""
+    """Run the job. A failure raises SystemExit, since callers do not all look at the result.
+
+    Args:
+        args: The arguments of the `deepspeed` command. By default they are this process's.
+    """
     parsed = parse_args(sys.argv[1:] if args is None else args)
     set_log_level_from_string(parsed.log_level)
     try:

@@ -71,7 +71,15 @@ class _MuonBase(WholeTensorOptimizer):
 
 
 class Muon(_MuonBase):
-    """For matrices only."""
+    """Momentum whose step is orthogonalized. It is for matrices only; `MuonWithAuxAdam` takes a whole model.
+
+    Args:
+        params: Matrices, or groups of them.
+        lr: The learning rate.
+        weight_decay: The factor of the decay, which acts on the weights directly.
+        momentum: The share of the momentum that is kept at each step.
+        ns_method: "gram" or "standard", which is slower for a matrix that is far from square.
+    """
 
     def __init__(
         self,
@@ -85,15 +93,25 @@ class Muon(_MuonBase):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the matrices that have a gradient.
+
+        Args:
+            closure: It computes the loss again, which is then returned.
+        """
         loss = evaluate(closure)
         self._step_matrices(self.param_groups)
         return loss
 
 
 class MuonWithAuxAdam(_MuonBase):
-    """Muon for the groups whose `use_muon` is true, and for the others `adam_optimizer(groups, **its kwargs)`.
+    """Muon for some groups, and Adam for the others.
 
-    That is by default FusedAdam with `adam_w_mode`. `fallback_to_inline` is a hint: FusedAdam runs anywhere.
+    Args:
+        param_groups: Each says which it gets, with `use_muon`.
+        adam_optimizer: It is called with the other groups, and makes their optimizer. By default it is `FusedAdam`.
+        adam_optimizer_kwargs: Its further arguments.
+        adam_w_mode: That of the default `FusedAdam`.
+        fallback_to_inline: A hint: `FusedAdam` runs anywhere.
     """
 
     def __init__(
@@ -113,6 +131,11 @@ class MuonWithAuxAdam(_MuonBase):
         self.state.update(self.aux_optimizer.state)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group, with the defaults of Muon or of Adam.
+
+        Args:
+            param_group: It must have `params` and `use_muon`.
+        """
         if "use_muon" not in param_group:
             raise ValueError('MuonWithAuxAdam: each group must say "use_muon": True or False')
         for key, value in (MUON_DEFAULTS if param_group["use_muon"] else ADAM_DEFAULTS).items():
@@ -124,6 +147,11 @@ class MuonWithAuxAdam(_MuonBase):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient.
+
+        Args:
+            closure: It computes the loss again, which is then returned.
+        """
         loss = evaluate(closure)
         adam = self.aux_optimizer
         # Loading a state dict replaces both of these, so they are handed over anew.

@@ -14,7 +14,11 @@ _SLICE = 2**18  # elements widened to fp64 at a time
 
 @torch.no_grad()
 def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
-    """The sum of the squares of all elements, as a 0-d fp64 tensor on their device. NaN and infinity propagate."""
+    """The sum of the squares of all elements, as a 0-d fp64 tensor on their device. NaN and infinity propagate.
+
+    Args:
+        tensors: At least one, and all on one device.
+    """
     if not tensors:
         raise ValueError("sum_of_squares needs at least one tensor, to know the device")
     table = Table(list(tensors), _COLUMNS)

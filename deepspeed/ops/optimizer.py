@@ -77,12 +77,14 @@ class OnePassOptimizer(torch.optim.Optimizer):
     ) -> Any:
         """Update the parameters that have a gradient. Bad input is refused before any of them changes.
 
-        grads: gradients by parameter, in place of `.grad`. They are only read.
-        weights: 16-bit copies by parameter. An element that is not the rounded parameter counts as an edit, which
-            the parameter adopts before the update. Afterwards the copy is the rounded result.
-        grad_factor: multiplies every gradient, to unscale and clip.
-        counters: a number for each parameter, which asks for stochastic rounding of parameters and state that have
-            fewer than 32 bits. A piece of a tensor gets the whole one's draws if its offset is added to the number.
+        Args:
+            closure: It computes the loss again, which is then returned.
+            grads: Gradients by parameter, in place of `.grad`. They are only read.
+            weights: 16-bit copies by parameter. An element that is not the rounded parameter counts as an edit, which
+                the parameter adopts before the update. Afterwards the copy is the rounded result.
+            grad_factor: It multiplies every gradient, to unscale and clip.
+            counters: A number for each parameter, which asks for stochastic rounding of parameters and state that have
+                fewer than 32 bits. A piece of a tensor gets the whole one's draws if its offset is added to the number.
         """
         loss = None
         if closure is not None:
@@ -99,7 +101,12 @@ class OnePassOptimizer(torch.optim.Optimizer):
         factor: float | Tensor,
         counters: Counters = None,
     ) -> None:
-        """`step`, without the hooks that torch puts around it."""
+        """`step`, without the hooks that torch puts around it.
+
+        Args:
+            grads, weights, counters: As in `step`.
+            factor: Its `grad_factor`.
+        """
         for plan in [plan for group in self.param_groups for plan in self._plans(group, grads, weights, counters)]:
             self._run(plan, -factor if plan.group.get("maximize") else factor)
 
@@ -208,6 +215,11 @@ class OnePassOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{name}: betas must be two numbers in [0, 1), not {betas!r}")
 
     def add_param_group(self, param_group: Group) -> None:
+        """Check a group's options, and add it.
+
+        Args:
+            param_group: It has `params`, and the options that differ from the defaults.
+        """
         options = {**self.defaults, **param_group}
         self._check_options(options)
         for key in ("lr", "eps", "weight_decay"):
@@ -216,9 +228,19 @@ class OnePassOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Drop the gradients.
+
+        Args:
+            set_to_none: If false, they are filled with zeros. The default is `set_grad_none`.
+        """
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch's method, except that the fp32 state of a 16-bit parameter is not rounded.
+
+        Args:
+            state_dict: What `state_dict` returned.
+        """
         super().load_state_dict(state_dict)
         # torch has cast the state to each parameter's dtype, which rounds the fp32 state of a 16-bit parameter.
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):

@@ -46,6 +46,11 @@ class WholeTensorOptimizer(torch.optim.Optimizer):
     pieces = Pieces()
 
     def add_param_group(self, param_group: Group) -> None:
+        """Check a group's options, and add it.
+
+        Args:
+            param_group: It has `params`, and the options that differ from the defaults.
+        """
         self._check_options({**self.defaults, **param_group})
         super().add_param_group(param_group)
 

@@ -38,7 +38,12 @@ __all__ = [
 
 @dataclasses.dataclass
 class fragment_address:
-    """Where a piece of a parameter lies in a flat group. Upstream's optimizer files hold pickles of it."""
+    """Where a piece of a parameter lies in a flat group. Upstream's optimizer files hold pickles of it.
+
+    Args:
+        numel: The piece's number of elements.
+        start: The index of its first element in the group.
+    """
 
     numel: int
     start: int

@@ -6,7 +6,11 @@ from deepspeed.checkpoint import zero_to_fp32
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Convert the checkpoint that `args`, or else the command line, names."""
+    """Convert a checkpoint to plain weights.
+
+    Args:
+        args: The arguments of `zero_to_fp32`. By default they are the command line's.
+    """
     zero_to_fp32.main(args)
 
 

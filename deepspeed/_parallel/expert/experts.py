@@ -23,7 +23,14 @@ def first_output(output: Any) -> Tensor:
 
 @pickled_as("deepspeed.moe.experts")
 class Experts(nn.Module):
-    """This rank's copies of `expert`. An `expert_group_name` such as "ep_size_4" stands for that `ep_size`."""
+    """This rank's experts of one layer.
+
+    Args:
+        expert: The module of which each expert is a copy.
+        num_local_experts: The number of copies.
+        expert_group_name: A name such as "ep_size_4", which stands for that `ep_size`.
+        ep_size: The number of ranks among which the layer's experts are divided.
+    """
 
     def __init__(
         self, expert: nn.Module, num_local_experts: int = 1, expert_group_name: str | None = None, *, ep_size: int = 1
@@ -50,10 +57,14 @@ class Experts(nn.Module):
                 vars(param).update(marks, allreduce=False, group_name=group_name(ep_size))
 
     def forward(self, batches: Sequence[Tensor] | Tensor) -> Any:
-        """Run each expert on its batch. One tensor is cut among the experts along dimension 1, and joined again.
+        """Run each expert on its batch.
 
         An expert runs even if it has no tokens, so that all ranks issue the same gathers and reductions between the
         layer's two exchanges.
+
+        Args:
+            batches: One for each expert. A single tensor is cut among them along dimension 1, and the results are
+                joined again.
         """
         if isinstance(batches, Tensor):
             return torch.cat(self.forward(batches.tensor_split(self.num_local_experts, 1)), 1)

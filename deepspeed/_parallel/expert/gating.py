@@ -151,12 +151,23 @@ def top1gating(
     sparse_routes: bool = False,
     use_tutel: bool = False,
 ) -> tuple[Any, ...]:
-    """Route each token to one expert, for a program with a router of its own. The arguments are those of `MoE`.
+    """Route each token to one expert, for a program with a router of its own.
 
     Returns the auxiliary loss, the weights and the mask, which are both (tokens, experts, capacity), and the number of
-    tokens that chose each expert. With `sparse_routes` or `use_tutel`, the second and third give way to the capacity,
-    the number of experts, and each route's expert (-1 if dropped), place and weight, as (k, tokens). Without
-    `drop_tokens`, the capacity is the largest load on any rank of `ep_group`.
+    tokens that chose each expert. With `sparse_routes`, the second and third give way to the capacity, the number of
+    experts, and each route's expert (-1 if dropped), place and weight, as (k, tokens).
+
+    Args:
+        logits: The gate's scores before the softmax, as (tokens, experts).
+        capacity_factor: An expert takes at most this multiple of its even share of a rank's routes.
+        min_capacity: The least capacity of an expert, in tokens.
+        used_token: One flag for each token. Those marked 0 go to no expert.
+        noisy_gate_policy: "RSample" samples the expert by the scores.
+        drop_tokens: If false, the capacity is the largest load on any rank of `ep_group`, so that no token is dropped.
+        use_rts: With one expert a token, a full expert keeps a random choice of tokens, and not the first.
+        ep_group: The ranks among which the experts are divided.
+        sparse_routes: Return a list of routes in place of the padded weights and mask.
+        use_tutel: The same as `sparse_routes`.
     """
     keeps = "random" if use_rts else "choices"
     rule = _Rule(1, capacity_factor, min_capacity, drop_tokens, keeps, samples_all=noisy_gate_policy == "RSample")
@@ -172,7 +183,17 @@ def top2gating(
     top2_2nd_expert_sampling: bool = True,
     sparse_routes: bool = False,
 ) -> tuple[Any, ...]:
-    """`top1gating`, for two experts a token."""
+    """`top1gating`, for two experts a token.
+
+    Args:
+        logits: The gate's scores before the softmax, as (tokens, experts).
+        capacity_factor: An expert takes at most this multiple of its even share of a rank's routes.
+        min_capacity: The least capacity of an expert, in tokens.
+        drop_tokens: If false, the capacity is the largest load on any rank of `ep_group`, so that no token is dropped.
+        ep_group: The ranks among which the experts are divided.
+        top2_2nd_expert_sampling: With two experts a token, sample the second by its score.
+        sparse_routes: Return a list of routes in place of the padded weights and mask.
+    """
     rule = _Rule(2, capacity_factor, min_capacity, drop_tokens, "choices", samples_second=top2_2nd_expert_sampling)
     return rule.padded(logits, None, ep_group, sparse_routes)
 
@@ -187,7 +208,18 @@ def topkgating(
     drop_policy: str = "probs",
     sparse_routes: bool = False,
 ) -> tuple[Any, ...]:
-    """`top1gating`, for `k` experts a token. A full expert keeps the highest "probs", or the earliest by "position"."""
+    """`top1gating`, for `k` experts a token.
+
+    Args:
+        logits: The gate's scores before the softmax, as (tokens, experts).
+        k: How many experts each token goes to.
+        capacity_factor: An expert takes at most this multiple of its even share of a rank's routes.
+        min_capacity: The least capacity of an expert, in tokens.
+        drop_tokens: If false, the capacity is the largest load on any rank of `ep_group`, so that no token is dropped.
+        ep_group: The ranks among which the experts are divided.
+        drop_policy: A full expert keeps the tokens with the highest "probs", or the earliest by "position".
+        sparse_routes: Return a list of routes in place of the padded weights and mask.
+    """
     if drop_policy not in ("probs", "position"):
         raise ValueError(f'drop_policy is {drop_policy!r}, but must be "probs" or "position"')
     keeps = "scores" if drop_policy == "probs" else "tokens"
@@ -197,7 +229,21 @@ def topkgating(
 
 @pickled_as("deepspeed.moe.sharded_moe")
 class TopKGate(nn.Module):
-    """Chooses `k` experts for each token. It computes in fp32, since rounding would tie scores that differ."""
+    """Chooses `k` experts for each token. It computes in fp32, since rounding would tie scores that differ.
+
+    Args:
+        model_dim: The number of features of a token.
+        num_experts: The number of experts on all ranks together.
+        k: How many experts each token goes to.
+        capacity_factor: An expert takes at most this multiple of its even share of a rank's routes.
+        eval_capacity_factor: The same, in evaluation.
+        min_capacity: The least capacity of an expert, in tokens.
+        noisy_gate_policy: In training, "Jitter" scales the input by up to 1%, and "RSample" samples the experts.
+        drop_tokens: If false, the capacity is the largest load on any rank of `ep_group`, so that no token is dropped.
+        use_rts: With one expert a token, a full expert keeps a random choice of tokens, and not the first.
+        ep_group: The ranks among which the experts are divided.
+        top2_2nd_expert_sampling: With two experts a token, sample the second by its score.
+    """
 
     ep_group: Group | None = None
 
@@ -251,7 +297,15 @@ class TopKGate(nn.Module):
         *,
         unpadded: bool = False,
     ) -> Any:
-        """What `top1gating` returns, or with `unpadded` a `Routing`, whose size is linear in the tokens."""
+        """Route the tokens, and return what `top1gating` does.
+
+        Args:
+            tokens: A matrix with a row for each.
+            used_token: One flag for each token. Those marked 0 go to no expert.
+            sparse_routes: Return a list of routes in place of the padded weights and mask.
+            use_tutel: The same as `sparse_routes`.
+            unpadded: Return a `Routing`, whose size is linear in the tokens.
+        """
         with torch.autocast(tokens.device.type, enabled=False):
             tokens = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
             if self.training and self.noisy_gate_policy == "Jitter":

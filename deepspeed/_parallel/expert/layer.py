@@ -17,7 +17,23 @@ from .sharded_moe import MOELayer
 class MoE(nn.Module):
     """Sends each token to `k` of `num_experts` copies of `expert`, which are divided among `ep_size` ranks.
 
-    See docs/experts.md. `use_tutel` and `enable_expert_tensor_parallelism` are hints without effect.
+    See docs/experts.md.
+
+    Args:
+        hidden_size: The number of features of a token.
+        expert: A module from (tokens, features) to the same shape.
+        num_experts: The number of experts on all ranks together.
+        ep_size: The number of ranks among which they are divided. It must divide `num_experts`.
+        k: How many experts each token goes to.
+        capacity_factor: An expert takes at most this multiple of its even share of a rank's routes.
+        eval_capacity_factor: The same, in evaluation.
+        min_capacity: The least capacity of an expert, in tokens.
+        use_residual: Learn a mix of the output and of `expert` itself, as a dense layer.
+        noisy_gate_policy: In training, "Jitter" scales the gate's input by up to 1%, and "RSample" samples the experts.
+        drop_tokens: If false, experts have no capacity.
+        use_rts: With `k` of 1, a full expert keeps a random choice of tokens, and not the first.
+        use_tutel, enable_expert_tensor_parallelism: Hints without effect.
+        top2_2nd_expert_sampling: With `k` of 2, sample the second expert by its score.
     """
 
     def __init__(
@@ -67,11 +83,20 @@ class MoE(nn.Module):
             self.coefficient = nn.Linear(hidden_size, 2)
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
-        """Collective. Make the process groups, for use without an engine; `initialize` does it by itself."""
+        """Collective. Make the process groups, for use without an engine; `initialize` does it by itself.
+
+        Args:
+            use_data_before_expert_parallel_: Give neighbouring ranks the same experts, and not different ones.
+        """
         join_experts(self, groups.grid or Grid.of(groups.behind(groups.mpu)), use_data_before_expert_parallel_)
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the output, the auxiliary loss, and the number of this rank's tokens that chose each expert."""
+        """Returns the output, the auxiliary loss, and the number of this rank's tokens that chose each expert.
+
+        Args:
+            hidden_states: Any shape, with the features last.
+            used_token: One flag for each token. Those marked 0 go to no expert.
+        """
         layer = self.deepspeed_moe
         result = layer(hidden_states, used_token)
         # A subclass may have put a layer here that was built in upstream's way.

@@ -22,10 +22,14 @@ from .gating import topkgating as topkgating
 class MOELayer(nn.Module):
     """A gate and its experts. `l_aux` and `exp_counts` hold the results of the last forward.
 
-    gate: a `TopKGate`, or any module that takes the tokens and `used_token`, and returns what `top1gating` does.
-    ep_size: the number of ranks among which the experts are divided, if `experts` has not been told. A layer that is
-        given it, as upstream's always is, returns its output alone. Otherwise `l_aux` and `exp_counts` follow it.
-    The group follows from `ep_size`, and `num_local_experts` is checked. `use_tutel` is a hint without effect.
+    Args:
+        gate: A `TopKGate`, or any module that takes the tokens and `used_token`, and returns what `top1gating` does.
+        experts: This rank's experts.
+        ep_group_name, use_tutel: Hints without effect. The group follows from `ep_size`.
+        ep_size: The number of ranks among which the experts are divided, if `experts` has not been told. A layer that
+            is given it, as upstream's always is, returns its output alone. Otherwise `l_aux` and `exp_counts` follow
+            it.
+        num_local_experts: It is checked against `experts`.
     """
 
     _returns_output_alone = False
@@ -65,7 +69,12 @@ class MOELayer(nn.Module):
         return Routing.from_masks(*self.gate(tokens, used_token))
 
     def forward(self, hidden: Tensor, used_token: Tensor | None = None) -> Any:
-        """Send each token of `hidden` through its experts. One that `used_token` marks 0 gives zeros."""
+        """Send each token through its experts.
+
+        Args:
+            hidden: Any shape, with the features last.
+            used_token: One flag for each token. One that is marked 0 gives zeros.
+        """
         self.experts.deepspeed_experts.check_joined()
         tokens = hidden.reshape(hidden.shape[:-1].numel(), hidden.shape[-1])
         routing = self._route(tokens, used_token)

@@ -64,10 +64,26 @@ def _call_repeatably(checkpointer: Callable[..., Any], run: Callable[[Any], Any]
 
 @pickled_as("deepspeed.runtime.pipe.module")
 class PipelineModule(LayerFiles, nn.Module):
-    """Each layer gets the one result of the layer before it. Making one is collective; docs/pipeline.md has the rest.
+    """A sequence of layers, cut into stages that run on different ranks. Making one is collective.
 
-    A layer is named by its place in the whole sequence, so names do not depend on the stages.
-    `dynamic_shape` is a hint without effect: shapes may always change.
+    Each layer gets the one result of the layer before it. A layer is named by its place in the whole sequence, so names
+    do not depend on the stages. See docs/pipeline.md.
+
+    Args:
+        layers: Modules, functions, or `LayerSpec` objects, which only their own stage keeps.
+        num_stages: It must divide the number of ranks. Give it or `topology`.
+        topology: The ranks' places on the axes "pipe", "data" and "model".
+        loss_fn: It takes the last layer's result and the labels. Without it, that result is the loss.
+        seed_layers: Seed each layer as it is built and called, so that weights and dropout do not depend on the stages.
+        seed_fn: It takes each such seed, in place of the usual seeding.
+        base_seed: The number from which those seeds are derived.
+        partition_method: What to balance: trainable "parameters", layers ("uniform"), or the layers whose class name
+            matches "type:<regex>".
+        activation_checkpoint_interval: Recompute runs of so many layers in backward, or none if it is 0.
+        activation_checkpoint_func: The function that does so.
+        checkpointable_layers: The names of the classes that such a run may have. By default any run with parameters
+            will do.
+        dynamic_shape: A hint without effect: shapes may always change.
     """
 
     def __init__(
@@ -203,6 +219,11 @@ class PipelineModule(LayerFiles, nn.Module):
         return _keeping_host_generators() if self.seed_layers else contextlib.nullcontext()
 
     def forward(self, forward_input: Any) -> Any:
+        """Run this stage's layers on one micro-batch. The engine calls it.
+
+        Args:
+            forward_input: The inputs on the first stage, and otherwise the result of the stage before.
+        """
         self.micro_offset += 1
         value = forward_input
         count = len(self.forward_funcs)
@@ -238,12 +259,21 @@ class PipelineModule(LayerFiles, nn.Module):
         return any(isinstance(layer, nn.Module) and next(layer.parameters(), None) is not None for layer in funcs)
 
     def set_checkpoint_interval(self, interval: int) -> None:
+        """Change `activation_checkpoint_interval`.
+
+        Args:
+            interval: A number of layers, or 0 to recompute nothing.
+        """
         if interval < 0:
             raise ValueError(f"activation_checkpoint_interval is {interval}; give a number of layers, or 0 for none")
         self.activation_checkpoint_interval = interval
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile each layer on its own. The loop around them changes counters, which would force recompilation."""
+        """Compile each layer on its own. The loop around them changes counters, which would force recompilation.
+
+        Args:
+            *args, **kwargs: Those of `torch.compile`.
+        """
         for layer in self.forward_funcs:
             if isinstance(layer, nn.Module):
                 layer.compile(*args, **kwargs)
@@ -270,20 +300,29 @@ class PipelineModule(LayerFiles, nn.Module):
                 dist.all_reduce(param.grad, group=group)
 
     def stage_owner(self, layer_idx: int) -> int:
+        """The stage that has a layer.
+
+        Args:
+            layer_idx: The layer's place in the whole sequence.
+        """
         if not 0 <= layer_idx < len(self._layer_specs):
             raise IndexError(f"there is no layer {layer_idx} among {len(self._layer_specs)}")
         return bisect.bisect_right(self.parts, layer_idx) - 1
 
     def partitions(self) -> list[int]:
+        """The first layer of each stage, followed by the number of layers."""
         return self.parts
 
     def num_pipeline_stages(self) -> int:
+        """The number of stages."""
         return self.num_stages
 
     def topology(self) -> ProcessTopology:
+        """The places of all ranks."""
         return self._grid.topology()
 
     def mpu(self) -> PipelineParallelGrid:
+        """This rank's process groups."""
         return self._grid
 
 

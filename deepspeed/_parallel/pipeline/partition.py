@@ -6,13 +6,23 @@ from collections.abc import Callable, Sequence
 
 
 def partition_uniform(num_items: int, num_parts: int) -> list[int]:
-    """Cut into parts of equal length. The first parts take one item each of the remainder."""
+    """Cut into parts of equal length. The first parts take one item each of the remainder.
+
+    Args:
+        num_items: The number of items.
+        num_parts: The number of parts. The result has the start of each, followed by the number of items.
+    """
     size, over = divmod(num_items, num_parts)
     return [part * size + min(part, over) for part in range(num_parts + 1)]
 
 
 def partition_balanced(weights: Sequence[float], num_parts: int) -> list[int]:
-    """Make the heaviest part, which sets a pipeline's pace, as light as possible, and then the parts most alike."""
+    """Make the heaviest part, which sets a pipeline's pace, as light as possible, and then the parts most alike.
+
+    Args:
+        weights: The cost of each item, in order.
+        num_parts: The number of parts. The result has the start of each, followed by the number of items.
+    """
     if len(weights) <= num_parts or not any(weights):
         return partition_uniform(len(weights), num_parts)
     sums = [0, *itertools.accumulate(weights)]

@@ -10,6 +10,12 @@ from typing import Any
 
 
 class PipeInstruction:
+    """One thing that a stage does in a schedule.
+
+    Args:
+        **kwargs: They become its attributes.
+    """
+
     name: str
     kwargs: dict[str, Any]
 
@@ -21,7 +27,12 @@ class PipeInstruction:
 
 
 class BufferOpInstruction(PipeInstruction):
-    """Works on the micro-batch that one of the stage's buffers holds."""
+    """Works on the micro-batch that one of the stage's buffers holds.
+
+    Args:
+        buffer_id: The number of that buffer.
+        **kwargs: They become further attributes.
+    """
 
     def __init__(self, buffer_id: int, **kwargs: Any) -> None:
         super().__init__(buffer_id=buffer_id, **kwargs)
@@ -71,7 +82,15 @@ Step = list[PipeInstruction]
 
 
 class PipeSchedule(abc.ABC):
-    """A subclass gives `steps`. Iterating over a schedule goes through them once."""
+    """The order in which one stage works on a batch.
+
+    A subclass gives `steps`. Iterating over a schedule goes through them once.
+
+    Args:
+        micro_batches: The number of micro-batches in a batch.
+        stages: The number of stages.
+        stage_id: This stage's place among them.
+    """
 
     def __init__(self, micro_batches: int, stages: int, stage_id: int) -> None:
         self.micro_batches = micro_batches
@@ -81,7 +100,8 @@ class PipeSchedule(abc.ABC):
         self.next_stage = stage_id + 1
 
     @abc.abstractmethod
-    def steps(self) -> Iterator[Step]: ...
+    def steps(self) -> Iterator[Step]:
+        """Yield a list of instructions for each step."""
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps())
@@ -90,11 +110,11 @@ class PipeSchedule(abc.ABC):
         """How many micro-batches the stage may hold at once."""
         return self.micro_batches
 
-    stage = property(lambda self: self.stage_id)
-    num_stages = property(lambda self: self.stages)
-    num_micro_batches = property(lambda self: self.micro_batches)
-    is_first_stage = property(lambda self: self.stage_id == 0)
-    is_last_stage = property(lambda self: self.stage_id == self.stages - 1)
+    stage = property(lambda self: self.stage_id, doc="This stage's place among the stages.")
+    num_stages = property(lambda self: self.stages, doc="The number of stages.")
+    num_micro_batches = property(lambda self: self.micro_batches, doc="The number of micro-batches in a batch.")
+    is_first_stage = property(lambda self: self.stage_id == 0, doc="Whether this stage is the first.")
+    is_last_stage = property(lambda self: self.stage_id == self.stages - 1, doc="Whether this stage is the last.")
 
     def _valid_micro_batch(self, micro_batch_id: int) -> bool:
         return micro_batch_id in range(self.micro_batches)
@@ -116,6 +136,8 @@ class PipeSchedule(abc.ABC):
 
 
 class InferenceSchedule(PipeSchedule):
+    """Forward passes only, one micro-batch after another."""
+
     def steps(self) -> Iterator[Step]:
         for micro_batch in range(self.micro_batches):
             yield self._on(micro_batch, RecvActivation, LoadMicroBatch, ForwardPass, SendActivation)

@@ -13,6 +13,14 @@ from deepspeed._utils.logging import logger
 
 @pickled_as("deepspeed.runtime.pipe.module")
 class LayerSpec:
+    """How to build a layer, so that only the stage that runs it has to hold it.
+
+    Args:
+        typename: A subclass of `torch.nn.Module`.
+        *module_args: The positional arguments of its constructor.
+        **module_kwargs: The keyword arguments of its constructor.
+    """
+
     def __init__(self, typename: type[nn.Module], *module_args: Any, **module_kwargs: Any) -> None:
         if not (isinstance(typename, type) and issubclass(typename, nn.Module)):
             raise TypeError(f"a LayerSpec needs a subclass of torch.nn.Module and its arguments, not {typename!r:.80}")
@@ -25,11 +33,21 @@ class LayerSpec:
         return f"{self.typename.__name__}({', '.join(arguments)})"
 
     def build(self, log: bool = False) -> nn.Module:
+        """Make the layer.
+
+        Args:
+            log: Say so in the log.
+        """
         if log:
             logger.info(f"Building {self!r}")
         return self.typename(*self.module_args, **self.module_kwargs)
 
     def builds_like(self, other: "LayerSpec") -> bool:
+        """Whether two specs have the same class and arguments.
+
+        Args:
+            other: The second spec.
+        """
         try:
             arguments = (self.module_args, self.module_kwargs) == (other.module_args, other.module_kwargs)
         except (RuntimeError, ValueError):  # Comparing distinct tensors or arrays gives no single truth value.
@@ -39,9 +57,17 @@ class LayerSpec:
 
 @pickled_as("deepspeed.runtime.pipe.module")
 class TiedLayerSpec(LayerSpec):
-    """The specs with one `key` are one module, wherever they lie. `forward_fn(module, inputs)` replaces its call.
+    """The specs with one `key` are one module, wherever they lie.
 
     A spec whose class or arguments differ from the first's is a module of its own, and shares only `tied_weight_attr`.
+
+    Args:
+        key: The name of the shared module.
+        typename: A subclass of `torch.nn.Module`.
+        *module_args: The positional arguments of its constructor.
+        forward_fn: Here, `forward_fn(module, inputs)` replaces the module's call.
+        tied_weight_attr: The name or names of the weights that even such a module shares.
+        **module_kwargs: The keyword arguments of its constructor.
     """
 
     def __init__(

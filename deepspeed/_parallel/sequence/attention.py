@@ -35,9 +35,16 @@ class _Known(NamedTuple):
 
 
 class UlyssesSPAttentionHF(nn.Module):
-    """Runs `attn`, an attention function of transformers, on the whole sequence and this rank's share of the heads.
+    """Runs an attention function of transformers on the whole sequence and this rank's share of the heads.
 
-    All sizes are read from the tensors, so the arguments that state them are hints.
+    Args:
+        attn: That function.
+        batch_size, attn_head_size, num_hidden_layers: Hints. Sizes are read from the tensors.
+        attn_head_count: The number of query heads, which is checked against the number of ranks.
+        kv_head_count: The number of key and value heads, likewise.
+        process_group: The ranks that share each sequence.
+        seq_length_is_variable, local_seq_length, global_seq_length: Hints. Lengths may always vary.
+        disable_in_eval: In evaluation mode, each rank attends over its own input alone, as generation needs.
     """
 
     def __init__(
@@ -72,7 +79,14 @@ class UlyssesSPAttentionHF(nn.Module):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[Tensor, None]:
-        """From (batch, heads, tokens, features) to (batch, tokens, heads, features), for this rank's tokens."""
+        """From (batch, heads, tokens, features) to (batch, tokens, heads, features), for this rank's tokens.
+
+        Args:
+            module: The attention layer that calls.
+            query, key, value: Those of this rank's tokens, with all heads.
+            attention_mask: The mask that transformers passes, or None.
+            *args, **kwargs: They go to `attn`. `position_ids` among them show where packed documents begin.
+        """
         if self.disable_in_eval and not module.training:
             positions = kwargs.get("position_ids")
             first = not getattr(module, "layer_idx", 0)
@@ -150,10 +164,17 @@ class UlyssesSPAttentionHF(nn.Module):
         *,
         tensor_parallel_size: int = 1,
     ) -> Grid | None:
-        """Collective. Put Ulysses around that attention, for all models in the process.
+        """Collective. Put Ulysses around one of transformers' attention functions, for all models in the process.
 
-        Returns the `mpu` for `initialize`, or None at size 1. The lengths and the batch size are hints.
-        `tensor_parallel_size` is the config's `autotp_size`, with which the groups must be laid out.
+        Returns the `mpu` for `initialize`, or None at size 1.
+
+        Args:
+            model_name_or_path: A model, or what `AutoConfig.from_pretrained` takes.
+            core_attn_implementation: "sdpa", or the name of a flash attention.
+            sequence_parallel_size: The number of ranks that share each sequence.
+            micro_batch_size, seq_length, seq_length_is_variable, max_length: Hints. Sizes are read from the tensors.
+            disable_in_eval: In evaluation mode, each rank attends over its own input alone, as generation needs.
+            tensor_parallel_size: The config's `autotp_size`, with which the groups must be laid out.
         """
         if sequence_parallel_size == 1:
             return None

@@ -23,10 +23,14 @@ def _rotated(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @pickled_as("deepspeed.sequence.layer")
 class DistributedAttention(nn.Module):
-    """Calls `local_attention(query, key, value, ...)` on the whole sequence and this rank's share of the heads.
+    """Runs any attention on the whole sequence and this rank's share of the heads.
 
-    Heads are dimension 2, and `batch_dim_idx` says which of the first two is the batch. Shapes are always checked
-    and read from the tensors, so `gather_idx`, `sp_stream`, `num_kv_heads` and `validate_shards` are hints.
+    Args:
+        local_attention: It is called as `local_attention(query, key, value, ...)`.
+        sequence_process_group: The ranks that share each sequence.
+        scatter_idx: The dimension of the heads, which must be 2.
+        gather_idx, sp_stream, num_kv_heads, validate_shards: Hints. Shapes are always checked, and read from the
+            tensors.
     """
 
     def __init__(
@@ -55,7 +59,14 @@ class DistributedAttention(nn.Module):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        """rotary_pos_emb: the cosines and sines of the whole sequence, each with one row for a token."""
+        """Collective. The attention's output for this rank's tokens.
+
+        Args:
+            query, key, value: Those of this rank's tokens, in four dimensions, with all heads.
+            batch_dim_idx: Which of the first two dimensions is the batch. The other is the tokens.
+            rotary_pos_emb: The cosines and sines of the whole sequence, each with one row for a token.
+            *args, **kwargs: They go to `local_attention`.
+        """
         if batch_dim_idx not in (0, 1) or query.dim() != 4 or query.shape[:2] != key.shape[:2]:
             raise ValueError(
                 "DistributedAttention needs queries and keys of one length, in four dimensions, with the batch in the "

@@ -40,6 +40,13 @@ class UlyssesSPDataLoaderAdapter:
 
     `labels` become `shift_labels`, since a share's last label lies in the next share. `position_ids` are added if
     absent. Lengths may vary, and need not be multiples of the group's size.
+
+    Args:
+        dl: This rank's own loader. Its batches are dicts with `input_ids` and `labels`.
+        sp_rank: This rank's place in `sp_group`.
+        sp_group: The ranks that share each sequence.
+        sp_world_size: The size of that group.
+        device: The device to which each batch is moved.
     """
 
     # Accelerate copies these into the DataLoader that it builds around a _Replay.
@@ -64,6 +71,11 @@ class UlyssesSPDataLoaderAdapter:
         self.dataset = self.batch_sampler = _Replay(self)
 
     def set_epoch(self, epoch: int) -> None:
+        """Tell the loader and its samplers the epoch, if they want to know it.
+
+        Args:
+            epoch: Its number.
+        """
         for path in ("dl", "dl.sampler", "dl.batch_sampler", "dl.batch_sampler.batch_sampler"):
             with contextlib.suppress(AttributeError):
                 operator.attrgetter(path)(self).set_epoch(epoch)

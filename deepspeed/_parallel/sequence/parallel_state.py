@@ -7,6 +7,10 @@ __getattr__ = groups.__getattr__
 
 
 def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
-    """Collective."""
+    """Collective. Make the process groups of sequence parallelism, so that this module is an `mpu`.
+
+    Args:
+        sequence_parallel_size: The number of consecutive ranks that share each sequence.
+    """
     row = neighbours(sequence_parallel_size, "sequence_parallel_size")
     groups.mpu = groups.grid = Grid.splitting_sequence(row)

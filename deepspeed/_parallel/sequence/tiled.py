@@ -31,11 +31,21 @@ def _reducer(name: str | None, choices: tuple[str | None, ...]) -> Callable[[Ten
 
 
 class TiledMLP:
+    """Runs an MLP on one tile of tokens at a time, and again in backward. Call `apply`."""
+
     @staticmethod
     def apply(
         fn: Callable[[Any, Tensor], Tensor], self: Any, x: Tensor, shards: int, compute_params: Any = None
     ) -> Tensor:
-        """`fn(self, x)`, for a function that treats each token alone. Tokens are the last dimension but one."""
+        """`fn(self, x)`, computed in tiles.
+
+        Args:
+            fn: A function that treats each token alone, and returns one tensor.
+            self: The first argument of `fn`, which is usually the module.
+            x: The input. Tokens are its last dimension but one.
+            shards: The number of tiles.
+            compute_params: A hint without effect.
+        """
         outputs = [
             non_reentrant_checkpoint(lambda t: fn(self, t.contiguous()), *tile) for tile in _tiles([x], shards, -2)
         ]
@@ -55,9 +65,19 @@ def sequence_tiled_compute(
     output_unshard_dimension: int = 1,
     output_reduction: str | None = "mean",
 ) -> Tensor:
-    """Call `fn` on tiles of dimension 1, join the results along `output_unshard_dimension`, and reduce them.
+    """Call a function on tiles of the sequence, join the results, and reduce them.
 
-    Every input that requires a gradient gets one, not only that of `grad_requiring_tensor_key`.
+    Args:
+        fn: It takes keyword arguments, and returns one tensor.
+        seqlen: The number of tokens, which is checked.
+        shards: The number of tiles.
+        kwargs_to_shard: The arguments that are cut into tiles along dimension 1.
+        kwargs_to_pass: The arguments that every call gets whole.
+        grad_requiring_tensor_key: One of the tiled arguments. Every input that requires a gradient gets one, not only
+            this.
+        compute_params: A hint without effect.
+        output_unshard_dimension: The dimension along which the results are joined.
+        output_reduction: "mean" or "sum" of the joined results, or None to return them.
     """
     reduce = _reducer(output_reduction, ("mean", "sum", None))
     if grad_requiring_tensor_key not in kwargs_to_shard:
@@ -87,7 +107,21 @@ class SequenceTiledCompute:
         output_reduction: str | None,
         *args: Any,
     ) -> Tensor:
-        """`args` has the values of `keys_to_shard`, and then those of `keys_to_pass`."""
+        """`sequence_tiled_compute`, with the names of the arguments apart from their values.
+
+        Args:
+            fn: It takes keyword arguments, and returns one tensor.
+            seqlen: The number of tokens, which is checked.
+            shards: The number of tiles.
+            keys_to_shard: The names of the arguments that are cut into tiles along dimension 1.
+            keys_to_pass: The names of those that every call gets whole.
+            grad_requiring_tensor_key: One of the tiled arguments. Every input that requires a gradient gets one, not
+                only this.
+            compute_params: A hint without effect.
+            output_unshard_dimension: The dimension along which the results are joined.
+            output_reduction: "mean" or "sum" of the joined results, or None to return them.
+            *args: The values of `keys_to_shard`, and then those of `keys_to_pass`.
+        """
         values = dict(zip([*keys_to_shard, *keys_to_pass], args, strict=True))
         to_shard = {key: values.pop(key) for key in keys_to_shard}
         joining = (output_unshard_dimension, output_reduction)
@@ -111,6 +145,8 @@ class _WithGradients(torch.autograd.Function):
 
 
 class TiledFusedLogitsLoss:
+    """Computes a loss with the logits of only one tile of tokens in memory. Call `apply`."""
+
     @staticmethod
     def apply(
         fn: Callable[..., Tensor],
@@ -124,8 +160,16 @@ class TiledFusedLogitsLoss:
     ) -> Tensor:
         """The sum, or the mean, of `fn(self, x, y)` over tiles; with a mask, of `fn(self, x, y, mask)`.
 
-        `x` is (batch, tokens, features), and a tile has its first two dimensions flattened. If `compute_params`
-        lists all that `fn` trains, each tile is differentiated at once, and none is computed twice.
+        Args:
+            fn: It returns the loss of one tile, whose first two dimensions are flattened into one.
+            self: The first argument of `fn`, which is usually the module.
+            x: The hidden states, as (batch, tokens, features).
+            y: The labels, as (batch, tokens).
+            mask: A tensor that is tiled like the labels, or None.
+            shards: The number of tiles.
+            compute_params: If it lists all that `fn` trains, each tile is differentiated at once, and none is computed
+                twice.
+            output_reduction: "mean" or "sum".
         """
         reduce = _reducer(output_reduction, ("mean", "sum"))
         given = [each for each in (x, y, mask) if each is not None]

@@ -41,7 +41,16 @@ def tp_model_init(
     tp_group: dist.ProcessGroup | None = None,
     mpu: Any = None,
 ) -> nn.Module:
-    """Have `initialize` split this model among `tp_size` ranks. `dtype` is a hint: the config decides the precision."""
+    """Have `initialize` split this model's layers among ranks. Returns the model.
+
+    Args:
+        model: It stays whole until then.
+        tp_size: The number of ranks.
+        dtype: A hint: the config decides the precision.
+        config: A config or its path, whose `tensor_parallel` section is read.
+        tp_group: Split among the ranks of this process group, and not among neighbours.
+        mpu: Take the groups from this object.
+    """
     if type(tp_size) is not int or tp_size < 1:
         raise ValueError(f"tp_size must be a whole number above 0, not {tp_size!r}")
     section = TensorParallelConfig() if config is None else parse_config(config).tensor_parallel

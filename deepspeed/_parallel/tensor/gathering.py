@@ -61,7 +61,12 @@ def _is_the_same_everywhere(values: Tensor, shape: tuple[int, ...], group: dist.
 class GatherReplacedLayerParams:
     """Make split parameters whole for the length of a `with` block, also under ZeRO-3. Every rank must enter it.
 
-    An edit that all ranks make alike is kept, and any other raises. `module` is not needed.
+    An edit that all ranks make alike is kept, and any other raises.
+
+    Args:
+        params: One parameter or several.
+        module: It is not needed.
+        enabled: If false, the block does nothing.
     """
 
     def __init__(

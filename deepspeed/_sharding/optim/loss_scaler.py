@@ -12,7 +12,11 @@ from deepspeed.accelerator import get_accelerator
 
 @pickled_as("deepspeed.runtime.fp16.loss_scaler")
 class LossScaler:
-    """A fixed scale. It ignores a saved one, since the config decides it."""
+    """A fixed scale. It ignores a saved one, since the config decides it.
+
+    Args:
+        scale: The factor by which the loss is multiplied.
+    """
 
     dynamic = False
 
@@ -21,25 +25,41 @@ class LossScaler:
 
     @property
     def loss_scale(self) -> float:
+        """The present scale."""
         return self.cur_scale
 
     def update_scale(self, overflow: bool) -> None:
-        pass
+        """Note how a step ended. Only a dynamic scale changes.
+
+        Args:
+            overflow: Whether its gradients were not finite.
+        """
 
     def state_dict(self) -> dict[str, Any]:
+        """The scale, and all else that a resumed run needs."""
         return {"cur_scale": self.cur_scale, "dynamic": self.dynamic}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Go on from a saved state. Only a dynamic scale changes.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
 
 @pickled_as("deepspeed.runtime.fp16.loss_scaler")
 class DynamicLossScaler(LossScaler):
-    """Halves after `delayed_shift` overflows, and doubles after `scale_window` clean updates.
+    """A scale that halves after overflows, and doubles after a run of clean updates.
 
-    settings: the config's `fp16` section, which gives the next four too; or else the first scale, as is `init_scale`.
-    consecutive_hysteresis: count only overflows in a row.
-    raise_error_at_min_scale: raise at an overflow that `min_scale` cannot cure. `dtype` has no effect.
+    Args:
+        settings: The config's `fp16` section, which gives the next four too, or else the first scale.
+        scale_window: The number of clean updates after which it doubles.
+        min_scale: The lowest scale.
+        delayed_shift: The number of overflows after which it halves.
+        consecutive_hysteresis: Count only overflows in a row.
+        raise_error_at_min_scale: Raise at an overflow that `min_scale` cannot cure.
+        dtype: It has no effect.
+        init_scale: The first scale, by name.
     """
 
     dynamic = True
@@ -108,7 +128,14 @@ class DynamicLossScaler(LossScaler):
 def CreateLossScaler(
     dtype: torch.dtype, static_loss_scale: float, dynamic_scaling: bool, dynamic_loss_args: dict[str, Any] | None
 ) -> LossScaler:
-    """A scaler for a program's own loop. Only fp16 needs one, so any other dtype gets the scale 1."""
+    """A scaler for a program's own loop.
+
+    Args:
+        dtype: Only fp16 needs a scaler, so any other dtype gets the scale 1.
+        static_loss_scale: The scale, if it is fixed.
+        dynamic_scaling: Make a `DynamicLossScaler`.
+        dynamic_loss_args: Its arguments.
+    """
     if dtype is not torch.float16:
         return LossScaler()
     if dynamic_scaling:

@@ -32,7 +32,11 @@ class ZeRORuntimeException(RuntimeError):
 
 
 def is_zero_param(parameter: object) -> bool:
-    """Whether stage 3 or `zero.Init` manages it."""
+    """Whether stage 3 or `zero.Init` manages a parameter.
+
+    Args:
+        parameter: Any object.
+    """
     return isinstance(parameter, torch.Tensor) and hasattr(parameter, "ds_id")
 
 

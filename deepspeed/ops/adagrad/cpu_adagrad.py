@@ -16,7 +16,16 @@ class AdagradRule(NamedTuple):
 
 
 class DeepSpeedCPUAdagrad(OnePassOptimizer):
-    """torch's Adagrad. Its `lr_decay` and `initial_accumulator_value` are read from the groups."""
+    """torch's Adagrad. Its `lr_decay` and `initial_accumulator_value` are read from the groups.
+
+    Args:
+        model_params: Parameters, or groups of them.
+        lr: The learning rate.
+        eps: It is added to the denominator.
+        weight_decay: The factor of the L2 penalty.
+        amsgrad: True is refused.
+        fp32_optimizer_states: Keep the sums of 16-bit parameters in fp32.
+    """
 
     KERNEL = "ds_adagrad"
     STATES = ("sum",)

@@ -9,7 +9,19 @@ from deepspeed.ops.whole import evaluate
 
 
 class DeepSpeedCPUAdam(OnePassAdam):
-    """AdamW, or Adam with `adamw_mode=False`. `fp32_optimizer_states` gives 16-bit parameters fp32 moments."""
+    """AdamW or Adam, in one pass over each parameter. It is the usual choice for an offloaded optimizer.
+
+    Args:
+        model_params: Parameters, or groups of them.
+        lr: The learning rate.
+        bias_correction: Correct the moments for their start at zero.
+        betas: The decay rates of the two moments.
+        eps: It is added to the denominator.
+        weight_decay: The factor of the decay.
+        amsgrad: True is refused.
+        adamw_mode: Decay the weights directly, as AdamW does. If false, the decay is added to the gradient.
+        fp32_optimizer_states: Keep the moments of 16-bit parameters in fp32.
+    """
 
     def __init__(
         self,
@@ -29,7 +41,12 @@ class DeepSpeedCPUAdam(OnePassAdam):
         self.fp32_optimizer_states = fp32_optimizer_states
 
     def step_subgroup(self, subgroup_id: int, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the one parameter that has a gradient, with the state that is kept under `subgroup_id`."""
+        """Update the one parameter that has a gradient.
+
+        Args:
+            subgroup_id: The key under which its state is kept.
+            closure: It computes the loss again, which is then returned.
+        """
         loss = evaluate(closure)
         _, param = self._only_stepped()
         states: Any = self.state
@@ -42,7 +59,12 @@ class DeepSpeedCPUAdam(OnePassAdam):
 
     @torch.no_grad()
     def rollback_subgroup(self, sub_group_id: int, closure: Callable[[], Any] | None = None) -> Any:
-        """Undo the last `step_subgroup`, up to rounding. The parameter must still have that step's gradient."""
+        """Undo the last `step_subgroup`, up to rounding. The parameter must still have that step's gradient.
+
+        Args:
+            sub_group_id: The key that the step was given.
+            closure: It computes the loss again, which is then returned.
+        """
         loss = evaluate(closure)
         group, param = self._only_stepped()
         state: Any = self.state.get(sub_group_id)  # type: ignore[call-overload]

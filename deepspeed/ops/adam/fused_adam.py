@@ -4,7 +4,19 @@ from deepspeed.ops.adam.base import OnePassAdam
 
 
 class FusedAdam(OnePassAdam):
-    """AdamW, or Adam with `adam_w_mode=False`. `set_grad_none` is the default of `zero_grad`."""
+    """AdamW or Adam, in one pass over each parameter, on a GPU or the CPU.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        bias_correction: Correct the moments for their start at zero.
+        betas: The decay rates of the two moments.
+        eps: It is added to the denominator.
+        adam_w_mode: Decay the weights directly, as AdamW does. If false, the decay is added to the gradient.
+        weight_decay: The factor of the decay.
+        amsgrad: True is refused.
+        set_grad_none: The default of `zero_grad`.
+    """
 
     def __init__(
         self,

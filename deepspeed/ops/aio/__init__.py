@@ -14,10 +14,21 @@ class AsyncIOBuilder:
     NAME = name = "async_io"
 
     def is_compatible(self, verbose: bool = False) -> bool:
+        """True, since there is nothing to build.
+
+        Args:
+            verbose: It has no effect.
+        """
         return True
 
     def is_installed(self) -> bool:
+        """True, since there is nothing to build."""
         return True
 
     def load(self, verbose: bool = False) -> ModuleType:
+        """The module that has `aio_handle`, `aio_read` and `aio_write`.
+
+        Args:
+            verbose: It has no effect.
+        """
         return handle

@@ -14,7 +14,15 @@ Path = str | os.PathLike
 
 
 class aio_handle:
-    """`single_submit` and `overlap_events` are hints without effect. A write never shortens a file."""
+    """Moves tensors to and from files, in several threads. A failure raises. A write never shortens a file.
+
+    Args:
+        block_size: The most bytes in one request to the disk.
+        queue_depth: The most requests in flight.
+        single_submit: A hint without effect.
+        overlap_events: A hint without effect.
+        intra_op_parallelism: It multiplies `queue_depth`.
+    """
 
     def __init__(
         self,
@@ -37,31 +45,91 @@ class aio_handle:
         self._locked: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def read(self, buffer: torch.Tensor, filename: Path, validate: bool = False, file_offset: int = 0) -> int:
+        """Read from a file, and wait for that. Returns 0.
+
+        Args:
+            buffer: The tensor to fill. Its size says how much is read.
+            filename: The file's path.
+            validate: Read the file afterwards, and raise if it differs from the buffer.
+            file_offset: The byte of the file at which to begin.
+        """
         _Operation(self._queue, False, buffer, filename, file_offset, validate).finish()
         return 0
 
     def write(self, buffer: torch.Tensor, filename: Path, validate: bool = False, file_offset: int = 0) -> int:
+        """Write to a file, and wait for that. Returns 0.
+
+        Args:
+            buffer: The tensor to write.
+            filename: The file's path.
+            validate: Read the file afterwards, and raise if it differs from the buffer.
+            file_offset: The byte of the file at which to begin.
+        """
         _Operation(self._queue, True, buffer, filename, file_offset, validate).finish()
         return 0
 
     def pread(self, buffer: torch.Tensor, filename: Path, validate: bool, *rest: int, **named: int) -> int:
-        """The other arguments are `async`, which Python cannot spell here, and `file_offset`."""
+        """`async_pread` or `sync_pread`, as `async` says.
+
+        Args:
+            buffer: The tensor to fill. Its size says how much is read.
+            filename: The file's path.
+            validate: Read the file afterwards, and raise if it differs from the buffer.
+            *rest: `async`, which says not to wait, and then `file_offset`.
+            **named: The same two, by name.
+        """
         return self._start(False, buffer, filename, validate, *rest, **_spelt(named))
 
     def pwrite(self, buffer: torch.Tensor, filename: Path, validate: bool, *rest: int, **named: int) -> int:
+        """`async_pwrite` or `sync_pwrite`, as `async` says.
+
+        Args:
+            buffer: The tensor to write.
+            filename: The file's path.
+            validate: Read the file afterwards, and raise if it differs from the buffer.
+            *rest: `async`, which says not to wait, and then `file_offset`.
+            **named: The same two, by name.
+        """
         return self._start(True, buffer, filename, validate, *rest, **_spelt(named))
 
     def sync_pread(self, buffer: torch.Tensor, filename: Path, file_offset: int = 0) -> int:
+        """Read from a file, and `wait`. Returns the number of operations that this finished.
+
+        Args:
+            buffer: The tensor to fill. Its size says how much is read.
+            filename: The file's path.
+            file_offset: The byte of the file at which to begin.
+        """
         return self._start(False, buffer, filename, False, False, file_offset)
 
     def sync_pwrite(self, buffer: torch.Tensor, filename: Path, file_offset: int = 0) -> int:
+        """Write to a file, and `wait`. Returns the number of operations that this finished.
+
+        Args:
+            buffer: The tensor to write.
+            filename: The file's path.
+            file_offset: The byte of the file at which to begin.
+        """
         return self._start(True, buffer, filename, False, False, file_offset)
 
     def async_pread(self, buffer: torch.Tensor, filename: Path, file_offset: int = 0) -> int:
+        """Start a read, and return 0. The buffer is filled once `wait` has returned.
+
+        Args:
+            buffer: The tensor to fill. Its size says how much is read.
+            filename: The file's path.
+            file_offset: The byte of the file at which to begin.
+        """
         return self._start(False, buffer, filename, False, True, file_offset)
 
     def async_pwrite(self, buffer: torch.Tensor, filename: Path | int, file_offset: int = 0) -> int:
-        """`filename` may be an open descriptor."""
+        """Start a write, and return 0. Leave the buffer as it is until `wait` has returned.
+
+        Args:
+            buffer: The tensor to write.
+            filename: The file's path, or an open descriptor.
+            file_offset: The byte of the file at which to begin.
+        """
         path = f"/dev/fd/{filename}" if isinstance(filename, int) else filename
         return self._start(True, buffer, path, False, True, file_offset)
 
@@ -81,19 +149,33 @@ class aio_handle:
         return len(operations)
 
     def new_cpu_locked_tensor(self, num_elem: int, example_tensor: torch.Tensor) -> torch.Tensor:
-        """Aligned for direct I/O, and pinned where there is a GPU."""
+        """An empty host tensor that is aligned for direct I/O, and pinned where there is a GPU.
+
+        Args:
+            num_elem: Its number of elements.
+            example_tensor: A tensor of the wanted dtype.
+        """
         nbytes = num_elem * example_tensor.element_size()
         tensor = streams_for().pages(max(nbytes, ALIGNMENT), pinned=True).view(example_tensor.dtype)[:num_elem]
         self._locked.add(tensor.untyped_storage())
         return tensor
 
     def free_cpu_locked_tensor(self, tensor: torch.Tensor) -> bool:
-        """The memory itself goes with its last tensor."""
+        """Forget a tensor, and return whether this handle made it. The memory itself goes with its last tensor.
+
+        Args:
+            tensor: What `new_cpu_locked_tensor` returned.
+        """
         known = tensor.untyped_storage() in self._locked
         self._locked.discard(tensor.untyped_storage())
         return known
 
     def is_pinned(self, buffer: torch.Tensor) -> bool:
+        """Whether a tensor is pinned, or comes from `new_cpu_locked_tensor`.
+
+        Args:
+            buffer: Any tensor.
+        """
         return buffer.untyped_storage() in self._locked or buffer.is_pinned()
 
 
@@ -140,6 +222,17 @@ def aio_read(
     overlap_events: bool,
     validate: bool,
 ) -> int:
+    """Read from a file with a handle of its own. Returns 0.
+
+    Args:
+        buffer: The tensor to fill. Its size says how much is read.
+        filename: The file's path.
+        block_size: The most bytes in one request to the disk.
+        queue_depth: The most requests in flight.
+        single_submit: A hint without effect.
+        overlap_events: A hint without effect.
+        validate: Read the file afterwards, and raise if it differs from the buffer.
+    """
     return aio_handle(block_size, queue_depth, single_submit, overlap_events).read(buffer, filename, validate)
 
 
@@ -152,4 +245,15 @@ def aio_write(
     overlap_events: bool,
     validate: bool,
 ) -> int:
+    """Write to a file with a handle of its own. Returns 0.
+
+    Args:
+        buffer: The tensor to write.
+        filename: The file's path.
+        block_size: The most bytes in one request to the disk.
+        queue_depth: The most requests in flight.
+        single_submit: A hint without effect.
+        overlap_events: A hint without effect.
+        validate: Read the file afterwards, and raise if it differs from the buffer.
+    """
     return aio_handle(block_size, queue_depth, single_submit, overlap_events).write(buffer, filename, validate)

@@ -12,10 +12,12 @@ _MOST_SCORES = 1 << 26
 
 
 def DS4Sci_EvoformerAttention(Q: Tensor, K: Tensor, V: Tensor, biases: Sequence[Tensor | None]) -> Tensor:
-    """softmax(Q K / sqrt(head size) + biases) V, for inputs of shape (batch, rows, residues, heads, head size).
+    """softmax(Q K / sqrt(head size) + biases) V, computed a few rows at a time.
 
-    biases: at most two, each of which may be None: a mask of shape (batch, rows, 1, 1, residues), and a pair bias of
-        shape (batch, 1, heads, residues, residues).
+    Args:
+        Q, K, V: Each is (batch, rows, residues, heads, head size).
+        biases: At most two, each of which may be None: a mask of shape (batch, rows, 1, 1, residues), and a pair bias
+            of shape (batch, 1, heads, residues, residues).
     """
     if len(biases) > 2:
         raise ValueError(f"there are {len(biases)} biases, but a mask and a pair bias are the most")

@@ -27,7 +27,20 @@ class _Entry(NamedTuple):
 
 
 class FusedLamb(WholeTensorOptimizer):
-    """`min_coeff` and `max_coeff` bound the trust. `bias_correction` scales the step, and not the moments."""
+    """LAMB: Adam's step, scaled for each tensor by its trust, the ratio of the weight's norm to the step's.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        bias_correction: Correct for the moments' start at zero. It scales the step, and not the moments.
+        betas: The decay rates of the two moments.
+        eps: It is added to the denominator.
+        eps_inside_sqrt: Add it before the square root.
+        weight_decay: The factor of the decay.
+        max_grad_norm: The limit to which `step` clips by its `grad_norms`, or 0 for none.
+        max_coeff, min_coeff: The bounds of the trust.
+        amsgrad: True is refused.
+    """
 
     def __init__(
         self,
@@ -61,11 +74,16 @@ class FusedLamb(WholeTensorOptimizer):
         scale: float = 1.0,
         grad_norms: Iterable[Any] | None = None,
     ) -> Any:
-        """The lists have a list for each group, or are the only group's.
+        """Update the parameters that have a gradient.
 
-        grads: stand in for `.grad`. Either is divided by `scale`.
-        output_params: receive the new weights.
-        grad_norms: what `max_grad_norm` clips by, before unscaling. One number may stand for a group's list.
+        The lists have a list for each group, or are the only group's.
+
+        Args:
+            closure: It computes the loss again, which is then returned.
+            grads: They stand in for `.grad`.
+            output_params: They receive the new weights.
+            scale: Every gradient is divided by it.
+            grad_norms: What `max_grad_norm` clips by, before unscaling. One number may stand for a group's list.
         """
         loss = evaluate(closure)
         norms = [None] * len(self.param_groups) if grad_norms is None else grad_norms

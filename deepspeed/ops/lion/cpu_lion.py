@@ -6,7 +6,15 @@ from deepspeed.ops.lion.fused_lion import OnePassLion
 
 
 class DeepSpeedCPULion(OnePassLion):
-    """`fp32_optimizer_states` keeps the momentum of 16-bit parameters in fp32."""
+    """Lion, in one pass over each parameter. It is the usual choice for an offloaded Lion.
+
+    Args:
+        model_params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The momentum's share in the step's direction, and in the next momentum.
+        weight_decay: The factor of the decay, which acts on the weights directly.
+        fp32_optimizer_states: Keep the momentum of 16-bit parameters in fp32.
+    """
 
     def __init__(
         self,

@@ -42,7 +42,15 @@ class OnePassLion(OnePassOptimizer):
 
 
 class FusedLion(OnePassLion):
-    """`set_grad_none` is the default of `zero_grad`."""
+    """Lion, in one pass over each parameter, on a GPU or the CPU.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The momentum's share in the step's direction, and in the next momentum.
+        weight_decay: The factor of the decay, which acts on the weights directly.
+        set_grad_none: The default of `zero_grad`.
+    """
 
     def __init__(
         self,

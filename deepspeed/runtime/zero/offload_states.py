@@ -10,7 +10,12 @@ from deepspeed._sharding import sharding_of
 
 
 def get_state_devices(model: Any, state: OffloadStateTypeEnum) -> set[torch.device]:
-    """The devices on which the engine `model` has that kind of state now."""
+    """The devices on which an engine has one kind of state now.
+
+    Args:
+        model: The engine.
+        state: The kind of state.
+    """
     return model._sharding.devices_of(state)
 
 
@@ -28,20 +33,46 @@ def _move(optimizer: Any, device: Any, pin_memory: bool, non_blocking: bool, key
 
 
 def offload_optimizer_states(optimizer: Any, device: Any, pin_memory: bool = False, non_blocking: bool = False) -> None:
-    """Move the optimizer's state to `device`."""
+    """Move the optimizer's state to `device`.
+
+    Args:
+        optimizer: A torch optimizer that no engine holds.
+        device: Where the state goes.
+        pin_memory: Use pinned host memory.
+        non_blocking: Do not wait for the copies.
+    """
     _move(optimizer, device, pin_memory, non_blocking, None)
 
 
 def reload_optimizer_states(optimizer: Any, device: Any, non_blocking: bool = False) -> None:
-    """Move the optimizer's state back to `device`."""
+    """Move the optimizer's state back to `device`.
+
+    Args:
+        optimizer: A torch optimizer that no engine holds.
+        device: Where the state goes.
+        non_blocking: Do not wait for the copies.
+    """
     _move(optimizer, device, False, non_blocking, None)
 
 
 def offload_adam_states(optimizer: Any, device: Any, pin_memory: bool = False, non_blocking: bool = False) -> None:
-    """Move Adam's two moments to `device`."""
+    """Move Adam's two moments to `device`.
+
+    Args:
+        optimizer: A torch optimizer that no engine holds.
+        device: Where the state goes.
+        pin_memory: Use pinned host memory.
+        non_blocking: Do not wait for the copies.
+    """
     _move(optimizer, device, pin_memory, non_blocking, ("exp_avg", "exp_avg_sq"))
 
 
 def reload_adam_states(optimizer: Any, device: Any, non_blocking: bool = False) -> None:
-    """Move Adam's two moments back to `device`."""
+    """Move Adam's two moments back to `device`.
+
+    Args:
+        optimizer: A torch optimizer that no engine holds.
+        device: Where the state goes.
+        non_blocking: Do not wait for the copies.
+    """
     _move(optimizer, device, False, non_blocking, ("exp_avg", "exp_avg_sq"))

@@ -43,6 +43,11 @@ _orig_torch_arange = torch.arange
 
 
 def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
+    """Return `fn` itself. It exists because transformers looks for it.
+
+    Args:
+        fn: One of torch's functions that make a tensor.
+    """
     return fn
 
 
@@ -65,7 +70,11 @@ def restore_init_context() -> None:
 
 
 def unregister_external_parameter(module: torch.nn.Module, parameter: torch.nn.Parameter) -> None:
-    """Undo `register_external_parameter`. The parameter still gathers wherever torch computes with it."""
+    """Undo `register_external_parameter`. The parameter still gathers wherever torch computes with it.
+
+    Args:
+        module, parameter: The pair that was registered.
+    """
     known = vars(module).get("_ds_external", [])
     others = [other for other in known if other is not original_of(parameter)]
     if len(others) == len(known):

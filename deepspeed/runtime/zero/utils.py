@@ -15,5 +15,9 @@ __all__ = [
 
 
 def is_zero_supported_optimizer(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether its class is in `ZERO_SUPPORTED_OPTIMIZERS`. `initialize` tries out any other."""
+    """Whether its class is in `ZERO_SUPPORTED_OPTIMIZERS`. `initialize` tries out any other.
+
+    Args:
+        optimizer: An instance of any optimizer.
+    """
     return type(optimizer) in ZERO_SUPPORTED_OPTIMIZERS

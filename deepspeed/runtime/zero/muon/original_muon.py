@@ -19,12 +19,22 @@ def _orthogonalized(matrices: Tensor, method: str, steps: int) -> Tensor:
 
 
 def zeropower_via_newtonschulz5(G: Tensor, steps: int) -> Tensor:
-    """The matrix, or each of a stack, with its singular values pushed towards 1."""
+    """The matrix, or each of a stack, with its singular values pushed towards 1.
+
+    Args:
+        G: A matrix, or a stack of them.
+        steps: The number of Newton-Schulz iterations.
+    """
     return _orthogonalized(G, "standard", steps)
 
 
 def zeropower_via_gram_newtonschulz(G: Tensor, steps: int) -> Tensor:
-    """The same, with less work for a matrix that is far from square."""
+    """What `zeropower_via_newtonschulz5` gives, with less work for a matrix that is far from square.
+
+    Args:
+        G: A matrix, or a stack of them.
+        steps: The number of Newton-Schulz iterations.
+    """
     return _orthogonalized(G, "gram", steps)
 
 
@@ -41,7 +51,15 @@ def muon_update(
 ) -> Tensor:
     """Advance `momentum` in place, and return the direction of Muon's step, in the shape of `grad`.
 
-    A tensor of four dimensions is a convolution, unless `is_expert_group`. With `num_heads`, each head is a matrix.
+    Args:
+        grad: The gradient of a matrix, or of a stack of them.
+        momentum: Its running mean.
+        beta: The share of the momentum that is kept.
+        ns_steps: The number of Newton-Schulz iterations.
+        nesterov: Mix the gradient in once more before the iterations.
+        ns_method: "gram" or "standard", which is slower for a matrix that is far from square.
+        is_expert_group: A tensor of four dimensions is a stack of matrices, and not a convolution.
+        num_heads: Treat the rows of each of so many heads as a matrix.
     """
     momentum.lerp_(grad, 1 - beta)
     matrices = grad.lerp(momentum, beta) if nesterov else momentum

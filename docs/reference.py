@@ -1,0 +1,142 @@
+"""Finds the package's public functions and classes, for the site's API pages and for the test of their docstrings.
+
+    python docs/reference.py    # lists what lacks a docstring
+
+A name is public if a public module exports it or defines it. A module is public unless its path has a leading
+underscore or it lies in one of `MIXED`.
+"""
+
+import ast
+import collections
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deepspeed._absent import ABSENT
+
+ROOT = Path(__file__).resolve().parents[1]
+# These hold their own workings beside the names for users. Those names are what the packages in them export, and what
+# a release has offered.
+MIXED = tuple(f"deepspeed.{name}." for name in ("accelerator", "checkpoint", "env_report", "launcher", "ops"))
+RELEASED = ROOT / "tests" / "released_surface.txt"
+
+
+class Public(NamedTuple):
+    """A function or class, and all paths under which it is public. The shortest path comes first."""
+
+    value: Any
+    paths: list[str]
+
+
+def _is_ours(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).partition(".")[0] in ("deepspeed", "op_builder")
+
+
+def _exports(file: Path) -> Iterator[str]:
+    """They are read from the source, since some modules replace themselves with a private one when imported."""
+    for node in ast.parse(file.read_bytes()).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            yield from (each.value for each in node.value.elts if isinstance(each, ast.Constant))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        else:  # An import of the form `name as name` is a re-export.
+            yield from (
+                each.name for each in ast.walk(node) if isinstance(each, ast.alias) and each.asname == each.name
+            )
+
+
+def _paths() -> Iterator[str]:
+    for folder, _, names in os.walk(ROOT / "deepspeed", followlinks=True):
+        for file in (Path(folder, name) for name in names if name.endswith(".py")):
+            module = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+            is_package = file.name == "__init__.py"
+            if "._" not in module and (is_package or not f"{module}.".startswith(MIXED)):
+                yield from (f"{module}.{name}" for name in _exports(file))
+    lines = [line.split() for line in RELEASED.read_text(encoding="utf-8").splitlines() if not line.startswith("#")]
+    modules = {name for name, kind, *_ in lines if kind == "module"}
+    yield from (name for name, *_ in lines if name.rpartition(".")[0] in modules)
+
+
+@functools.cache
+def find_public() -> list[Public]:
+    """Stand-ins for absent features are left out."""
+    found: dict[Any, set[str]] = collections.defaultdict(set)
+    absent = {name for each in ABSENT for names in each.names.values() for name in names.split()}
+    for path in _paths():
+        module, _, name = path.rpartition(".")
+        value = getattr(importlib.import_module(module), name)
+        is_definition = inspect.isclass(value) or inspect.isfunction(getattr(value, "__wrapped__", value))
+        if is_definition and _is_ours(value) and name not in absent and name[0] != "_":
+            found[value].add(path)
+    return [Public(value, sorted(paths, key=lambda p: (p.count("."), len(p), p))) for value, paths in found.items()]
+
+
+def find_members(cls: type) -> dict[str, type]:
+    """Each public method and property that the class has from this package, with the class that defines it."""
+    members = {}
+    for base in reversed(cls.__mro__):
+        for name, value in vars(base).items():
+            is_public = name == "__call__" or not name.startswith("_")
+            is_member = isinstance(value, property | functools.cached_property | staticmethod | classmethod)
+            is_method = inspect.isfunction(value) and name != "model_post_init"  # pydantic adds that one.
+            if is_public and _is_ours(base) and (is_member or is_method):
+                members[name] = base
+            else:
+                members.pop(name, None)
+    return members
+
+
+def _docstring(cls: type, name: str) -> str:
+    """An override may rely on the docstring of what it overrides, if that is in this package."""
+    versions = [vars(base)[name] for base in cls.__mro__ if _is_ours(base) and name in vars(base)]
+    return next((inspect.cleandoc(each.__doc__) for each in versions if each.__doc__), "")
+
+
+def _argument_faults(function: Any, text: str, is_bound: bool) -> Iterator[str]:
+    arguments = list(inspect.signature(function).parameters)[is_bound:]
+    section = re.search(r"^Args:\n((?: +.*\n?)+)", text, flags=re.MULTILINE)
+    entries = re.findall(r"^    (\S[^:]*): \S", section[1] if section else "", flags=re.MULTILINE)
+    described = [name.strip(" *") for entry in entries for name in entry.split(",")]
+    if missing := [name for name in arguments if name not in described and name[0] != "_"]:
+        yield f"`Args:` lacks {', '.join(missing)}"
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+    if not takes_any and (extra := [name for name in described if name not in arguments]):
+        yield f"`Args:` has {', '.join(extra)}, which it does not take"
+
+
+def _checks(value: Any) -> Iterator[tuple[str, Any, str, bool]]:
+    """For a definition and each of its members: a name, the function if any, the docstring, and whether it is bound."""
+    if not inspect.isclass(value):
+        yield value.__qualname__, value, inspect.cleandoc(value.__doc__ or ""), False
+        return
+    yield value.__qualname__, None, vars(value).get("__doc__") or "", False
+    maker = next(base for base in value.__mro__ if "__init__" in vars(base))
+    if _is_ours(maker):
+        text = f"{inspect.cleandoc(maker.__doc__ or '')}\n\n{inspect.cleandoc(maker.__init__.__doc__ or '')}"
+        yield maker.__qualname__, maker.__init__, text, True
+    for name, owner in find_members(value).items():
+        member = vars(owner)[name]
+        function = member if inspect.isfunction(member) else getattr(member, "__func__", None)
+        yield f"{owner.__qualname__}.{name}", function, _docstring(owner, name), not isinstance(member, staticmethod)
+
+
+def find_faults(definitions: Iterable[Any]) -> list[str]:
+    """One line for each definition or member that has no docstring, or whose `Args:` differ from its arguments."""
+    faults = set()
+    for value in definitions:
+        for name, function, text, is_bound in _checks(value):
+            if not text.strip():
+                faults.add(f"{name}: no docstring")
+            elif inspect.isfunction(function):
+                faults |= {f"{name}: {fault}" for fault in _argument_faults(function, text, is_bound)}
+    return sorted(faults)
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(find_faults(each.value for each in find_public())) or 0)
