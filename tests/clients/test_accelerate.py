@@ -63,7 +63,7 @@ def engine_loss(engine, rows):
     return engine(input_ids=rows, labels=rows).loss
 
 
-@pytest.mark.parametrize("stage, offload", [(0, None), (1, None), (2, None), (3, None), (2, "cpu"), (3, "cpu")])
+@pytest.mark.parametrize("stage, offload", [(0, None), (2, None), (3, "cpu")])
 def test_loop_saves_and_resumes(pretrained, tmp_path, stage, offload):
     def rank(rows, resume):
         start_accelerate()

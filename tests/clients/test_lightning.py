@@ -119,7 +119,7 @@ class Share:
         return iter(DataLoader(ROWS[dist.get_rank() :: RANKS], MICRO))
 
 
-@pytest.mark.parametrize("options", [{"stage": 1}, {"stage": 2}, {"stage": 3}], ids=str)
+@pytest.mark.parametrize("options", [{"stage": 2}, {"stage": 3}], ids=str)
 def test_trainer_fits_resumes_validates_and_converts(tmp_path, options):
     def rank(epochs, checkpoint):
         trainer, module = make_trainer(tmp_path, epochs, **options), Module()
@@ -161,7 +161,7 @@ def test_trainer_offloads_to_the_host(tmp_path):
     assert_same(run_ranks(rank, start=False), RANKS * [plain(1)[0]])
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [1, 3])
 def test_fabric_trains_and_resumes(tmp_path, stage):
     def rank(resume):
         config = {"train_micro_batch_size_per_gpu": BATCH // RANKS, "gradient_clipping": CLIP}

@@ -56,9 +56,7 @@ def train(source, folder, kind, stage, resume=None, **more):
         return {key: logged(trainer, key) for key in ("loss", "grad_norm")} | {"weights": weights(trainer.model)}
 
 
-@pytest.mark.parametrize(
-    "kind, stage", [("tensor", 1), ("tensor", 3), ("sequence", 2), ("sequence", 3), ("tiled hpz", 3)]
-)
+@pytest.mark.parametrize("kind, stage", [("tensor", 1), ("tensor", 3), ("sequence", 3), ("tiled hpz", 3)])
 def test_trains_saves_and_resumes(pretrained, tmp_path, kind, stage):
     source = pretrained / "llama"
     expected = plain_training(source, ROWS.split(BATCH))

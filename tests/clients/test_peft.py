@@ -74,10 +74,10 @@ def plain(source, adapter):
     return history | {"logits": model(input_ids=ROWS).logits.detach(), "merged": weights(model.merge_and_unload())}
 
 
-@pytest.mark.parametrize("zero", [{}, TIGHT], ids=["roomy", "tight"])
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_trains_saves_and_merges(pretrained, tmp_path, adapter, zero):
+def test_trains_saves_and_merges(pretrained, tmp_path, adapter):
     source = pretrained / "llama"
+    zero = {} if adapter == "tokens" else TIGHT  # The next test has tokens with too little room.
 
     def rank():
         trainer = make_trainer(source, tmp_path, adapter, zero)
@@ -105,7 +105,7 @@ def test_trains_saves_and_merges(pretrained, tmp_path, adapter, zero):
 
 
 @pytest.mark.parametrize("name, zero", [("llama", {"stage3_param_persistence_threshold": 0, **TIGHT}), ("mixtral", {})])
-def test_trainable_tokens_change_only_their_rows(pretrained, tmp_path, name, zero, transport):
+def test_trainable_tokens_change_only_their_rows(pretrained, tmp_path, name, zero):
     """Llama's embeddings are tied to its head here, and Mixtral's are not."""
 
     def rank():

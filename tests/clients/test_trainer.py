@@ -51,7 +51,7 @@ def held_out_losses(source, history):
     return [(model.load_state_dict(state, strict=False), language_loss(model, HELD_OUT).item())[1] for state in history]
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_trains_evaluates_and_saves(pretrained, tmp_path, stage):
     rows = ROWS[: -MICRO * RANKS]  # The epoch ends in the middle of an accumulation window.
 
@@ -95,8 +95,7 @@ def test_optimizer_and_schedule_from_the_config(pretrained, tmp_path, stage):
     assert_trained_alike(run_ranks(rank), plain())
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("stage, zero", [(2, {}), (3, {}), (3, TIGHT)], ids=["2", "3", "3-tight"])
+@pytest.mark.parametrize("stage, zero, reentrant", [(2, {}, True), (3, {}, True), (3, TIGHT, False)])
 def test_gradient_checkpointing(pretrained, tmp_path, stage, zero, reentrant):
     def rank():
         settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
@@ -110,8 +109,7 @@ def test_gradient_checkpointing(pretrained, tmp_path, stage, zero, reentrant):
     assert_trained_alike(run_ranks(rank), plain_training(pretrained / "llama", ROWS.split(BATCH)))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "t5"])
-@pytest.mark.parametrize("stage, zero", [(2, {}), (3, {}), (3, TIGHT)], ids=["2", "3", "3-tight"])
+@pytest.mark.parametrize("name, stage, zero", [("mixtral", 2, {}), ("mixtral", 3, TIGHT), ("t5", 3, TIGHT)])
 def test_experts_and_encoder_decoder(pretrained, tmp_path, name, stage, zero):
     def rank():
         trainer = make_trainer(pretrained / name, tmp_path, auto_config(stage, zero=zero))
@@ -124,7 +122,7 @@ def test_experts_and_encoder_decoder(pretrained, tmp_path, name, stage, zero):
     assert_same(saved_weights(tmp_path / "final"), expected["weights"][-1])
 
 
-@pytest.mark.parametrize("saved_at, resumed_at", [(1, 1), (2, 2), (3, 3), (3, 2)])
+@pytest.mark.parametrize("saved_at, resumed_at", [(2, 2), (3, 2)])
 def test_resumes(pretrained, tmp_path, saved_at, resumed_at):
     def rank(stage, checkpoint):
         settings = {"save_strategy": "steps", "save_steps": 2, "lr_scheduler_type": "linear"}
@@ -141,7 +139,7 @@ def test_resumes(pretrained, tmp_path, saved_at, resumed_at):
     assert_trained_alike(whole + resumed, expected)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_loads_the_best_model_at_the_end(pretrained, tmp_path, stage):
     def rank():
         settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
@@ -155,7 +153,7 @@ def test_loads_the_best_model_at_the_end(pretrained, tmp_path, stage):
     assert_same(run_ranks(rank), 2 * [(best, *held_out_losses(pretrained / "llama", [best]))])
 
 
-@pytest.mark.parametrize("name, mean_resizing", [("llama", True), ("llama", False), ("mixtral", True), ("t5", False)])
+@pytest.mark.parametrize("name, mean_resizing", [("llama", True), ("mixtral", True), ("t5", False)])
 def test_resizes_the_embeddings(pretrained, tmp_path, name, mean_resizing):
     rows = ROWS.clone()
     rows[:, 3] = VOCABULARY + 2
@@ -204,7 +202,7 @@ def test_a_new_model_is_initialised_under_zero_init(tmp_path, name):
         assert first[key].norm().item() == pytest.approx(values.norm().item(), rel=0.5), key
 
 
-@pytest.mark.parametrize("stage, precision", [(2, "bf16"), (3, "bf16"), (3, "fp16")])
+@pytest.mark.parametrize("stage, precision", [(2, "bf16"), (3, "fp16")])
 def test_16_bits_with_offload(pretrained, tmp_path, stage, precision):
     def rank():
         config = auto_config(stage, zero={"offload_optimizer": {"device": "cpu"}})

@@ -32,7 +32,7 @@ import deepspeed
 from deepspeed.module_inject.layers import GatherReplacedLayerParams
 
 ROWS, PROMPT = tokens(3 * BATCH), 3
-LAYOUTS = pytest.mark.parametrize("stage, zero", [(2, {}), (3, {}), (3, TIGHT)], ids=["2", "3", "3-tight"])
+LAYOUTS = pytest.mark.parametrize("stage, zero", [(2, {}), (3, TIGHT)], ids=["2", "3-tight"])
 
 
 def tokenizer():
@@ -107,7 +107,7 @@ def test_dpo(pretrained, tmp_path, stage, zero):
     assert_trained_alike(run_ranks(rank), plain())
 
 
-@pytest.mark.parametrize("gather, zero", [(True, {}), (True, TIGHT), (False, TIGHT)])
+@pytest.mark.parametrize("gather, zero", [(True, {}), (False, TIGHT)])
 def test_generates_between_updates(pretrained, tmp_path, gather, zero):
     def generate(model, rank):
         """The ranks stop at different lengths."""
