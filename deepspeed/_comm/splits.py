@@ -37,6 +37,11 @@ class _Step(torch.autograd.Function):
         return _Step.apply(grad, *ctx.moves), None, None  # Each step is the other's derivative.
 
 
+def linear_map(tensor: Tensor, forward: _Move, transpose: _Move) -> Tensor:
+    """Apply a linear function, whose `transpose` then moves the gradient. Autograd saves no tensor for it."""
+    return _Step.apply(tensor, forward, transpose)
+
+
 def _alias(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor)
 

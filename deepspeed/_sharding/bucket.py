@@ -205,10 +205,24 @@ class Bucket:
 
     def _open(self) -> Tensor:
         if self.buffer is None:
-            self.buffer = self._transport.empty(self._rows * self.width, self._wire_dtype)
+            if self._needs_no_sum():
+                self.buffer = self._total()
+            else:
+                self.buffer = self._transport.empty(self._rows * self.width, self._wire_dtype)
             if self._mesh.quantized:  # The padding between parameters counts for the scale of its block.
                 self.buffer.zero_()
         return self.buffer
+
+    def _needs_no_sum(self) -> bool:
+        """Whether the next gradients are the total as they are, so that they can move straight into it."""
+        if self._rows > 1 or self.replicated or self._split or self._has_total or self._wire_dtype != self.dtype:
+            return False
+        return self._total().device == self._transport.device  # `offload_states` may have moved it.
+
+    def _total(self) -> Tensor:
+        if self.total is None:
+            self.total = torch.empty(self.width, dtype=self.dtype, device=self._transport.device)
+        return self.total
 
     def holds_back(self, among: Sequence[ShardedParameter] = ()) -> bool:
         """Whether some parameter has a gradient that is not yet a mean over the ranks."""
@@ -259,10 +273,10 @@ class Bucket:
         sums = self._mesh.sums_along(self._transport, self.dtype)
         if self._split:
             pending = self._split.reduce_scatter(sums, buffer, add)
+        elif buffer is self.total:
+            pending = Pending()
         else:
-            if self.total is None:
-                self.total = torch.empty(self.width, dtype=self.dtype, device=self._transport.device)
-            pending = sums.reduce_scatter(buffer, self.total, add)
+            pending = sums.reduce_scatter(buffer, self._total(), add)
         self._is_summed = False
 
         def finish() -> None:

@@ -34,12 +34,15 @@ class Exchange:
         self._received = [sum(of_rank) for of_rank in self.table]
         self._any_needs_gradients = any(of_rank[-1] for of_rank in heard)
 
+    def tracked(self, tensor: Tensor) -> Tensor:
+        """Backward exchanges gradients collectively, so if any rank needs them, all ranks must take part."""
+        if self._any_needs_gradients and not tensor.requires_grad:
+            return tensor.detach().requires_grad_()
+        return tensor
+
     def there(self, rows: Tensor) -> Tensor:
         """Collective. Send rows that are sorted by expert, and return those that arrive, in the order of `table`."""
-        # Backward exchanges gradients collectively, so if any rank needs them, all ranks must take part.
-        if self._any_needs_gradients and not rows.requires_grad:
-            rows.requires_grad_()
-        return all_to_all(rows, self._sent, self._received, self._group)
+        return all_to_all(self.tracked(rows), self._sent, self._received, self._group)
 
     def back(self, rows: Tensor) -> Tensor:
         """Collective. Return the result for each row that arrived to the rank that it came from."""

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.experts import ExpertGroups, mark_as_expert, stacks
-from deepspeed._comm.splits import Split, splits
+from deepspeed._comm.splits import Split, linear_map, splits
 from deepspeed._comm.transport import as_bytes
 from deepspeed._config.expert_parallel import ExpertParallelConfig
 from deepspeed._config.training import DeepSpeedConfigError
@@ -70,14 +71,25 @@ class Dispatch:
         # A route is one of a token's k choices: route r is choice r % k of token r // k.
         experts, routes = choices.flatten().sort(stable=True)
         counts = routes.new_zeros(self._module.num_experts).scatter_add_(0, experts.long(), torch.ones_like(routes))
-        rows = tokens.index_select(0, routes // choices.shape[-1])
-        exchange = Exchange(counts, rows.requires_grad, self.groups.parallel)
-        rows = exchange.back(self._run_experts(exchange.there(rows), exchange.arriving))
-        # Each route has a row of its own. Adding into shared rows would round differently from run to run on a GPU.
-        rows = torch.empty_like(rows).index_copy_(0, routes, rows).view(*choices.shape, rows.shape[-1])
-        return (rows * weights.unsqueeze(-1)).sum(-2).to(tokens.dtype)
+        exchange = Exchange(counts, tokens.requires_grad or weights.requires_grad, self.groups.parallel)
+        sources = routes // choices.shape[-1]  # The token of each row that is sent.
+        places = routes.argsort().view(choices.shape)  # The rows of each token.
 
-    def _run_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
+        def spread(tokens: Tensor) -> Tensor:
+            return exchange.there(tokens.index_select(0, sources))
+
+        def collect(rows: Tensor) -> Tensor:
+            # Adding each row into its token would round differently from run to run on a GPU.
+            return F.embedding_bag(places, exchange.back(rows), mode="sum")
+
+        # The weights travel too, so nothing is saved after the experts. A checkpoint's recomputation then ends with
+        # them, and needs no second exchange.
+        weights = exchange.there(weights.flatten().gather(0, routes))
+        rows = linear_map(exchange.tracked(tokens), spread, collect)
+        rows = self._run_experts(rows, weights, exchange.arriving)
+        return linear_map(rows, collect, spread)
+
+    def _run_experts(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Call the module as if it had only this rank's experts, and each row were a token that chose one of them."""
         module = self._module
         length = len(rows)
@@ -87,9 +99,10 @@ class Dispatch:
             experts = experts.repeat_interleave(counts.flatten(), output_size=length)
         else:
             # A row of padding keeps this rank's exchanges and weights in the graph, where the other ranks have theirs.
-            rows = torch.cat([rows, rows.new_zeros(1, rows.shape[-1])])
+            rows = F.pad(rows, (0, 0, 0, 1))
+            weights = F.pad(weights, (0, 1))
             experts = counts.new_zeros(1)
-        arguments = rows, experts.unsqueeze(1), rows.new_ones(len(rows), 1)
+        arguments = rows, experts.unsqueeze(1), weights.unsqueeze(1)
         module.num_experts = own
         try:
             results = self._earlier(*arguments) if self._earlier else type(module).forward(module, *arguments)
