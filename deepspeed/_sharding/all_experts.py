@@ -113,7 +113,10 @@ def _read_all(param: Tensor) -> Tensor:
     values = torch.empty(len(row), own, *rest, dtype=param.dtype, device="cpu")
     for position, rank in enumerate(row):
         if record and not record.buffer.replicated:
-            run = read_alone(record, groups.columns[position])
+            # Under hybrid sharding, a part of the column has all the shards.
+            buffer = record.buffer
+            first = buffer.holders.rank - buffer.transport.rank
+            run = read_alone(record, groups.columns[position][first : first + buffer.transport.size])
         else:
             run = read_unsharded(ledger, key, param, rank)
         if run is None:

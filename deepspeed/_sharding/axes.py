@@ -1,9 +1,12 @@
 """Makes the mesh that a config asks for."""
 
+import math
 import socket
+from collections import Counter
 
 import torch.distributed as dist
 
+from deepspeed._comm.experts import latest_groups
 from deepspeed._comm.grid import group_of, neighbours
 from deepspeed._comm.quantized import QuantizedSums
 from deepspeed._comm.transport import Transport
@@ -39,6 +42,26 @@ def make_mesh(everyone: Transport, zero: DeepSpeedZeroConfig, trains: bool) -> M
         sums = QuantizedSums(mesh.replicate) if mesh.replicate else _sums_between_nodes(everyone)
         mesh = mesh._replace(quantized=sums)
     return mesh
+
+
+def make_expert_meshes(dense: Mesh) -> dict[dist.ProcessGroup, Mesh]:
+    """Collective over all ranks of the job. Under hybrid sharding, the mesh for each group of experts' replicas.
+
+    Those of its ranks that lie in one run of `shard_size` shard the experts, and the other runs replicate them.
+    """
+    meshes: dict[dist.ProcessGroup, Mesh] = {}
+    if dense.replicate is None:
+        return meshes
+    for _, groups in sorted(latest_groups().items()):
+        holders = _transport(groups.replicas, dense.shard)
+        ranks = sorted(rank for column in groups.columns for rank in column)
+        runs = {rank: place // dense.shard.size for place, rank in enumerate(ranks)}
+        counts = [count for column in groups.columns for count in Counter(map(runs.get, column)).values()]
+        shard, replicate = _divide(holders, math.gcd(*counts), "shard_size")
+        if replicate.size > 1:
+            sums = QuantizedSums(replicate) if dense.quantized else None
+            meshes[groups.replicas] = Mesh(shard, replicate=replicate, both=holders, quantized=sums)
+    return meshes
 
 
 def _transport(group: dist.ProcessGroup, like: Transport) -> Transport:

@@ -320,7 +320,7 @@ class Sharding:
         self._states.reload(non_blocking)
 
     def free_idle_buffers(self) -> None:
-        for transport in {self.coordinator.transport, self.mesh.shard, *self.model.experts.values()}:
+        for transport in {self.coordinator.transport, *(buffer.transport for buffer in self.model.members)}:
             transport.pool.clear()
 
     def empty_caches(self) -> None:

@@ -18,6 +18,7 @@ from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import is_wrapper_subclass, plain_tensor_ops, set_data, set_grad
 from deepspeed.accelerator import get_accelerator
 
+from .axes import make_expert_meshes
 from .buffer import FlatBuffer
 from .claims import checksum
 from .coordinator import Coordinator, coordinator_for
@@ -109,6 +110,7 @@ class Model:
         self._coordinator = coordinator
         self._ledger = coordinator.ledger
         self._mesh = mesh
+        self._expert_meshes = make_expert_meshes(mesh)
         self._policy = policy
         self._shards_weights = self.stage.weights is Placement.SHARDED
         self._persistent_room = config.zero_config.model_persistence_threshold
@@ -340,8 +342,8 @@ class Model:
         scripted = {param for module in scripts for param in module.parameters()}
         small = {}
         for param, name in params.items():
-            # An expert that no other rank has needs no gather, which would only copy it.
-            if param in self.experts and self.experts[param].size == 1 and not self._policy.offload:
+            # An expert that is sharded among no other ranks needs no gather, which would only copy it.
+            if param in self.experts and self._mesh_of(param).shard.size == 1 and not self._policy.offload:
                 small[param] = name
             elif param in scripted or numel_of(param) <= min(zero.param_persistence_threshold, self._persistent_room):
                 self._persistent_room -= numel_of(param)
@@ -396,7 +398,9 @@ class Model:
     def _mesh_of(self, param: Tensor) -> Mesh:
         # The ranks of a node may hold different experts, so an expert has no second copy there.
         holders = self.experts.get(param, self._mesh.holders)
-        return self._mesh if holders is self._mesh.holders else Mesh(holders)
+        if holders is self._mesh.holders:
+            return self._mesh
+        return self._expert_meshes.get(holders.group) or Mesh(holders)
 
     def _dtype(self, param: Tensor) -> torch.dtype:
         if self._seen and not param.requires_grad:  # It is frozen, and was attached after `initialize`.

@@ -1,8 +1,8 @@
-"""Tensor and sequence parallelism with each other and with hybrid sharding, against one process."""
+"""Several kinds of parallelism together, against one process."""
 
 import pytest
 import torch.distributed as dist
-from oracle import Recipe, labelled
+from oracle import Recipe, assert_same, labelled, on_ranks
 from parallel.kit import check, language_model, language_recipe, next_token_loss, split
 from parallel.test_sequence import LAYOUTS, register, sequence_recipe
 from ranks import run_ranks
@@ -72,6 +72,33 @@ def test_both_combine_with_each_other_and_with_hybrid_sharding(tmp_path):
         return [members(group) for group in (grid.model, grid.sequence, grid.data, grid.replicas)]
 
     assert run_ranks(main, world=8)[5] == [[4, 5], [5, 7], [1, 5], [1, 3, 5, 7]]
+
+
+def test_experts_on_eight_ranks_with_split_sequences_and_hybrid_sharding(tmp_path):
+    def build():
+        return language_model("mixtral", num_local_experts=4, num_hidden_layers=1)
+
+    def main():
+        recipe = sequence_recipe("mixtral", LAYOUTS["packed"], gas=2).but(build=build)
+        plain = recipe.plain(4)
+        plain.module.set_attn_implementation("eager")
+        # Each has the number of ranks that shard an expert. The others that hold it replicate it.
+        layouts = [("3 tight", 2, 4, 2), ("2", 4, 4, 1), ("3 mixed", 4, 2, 1), ("1", 2, -1, 4)]
+        for step, (mode, size, shard_size, sharers) in enumerate(layouts):
+            with labelled(mode):
+                section = {"expert_parallel": {"enabled": True, "autoep_size": size}}
+                model = recipe.model()
+                mixed = recipe.but(config=section, zero={"shard_size": shard_size})
+                engine = mixed.engine(mode, model, mpu=register(model, 2))
+                engine.load_checkpoint(tmp_path)
+                recipe.train(engine, [step]).save_checkpoint(tmp_path)
+                expected = plain.train([step]).module.state_dict()
+                assert_same(engine.get_global_grad_norm(), plain.norms[-1], rtol=1e-4)
+                assert_same({key: value.clone() for key, value in model.state_dict().items()}, expected, atol=1e-5)
+                stack = model.model.layers[0].mlp.experts.down_proj
+                assert stack._ds_record.buffer.transport.size == sharers
+
+    on_ranks(main, world=8)
 
 
 def test_the_config_alone_makes_the_groups_and_misfits_are_refused():
