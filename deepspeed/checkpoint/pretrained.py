@@ -15,6 +15,7 @@ from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, agree, damaged, listed
 from deepspeed.checkpoint.folder import PathLike
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
+from deepspeed.checkpoint.model_names import under_model_names
 from deepspeed.checkpoint.resplit import sliced
 from deepspeed.checkpoint.stacks import own_experts
 from deepspeed.checkpoint.stored import StoredTensor
@@ -64,7 +65,7 @@ class _Load:
     def __init__(self, module: torch.nn.Module, path: Path, prefix: str | None, strict: bool) -> None:
         inventory = self.inventory = Inventory(module)
         inventory.check_writable()
-        entries = _renamed(_open(path), inventory, prefix)
+        entries = under_model_names(_renamed(_open(path), inventory, prefix), module, inventory.entries)
         slices = inventory.slices()
         self.tensors = {k: sliced(v, slices.get(k)) for k, v in entries.items() if isinstance(v, StoredTensor)}
         for each in inventory.parameters:

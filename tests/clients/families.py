@@ -1,4 +1,4 @@
-"""Sweeps the model families of transformers, each in a tiny form, through stage 3 and tensor parallelism.
+"""Sweeps the model families of transformers, each in a tiny form, through stage 3, tensor and expert parallelism.
 
     python tests/clients/families.py [FAMILY...]
 
@@ -86,10 +86,14 @@ def _shrunk(config):
     return arguments
 
 
+def _source_has(config_class, text):
+    folder = Path(inspect.getfile(config_class)).parent
+    return any(text in path.read_text(encoding="utf-8") for path in folder.glob("modeling_*.py"))
+
+
 def _has_three_axes(config):
     """Whether its rotary table is divided among time, height and width, in sections that must fit the head's size."""
-    folder = Path(inspect.getfile(type(config))).parent
-    return any("mrope_section" in path.read_text(encoding="utf-8") for path in folder.glob("modeling_*.py"))
+    return _source_has(type(config), "mrope_section")
 
 
 def _batch(kind, config):
@@ -148,7 +152,7 @@ def _weights(model):
         return {name: param.detach().cpu().clone() for name, param in model.named_parameters()}
 
 
-def check(family, folder, expected, tensor_parallel):
+def check(family, folder, expected, tensor_parallel, expert_parallel=False):
     """On every rank: load the model, take the reference's step, and compare. Returns the model."""
     kind = kind_of(family)
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
@@ -157,11 +161,14 @@ def check(family, folder, expected, tensor_parallel):
     else:
         nothing_kept = ("param_persistence_threshold", "max_live_parameters", "max_reuse_distance")
         config["zero_optimization"] = {"stage": 3, **{f"stage3_{key}": 0 for key in nothing_kept}}
+    if expert_parallel:
+        config["expert_parallel"] = {"enabled": True, "autoep_size": dist.get_world_size()}
     _switch = HfDeepSpeedConfig(config)
     loss, before, after, frozen = expected
     model = _loaded(kind, folder, frozen)
     torch.testing.assert_close(_weights(model), before, rtol=0, atol=0)
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=1), config=config)
+    assert not expert_parallel or any(hasattr(param, "group_name") for param in model.parameters())
     torch.manual_seed(0)
     found = engine(**{key: value.to(engine.device) for key, value in _batch(kind, model.config).items()}).loss
     engine.backward(found)
@@ -202,12 +209,18 @@ def sweep(family):
         except Exception:
             yield "plain PyTorch", "has no tiny form", _last_line(traceback.format_exc())
             return
-        for tensor_parallel in (False, True) if kind in TEXT_KINDS else (False,):
+        checks = {"stage 3": (False, False)}
+        if kind in TEXT_KINDS:
+            checks["tensor parallelism"] = (True, False)
+        has_stacks = any("experts." in name and value.dim() == 3 for name, value in expected[1].items())
+        if has_stacks and _source_has(hf.CONFIG_MAPPING[family], "@use_experts_implementation"):
+            checks["expert parallelism"] = (False, True)
+        for name, switches in checks.items():
             try:
-                outcome = run_ranks(_outcome, family, folder, expected, tensor_parallel, timeout=60)[0]
+                outcome = run_ranks(_outcome, family, folder, expected, *switches, timeout=60)[0]
             except RankFailed as error:
                 outcome = "fails", _last_line(error)
-            yield "tensor parallelism" if tensor_parallel else "stage 3", *outcome
+            yield name, *outcome
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import peft
 import pytest
@@ -31,6 +32,7 @@ from clients.common import (
 from ranks import run_ranks
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations import HfDeepSpeedConfig
 
 import deepspeed
 from deepspeed.checkpoint import CheckpointError
@@ -154,10 +156,12 @@ def test_a_run_resumes_at_any_size_and_exports(tmp_path):
         if dist.get_rank() == 0:
             engine.module.save_pretrained(tmp_path / "final")
             assert_same(load(tmp_path / "final").state_dict(), expected)
+        dist.barrier()
 
         for stage in (2, 3):
             engine = start(build("mixtral", seed=7), stage)
-            deepspeed.zero.load_pretrained(engine, tmp_path / "model.safetensors")
+            # The folder has a tensor for each expert, and the file has stacks.
+            deepspeed.zero.load_pretrained(engine, tmp_path / ("final" if stage == 2 else "model.safetensors"))
             assert_same(state(engine.module), expected)
             engine.module.load_state_dict(build("mixtral").state_dict())
             engine.module.load_state_dict(engine.module.state_dict())
@@ -167,6 +171,56 @@ def test_a_run_resumes_at_any_size_and_exports(tmp_path):
         with pytest.raises(CheckpointError, match=r"experts of all ranks make \[16,"):
             start(fewer, 1).load_checkpoint(tmp_path)
 
+    run_ranks(rank, world=4)
+
+
+def test_no_rank_holds_all_experts_while_loading(tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_TRANSPORT", "torch")  # Shared memory has buffers that are larger than this model.
+    config = copy.deepcopy(CONFIGS["mixtral"])
+    config.update({"num_hidden_layers": 8, "intermediate_size": 256, "use_cache": False})
+    all_experts = 8 * 8 * 3 * 256 * 16 * 4
+
+    class Memory(TorchDispatchMode):
+        """The most bytes that were alive at once, in tensors that torch allocated."""
+
+        peak = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunction():
+                result = func(*args, **(kwargs or {}))
+                if type(result) is torch.Tensor and not result.is_meta:
+                    storage = result.untyped_storage()
+                    alive[storage] = storage.nbytes() if storage.resizable() else 0  # A mapped file is not.
+                    self.peak = max(self.peak, sum(alive.values()))
+            return result
+
+    def as_trainer_does():
+        known = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}, "train_batch_size": 8})  # noqa: F841
+        return CLASSES["mixtral"].from_pretrained(tmp_path)
+
+    def inside_init():
+        with deepspeed.zero.Init():
+            return CLASSES["mixtral"].from_pretrained(tmp_path)
+
+    def by_ranges():
+        with deepspeed.zero.Init(skip_init=True):
+            model = CLASSES["mixtral"](config)
+        deepspeed.zero.load_pretrained(model, tmp_path)
+        return model
+
+    def rank():
+        torch.manual_seed(0)
+        whole = CLASSES["mixtral"](config)
+        whole.save_pretrained(tmp_path)
+        dist.barrier()
+        for build, stage in ((as_trainer_does, 3), (inside_init, 2), (by_ranges, 0)):
+            alive.clear()
+            with Memory() as memory:
+                engine = start(build(), stage, 4)
+            assert all_experts / 4 < memory.peak < all_experts / 2, build.__name__
+            assert_same(loss_of(engine.module, 0, dist.get_rank()), loss_of(whole, 0, dist.get_rank()))
+
+    alive = weakref.WeakKeyDictionary()
     run_ranks(rank, world=4)
 
 
@@ -215,8 +269,18 @@ def test_a_layer_waits_for_the_device_once_and_uses_grouped_products():
         waits = [name for name in names if name in ("tolist", "_local_scalar_dense", "nonzero")]
         assert waits == ["tolist"] and names.count("_grouped_mm") == 2
 
+    def recomputed():
+        model = build("mixtral")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        engine = start(model, 1)
+        with Operators():
+            train(engine, [0])
+        # Counts, weights and tokens go out, and results come back. Recomputation needs no results, nor backward counts.
+        assert names.count("alltoall_base_") == (4 + 3 + 3) * len(model.model.layers)
+
     names = []
     run_ranks(rank)
+    run_ranks(recomputed)
 
 
 class MarkedMixture(nn.Module):
