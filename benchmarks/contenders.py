@@ -63,6 +63,8 @@ def zero_config(work: Workload, stage: int) -> dict[str, Any]:
     }
     if work.case:
         config["zero_optimization"] = shipped.zero_section(work.case, stage)
+        if work.case.divided:
+            config["expert_parallel"] = {"enabled": True, "autoep_size": dist.get_world_size()}
     return config
 
 
@@ -108,10 +110,17 @@ def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.d
 
         params = configure_moe_param_groups(params)
     # Trainer passes torch's AdamW. On GPUs upstream gets it too, since its FusedAdam would have to be compiled first.
-    if work.case or (name.startswith("upstream") and device.type == "cuda" and not work.offload):
+    # Upstream replaces the experts that it divides, so there it must make the optimizer itself.
+    if work.case and work.case.divided and name.startswith("upstream"):
+        config["expert_parallel"]["preset_model"] = "qwen3_moe"
+        config["optimizer"]["params"]["torch_adam"] = True
+        params = []
+    elif work.case or (name.startswith("upstream") and device.type == "cuda" and not work.offload):
         del config["optimizer"]
         optimizer = _adamw(params, work)
-    return deepspeed.initialize(model=model, model_parameters=params, mpu=mpu, optimizer=optimizer, config=config)[0]
+    return deepspeed.initialize(
+        model=model, model_parameters=params or None, mpu=mpu, optimizer=optimizer, config=config
+    )[0]
 
 
 def engine_step(engine: Any, ids: Tensor) -> Tensor:

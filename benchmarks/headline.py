@@ -218,7 +218,14 @@ MEASURES = {
         tabulate=host_table,
     ),
     "clock": Measure(
-        cases=("llama-ckpt", "llama-ckpt-axolotl", "llama-ckpt-unset", "llama-lora-ckpt", "moe-ckpt-4096tokens"),
+        cases=(
+            "llama-ckpt",
+            "llama-ckpt-axolotl",
+            "llama-ckpt-unset",
+            "llama-lora-ckpt",
+            "moe-ckpt-4096tokens",
+            "moe-ckpt-4096tokens-divided",
+        ),
         contenders=("floor", "fsdp2", "ours3", "upstream3", "ours2"),
         upstream_cases=("llama-ckpt", "llama-ckpt-axolotl", "llama-lora-ckpt"),
         ranks=1,

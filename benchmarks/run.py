@@ -16,6 +16,7 @@ A case for the first three is `llama` or `moe`, followed by any of these words, 
     lora, ckpt             LoRA, and gradient checkpointing
     auto, axolotl, unset   stage 3's sizes: as transformers fills in "auto" (the default), with axolotl's zeros, or none
     Ntokens, Nlayers       the tokens of a rank on the clock (by default 2048), and a depth other than the real one
+    divided                DeepSpeed's engines divide the experts of `moe` among all ranks
     fullgraph, inductor    the options of torch.compile
 Upstream is slow to watch, so it runs only some of the default cases unless --cases or --contenders is given.
 

@@ -56,6 +56,7 @@ class Case:
     shrink: int = 64
     compiler: str = "eager"  # This and `fullgraph` matter only where blocks are compiled.
     fullgraph: bool = False
+    divided: bool = False  # DeepSpeed's engines divide the experts among all ranks.
 
     @classmethod
     def parse(cls, name: str) -> "Case":
@@ -67,7 +68,7 @@ class Case:
         for word in words:
             unit = word.lstrip("0123456789")
             number = int(word.removesuffix(unit) or 0)
-            if word in ("lora", "fullgraph"):
+            if word in ("lora", "fullgraph", "divided"):
                 fields[word] = True
             elif word == "ckpt":
                 fields["checkpointing"] = True
@@ -78,7 +79,7 @@ class Case:
             elif unit in ("tokens", "layers") and number:
                 fields[unit] = number
             else:
-                known = ", ".join(["lora", "ckpt", *SIZES, "Ntokens", "Nlayers", "fullgraph", "inductor"])
+                known = ", ".join(["lora", "ckpt", *SIZES, "Ntokens", "Nlayers", "fullgraph", "inductor", "divided"])
                 raise ValueError(f"{word!r} in {name!r} is not one of {known}")
         case = cls(model, **fields)
         if case.tokens % case.shrink or case.tokens == case.shrink:
@@ -105,6 +106,8 @@ class Case:
             words.append("LoRA")
         if self.checkpointing:
             words.append("checkpointing")
+        if self.divided:
+            words.append("divided experts")
         return ", ".join(words)
 
 

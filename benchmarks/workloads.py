@@ -56,9 +56,11 @@ def _workloads(llama: Workload, wide: Workload, deep: Workload, **changes: dict)
     shared, long = replace(wide, **changes["batch"]), replace(wide, about="one long sequence", **changes["long"])
     assert llama.case
     adapted = replace(llama.case, lora=True, checkpointing=True)
+    mixture = replace(llama.case, model="moe", layers=llama.case.layers // 2, divided=True)
     return {
         "llama": llama,
         "llama-lora-ckpt": scaled_down(adapted, llama.length, llama.bf16),
+        "moe-divided": scaled_down(mixture, llama.length, llama.bf16),
         "wide": wide,
         "deep": deep,
         "lora": replace(wide, about="frozen weights under many small trained ones", lora=8, lr=1e-4),
