@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from deepspeed._utils.torch_internals import plain_tensor_ops
+from deepspeed._utils.wrappers import is_wrapper
 
 
 def live_bytes():
@@ -16,7 +17,7 @@ def live_bytes():
         tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
         tensors = [each for each in tensors if not isinstance(each, FakeTensor | FunctionalTensor)]  # Left by traces.
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-        storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
+        storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta and not is_wrapper(tensor)]
     total = end = 0
     for start, stop in sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages):
         total, end = total + max(0, stop - max(start, end)), max(end, stop)

@@ -102,7 +102,8 @@ def _using(coordinator: Coordinator, records: list[ShardedParameter], alone: boo
     coordinator.recover()
     records = [record for record in records if record.is_hidden]
     check_loaded(records)
-    planned = [record for record in records if record.group and record.state is not State.PENDING]
+    grouped = [record for record in records if record.group and not record.buffer.preparation]
+    planned = [record for record in grouped if record.state is not State.PENDING]
     if planned and in_backward():
         planned[0].group.policy.join_backward()
     if not coordinator.ledger.depth:

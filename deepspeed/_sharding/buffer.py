@@ -14,6 +14,7 @@ from .layout import ALIGNMENT, Layout, round_up
 from .mesh import Mesh, Placement, Stage
 from .offload.placement import Offload
 from .offload.swap import Staged
+from .prepared import Preparation
 
 
 class FlatBuffer:
@@ -44,6 +45,8 @@ class FlatBuffer:
         self.holders = mesh.holders
         # If this is False, the members are outside the engine's optimizer, and their gradients stay the program's.
         self.optimized = True
+        # If this is set, a pass gathers the members in another dtype, which only their wrappers can compute with.
+        self.preparation: Preparation | None = None
         self.is_frozen = False  # The engine trains other parameters, but not these.
         self.replicated = stage.optimizer is Placement.REPLICATED  # Every rank owns, and updates, all of it.
         self.transport = self.holders if self.replicated else mesh.shard
@@ -92,6 +95,8 @@ class FlatBuffer:
 
     def gather(self, full: torch.Tensor | None = None, exact: bool = True) -> tuple[torch.Tensor, Pending]:
         """Start an all-gather of sharded weights, into `full` or else into a short-lived buffer."""
+        if self.preparation and not exact:
+            return self.preparation.gather(self.shard)
         if full is None:
             full = self.transport.empty(self.layout.length, self.dtype)
         rounds = self.quantized and not exact

@@ -63,7 +63,7 @@ _METADATA = frozenset(
 _SIZES = frozenset({"__len__", "dim", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"})
 _STRIDES = frozenset({"is_contiguous", "storage_offset", "stride"})
 _VALUE_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
-_CONVERSIONS = frozenset({"bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
+CONVERSIONS = frozenset({"bfloat16", "contiguous", "cpu", "cuda", "double", "float", "half", "to", "type", "type_as"})
 _COPIES = frozenset({"__deepcopy__", "__reduce_ex__", "_typed_storage", "storage", "untyped_storage"})
 # These change which memory a gathered `Parameter` lies on.
 _REBINDS = frozenset({"detach_", "resize_", "resize_as_", "set_", "share_memory_"})
@@ -403,7 +403,7 @@ def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: t
             return func(_as_probe(first) if isinstance(first, Detached) else record.param)
     if name == "copy_" and standing_for(args[1]) is record:
         return first
-    if name in _CONVERSIONS and kwargs.get("memory_format") not in (torch.channels_last, torch.channels_last_3d):
+    if name in CONVERSIONS and kwargs.get("memory_format") not in (torch.channels_last, torch.channels_last_3d):
         probe = _empty_like(record)
         result = func(probe, *map(_as_probe, args[1:]), **kwargs)
         if result is probe:
@@ -474,7 +474,7 @@ def use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     edits = is_in_place(name) and min(found) == 0
     trains = torch.is_grad_enabled() and any([other.requires_grad for other in others])
     with using(dict.fromkeys(found.values()), alone=not (edits or trains)):
-        stand_ins = {index: _stand_in(leaves[index], record) for index, record in found.items()}
+        stand_ins = {index: stand_in_for(leaves[index], record) for index, record in found.items()}
         args, kwargs = tree_unflatten([stand_ins.get(index, value) for index, value in enumerate(leaves)], structure)
         result = func(*args, **kwargs)
         for index, stand_in in stand_ins.items():
@@ -496,7 +496,7 @@ def _as_plain_sequence(value: Any) -> Any:
     return list(value) if is_subclass and any(map(standing_for, value)) else value
 
 
-def _stand_in(value: Tensor, record: ShardedParameter) -> Tensor:
+def stand_in_for(value: Tensor, record: ShardedParameter) -> Tensor:
     if isinstance(value, Detached):
         return record.lend(record.values())
     if record.state is State.UNSHARDED:

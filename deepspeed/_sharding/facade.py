@@ -15,6 +15,7 @@ from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import mark_from_config
 from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import in_backward
+from deepspeed._utils.wrappers import plain_parameters
 
 from . import access, habits
 from .arrival import Arrivals
@@ -259,7 +260,7 @@ class Sharding:
         if not gather or self.stage < 3:
             yield False
             return
-        records = records_of(self.model.module.parameters())
+        records = records_of(plain_parameters(self.model.module))
         records = [record for record in records if record.is_hidden and record.ledger is ledger]
         check_loaded(records)
         ledger.stale |= bool(records)  # What earlier passes left gathered would be a second copy.
@@ -279,7 +280,7 @@ class Sharding:
     def nbytes(self) -> tuple[int, int, int]:
         """The bytes of this rank's weights, gradients and masters, as they were really laid out."""
         weights = sum((buffer.shard if buffer.full is None else buffer.full).nbytes for buffer in self.model.members)
-        weights += sum(param.nbytes for param in self.model.module.parameters() if not record_of(param))
+        weights += sum(param.nbytes for param in plain_parameters(self.model.module) if not record_of(param))
         sharded = self.model.stage.gradients is Placement.SHARDED
         gradients = sum((each.width if sharded else each.numel) * each.dtype.itemsize for each in self.reducer.buckets)
         masters = sum(master.nbytes for master in self.updater.masters.values()) if self.updater else 0

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from deepspeed._utils.torch_internals import in_backward
+from deepspeed._utils.wrappers import parts_of
 
 from . import access, torch_patches
 from .coordinator import Coordinator, coordinator_for, coordinator_of
@@ -48,7 +49,8 @@ class GatheredParameters:
     ) -> None:
         self._params: list[Tensor | None] = []
         if params is not None and enabled:
-            self._params = [params] if isinstance(params, Tensor) else list(params)
+            given = [params] if isinstance(params, Tensor) else params
+            self._params = [part for param in given for part in parts_of(param)]
         self._source = modifier_rank
         self._exits: list[contextlib.ExitStack] = []
 

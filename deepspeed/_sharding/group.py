@@ -116,7 +116,7 @@ class ParameterGroup:
         with making_aliases():
             for buffer, full in self.gathered.items():
                 for record in self.members[buffer]:
-                    if record.state is State.SHARDED and record.buffer is buffer:
+                    if record.state is State.SHARDED and record.buffer is buffer and not buffer.preparation:
                         record.link(full.as_strided(record.shape, record.strides, record.offset))
                         self._linked[record] = full
         self._filled.update(self._linked)

@@ -12,6 +12,7 @@ from deepspeed._comm.grid import Grid
 from deepspeed._comm.startup import init_distributed, select_device
 from deepspeed._config.training import parse_config
 from deepspeed._utils.fp32_names import is_castable, kept_in_fp32
+from deepspeed._utils.torch_internals import is_wrapper_subclass
 
 from . import torch_patches, transformers_patch
 from .coordinator import coordinator_for
@@ -170,7 +171,7 @@ class Init(contextlib.ContextDecorator):
         if self._paused:
             return None
         accept_full_weights(module)
-        if record_of(param) or nn.parameter.is_lazy(param):
+        if record_of(param) or nn.parameter.is_lazy(param) or is_wrapper_subclass(param):
             return None
         if self._on_meta and not _is_still_meta(*self._on_meta[-1]):
             self._adopt_materialised()

@@ -15,10 +15,12 @@ from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.fp32_names import is_castable, kept_in_fp32
 from deepspeed._utils.leaf_modules import z3_leaf_module
 from deepspeed._utils.logging import warn_once
-from deepspeed._utils.torch_internals import is_wrapper_subclass, plain_tensor_ops, set_data, set_grad
+from deepspeed._utils.torch_internals import plain_tensor_ops, set_data, set_grad
+from deepspeed._utils.wrappers import is_wrapper, named_parts, parts_of, plain_parameters
 from deepspeed.accelerator import get_accelerator
 
 from .axes import make_expert_meshes
+from .bitsandbytes import adopt_layers, reconnect_layers, share_scales
 from .buffer import FlatBuffer
 from .claims import checksum
 from .coordinator import Coordinator, coordinator_for
@@ -39,6 +41,8 @@ from .parameter import (
     record_of,
     shape_of,
 )
+from .prepared import Preparation, wire_dtype
+from .subclasses import adopt_wrappers, form_of, refuse_opaque
 
 Members = dict[FlatBuffer, list[ShardedParameter]]
 
@@ -116,6 +120,7 @@ class Model:
         self._persistent_room = config.zero_config.model_persistence_threshold
         self._blocks: set[nn.Module] = set()
         self._kept_in_fp32: set[Tensor] = set()
+        self._parts: set[Tensor] = set()  # Those of frozen wrappers, which alone know what dtype they need.
         if self._shards_weights:
             self._ledger.packed.append(self._ledger.register(module))
         self._optimized: dict[Tensor, str] = {}  # The optimizer's parameters, with names in case the module lacks them.
@@ -140,6 +145,9 @@ class Model:
 
     def unpacked(self) -> dict[Tensor, str]:
         """The parameters that need a place, with their names."""
+        device = self._ledger.device
+        adopt_wrappers(self.module, device, None if self._seen else self.config.dtype, self._shards_weights)
+        adopt_layers(self.module, device, self._shards_weights)
         with plain_tensor_ops():
             named = self._named().items()
             return {
@@ -166,7 +174,8 @@ class Model:
         return param not in self._optimized or (record.buffer in self.members and record.buffer.optimized)
 
     def _named(self) -> dict[Tensor, str]:
-        named = {original_of(param): name for name, param in self.module.named_parameters()}
+        parts = (part for name, param in self.module.named_parameters() for part in named_parts(name, param))
+        named = {original_of(param): name for name, param in parts}
         return named | {param: name for param, name in self._optimized.items() if param not in named}
 
     def take_stock(self) -> None:
@@ -188,6 +197,7 @@ class Model:
         groups = {record.group for record in self.names if record.group}
         dtypes = {buffer.dtype for group in groups for buffer in group.members}
         keep_formats(self.module)
+        reconnect_layers(self.module)
         policy = self._policy
         policy.sharded_numel = sum(group.numel for group in groups)
         policy.sharded_dtype = dtypes.pop() if len(dtypes) == 1 else None
@@ -249,12 +259,15 @@ class Model:
         """
         self._check(params)
         self._kept_in_fp32 = kept_in_fp32(self.module, self.config.dtype, self.config.data_types.keep_in_fp32_modules)
+        self._parts = {part for param in self.module.parameters() if is_wrapper(param) for part in parts_of(param)}
         self._coordinator.flush("the packing of new or unfrozen parameters")
         self._coordinator.compare("config and parameters", self._describe(params))
         self._find_experts()
         params = self._take_over(params)
         before = set(self.members)
         with torch.inference_mode(False), torch.no_grad(), self._ledger.rewriting():
+            for param in params:
+                share_scales(param, self._mesh_of(param).holders)
             if self._shards_weights or self.experts:
                 offer_shards(self._ledger)
             if self._shards_weights:
@@ -294,11 +307,8 @@ class Model:
             record = record_of(param)
             if param.is_meta or nn.parameter.is_lazy(param):
                 raise ValueError(f"{name} has no values (it is on the meta device, or lazy); give it some first")
-            if is_wrapper_subclass(param) and (self._shards_weights or (self.trains and param.requires_grad)):
-                raise ValueError(
-                    f"{name} is a {type(param).__name__}, a tensor subclass that wraps other tensors, which cannot be "
-                    "sharded or trained here. Freeze it and use stage 2 or lower, or make it a plain parameter"
-                )
+            if self._shards_weights or (self.trains and param.requires_grad):
+                refuse_opaque(param, name)
             if record is None and type(param) is nn.Parameter and param.requires_grad and param.numel():
                 other = starts.setdefault(param.data_ptr(), name)
                 if other != name:
@@ -350,7 +360,7 @@ class Model:
                 small[param] = name
         self._make_persistent(small, zero.reduce_bucket_size, PERSISTENT)
 
-        every_size: dict[Tensor, int] = {param: numel_of(param) for param in self.module.parameters()}
+        every_size: dict[Tensor, int] = {param: numel_of(param) for param in plain_parameters(self.module)}
         self._blocks = find_blocks(self.module, every_size, self._block_limit())
         sizes = {param: numel_of(param) for param in params if param not in small}
         if any(map(self._is_outside_optimizer, sizes)):
@@ -405,25 +415,30 @@ class Model:
     def _dtype(self, param: Tensor) -> torch.dtype:
         if self._seen and not param.requires_grad:  # It is frozen, and was attached after `initialize`.
             return param.dtype
+        if param in self._parts:
+            return param.dtype
         if param in self._kept_in_fp32:
             return torch.float32
         return self.config.dtype if self.config.dtype and is_castable(param) else param.dtype
 
     def _make_buffers(self, params: dict[Tensor, str], stage: Stage) -> Members:
         """One buffer for each dtype and mesh, with frozen parameters apart, so that an evaluated copy is cut alike."""
-        kinds: dict[tuple[torch.dtype, Mesh, bool], list[Tensor]] = {}
+        kinds: dict[tuple[torch.dtype, Mesh, bool, torch.dtype | None], list[Tensor]] = {}
         for param in params:
-            kind = (self._dtype(param), self._mesh_of(param), param.requires_grad)
+            kind = (self._dtype(param), self._mesh_of(param), param.requires_grad, self._wire_dtype(param, stage))
             kinds.setdefault(kind, []).append(param)
         offload = self._policy.offload if stage.weights is Placement.SHARDED else None
         members: Members = {}
         zero = self.config.zero_config
-        for (dtype, mesh, requires_grad), alike in kinds.items():
+        for (dtype, mesh, requires_grad, wire), alike in kinds.items():
             is_trained = self.trains and requires_grad
             values = full_values(alike)
             quantized = zero.zero_quantized_weights or (zero.zero_quantized_nontrainable_weights and not is_trained)
-            quantized &= stage.weights is Placement.SHARDED
+            quantized &= stage.weights is Placement.SHARDED and not wire
             buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload, quantized=quantized)
+            if wire:
+                forms = [form for param in alike if (form := form_of(param))]
+                buffer.preparation = Preparation(forms, wire, buffer.layout, buffer.transport)
             buffer.is_frozen = self.trains and not is_trained
             # The ranks agree already on the values of what has a record.
             buffer.fill(values, from_first_rank=not all(map(record_of, alike)))
@@ -432,6 +447,14 @@ class Model:
             ]
         self.members |= members
         return members
+
+    def _wire_dtype(self, param: Tensor, stage: Stage) -> torch.dtype | None:
+        """Collective. The dtype in which a pass gathers the parameter, if its wrapper prepares that."""
+        form = form_of(param)
+        mesh = self._mesh_of(param)
+        if form is None or stage.weights is not Placement.SHARDED or self._policy.offload or mesh.node:
+            return None
+        return wire_dtype(form, self._dtype(param), mesh.shard)
 
     def _move_in(self, param: Tensor, name: str, values: Tensor, buffer: FlatBuffer, index: int) -> ShardedParameter:
         record = record_of(param)

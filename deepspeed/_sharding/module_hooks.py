@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from deepspeed._utils.torch_internals import hook_entry, in_backward
+from deepspeed._utils.wrappers import plain_parameters
 
 from . import torch_patches
 from .claims import checksum
@@ -168,7 +169,7 @@ class ModelHooks:
             done[module] = [], []
             below = [visit(child, f"{name}.{key}") for key, child in module.named_children()]
             _note_places(module, remembered)
-            params = [*module.parameters(recurse=self._is_whole(module)), *vars(module).get("_ds_external", ())]
+            params = [*plain_parameters(module, self._is_whole(module)), *vars(module).get("_ds_external", ())]
             own = list(dict.fromkeys(record.group for record in map(record_of, params) if record and record.group))
             groups = list(dict.fromkeys([*own, *(group for groups, _ in below for group in groups)]))
             if groups:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
+from deepspeed._utils.wrappers import plain_parameters
+
 from .layout import runs
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # These are never called, so they cannot be blocks themselves.
@@ -28,7 +30,7 @@ def find_blocks(root: nn.Module, sizes: Mapping[torch.Tensor, int], limit: int) 
     blocks: set[nn.Module] = set()
 
     def is_block(module: nn.Module) -> bool:
-        size = sum(sizes.get(param, 0) for param in module.parameters())
+        size = sum(sizes.get(param, 0) for param in plain_parameters(module))
         if isinstance(module, _LISTS) or size > limit:
             return False
         if any(getattr(type(inner), "gathers_in_parts", False) for inner in module.modules()):
@@ -83,11 +85,11 @@ def group_by_module(
     left = dict(sizes)
 
     def pieces(module: nn.Module) -> Iterator[tuple[list[torch.Tensor], int]]:
-        below: list[torch.Tensor] = [param for param in module.parameters() if param in left]
+        below: list[torch.Tensor] = [param for param in plain_parameters(module) if param in left]
         if sum(left[param] for param in below) <= limit or is_whole(module):
             yield below, sum(left.pop(param) for param in below)
             return
-        own: list[torch.Tensor] = [param for param in module.parameters(recurse=False) if param in left]
+        own: list[torch.Tensor] = [param for param in plain_parameters(module, recurse=False) if param in left]
         inner = [(own, sum(left.pop(param) for param in own))]
         for child in module.children():
             inner += pieces(child)

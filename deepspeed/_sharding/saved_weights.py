@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from deepspeed._utils import torch_internals as internals
 from deepspeed._utils.torch_internals import CastNode, has_storage, plain_tensor_ops, share_storage
+from deepspeed._utils.wrappers import Form, is_wrapper, parts_of
 
 from .access import using
 from .coordinator import coordinator_of
@@ -69,7 +70,26 @@ class _SavedParameter(Tensor):
         return func(*args, **kwargs)
 
 
+class _SavedWrapper:
+    """A wrapper around gathered weights, such as a float8 one, with a handle in place of each of those."""
+
+    def __init__(self, form: Form, parts: list[Any]) -> None:
+        self._form = form
+        self._parts = parts
+
+    @staticmethod
+    def of(wrapper: Tensor, ledger: Ledger, policy: Policy) -> "_SavedWrapper | None":
+        parts = [_pack(None, ledger, policy, part) for part in parts_of(wrapper)]
+        return _SavedWrapper(Form.of(wrapper), parts) if _HANDLE_LENGTH in map(len, parts) else None
+
+    def read(self) -> Tensor:
+        parts = [_unpack(None, part) for part in self._parts]
+        return self._form.build(part._plain if isinstance(part, _SavedParameter) else part for part in parts)
+
+
 def _pack(outer: Callable[[Tensor], Any] | None, ledger: Ledger, policy: Policy, tensor: Any) -> Any:
+    if type(tensor) is not Tensor and is_wrapper(tensor) and (saved := _SavedWrapper.of(tensor, ledger, policy)):
+        return saved
     handle = None
     base = tensor if isinstance(tensor, Variant) else tensor._base
     if base is None:
@@ -94,7 +114,7 @@ def _pack(outer: Callable[[Tensor], Any] | None, ledger: Ledger, policy: Policy,
 
 def _handle_of_weight(tensor: Tensor, weight: Any) -> _Handle | None:
     record = weight._ds_record
-    if record.state not in _HANDLED:
+    if record.state not in _HANDLED or record.buffer.preparation:
         return None
     if tensor is weight:
         return record, record.shape, record.strides, 0, None
@@ -107,7 +127,7 @@ def _handle_of_weight(tensor: Tensor, weight: Any) -> _Handle | None:
 
 def _handle_of_cast(tensor: Tensor, copy: Tensor, leaf: Tensor) -> _Handle | None:
     record = record_of(leaf)
-    if record is None or record.state not in _HANDLED or record.swapped:
+    if record is None or record.state not in _HANDLED or record.swapped or record.buffer.preparation:
         return None
     if copy._version or copy.stride() != record.strides or copy.device != record.ledger.device:
         return None
@@ -133,6 +153,8 @@ def _handle_of_detached(tensor: Tensor, full: Tensor, group: ParameterGroup) -> 
 
 def _unpack(outer: Callable[[Any], Tensor] | None, packed: Any) -> Tensor:
     """`packed` is a handle, or what the outer hook returned in a tuple, or a tensor with its version."""
+    if type(packed) is _SavedWrapper:
+        return packed.read()
     if len(packed) == _HANDLE_LENGTH:
         return _read(*packed)
     if outer:

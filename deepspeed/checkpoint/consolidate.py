@@ -1,8 +1,6 @@
 """A live engine's whole weights, gathered on one rank."""
 
-from collections import OrderedDict
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -132,9 +130,9 @@ def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool, 
     if not receives:
         return {}
     entries |= {key: _host_copy(buffer) for key, buffer in inventory.buffers.items()}
-    result: Any = OrderedDict((key, entries[key]) for key in inventory.entries if key in entries)
-    if hasattr(inventory.entries, "_metadata"):
-        result._metadata = inventory.entries._metadata
+    result = inventory.as_state_dict(entries)
+    if hasattr(inventory.whole_entries, "_metadata"):
+        result._metadata = inventory.whole_entries._metadata
     return result
 
 

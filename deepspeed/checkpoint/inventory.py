@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from deepspeed._comm.experts import ExpertList, divided_experts, stacks
 from deepspeed._comm.splits import slice_of
 from deepspeed._sharding import AllExperts, ShardedParameter, record_of, standing_for
 from deepspeed._utils.slices import Slice
+from deepspeed._utils.wrappers import Form, is_wrapper, named_parts
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.values import is_dense
@@ -74,9 +75,10 @@ class Inventory:
     """Its keys are the whole model's: an expert has its global number, where the module has this rank's own.
 
     by_tree: name the entries by their paths in the module tree, whatever `state_dict` renames or leaves out.
+    whole: the keys under which a quantized weight stays one value. Otherwise each tensor in it is a parameter.
     """
 
-    def __init__(self, module: torch.nn.Module, by_tree: bool = False) -> None:
+    def __init__(self, module: torch.nn.Module, by_tree: bool = False, whole: Container[str] = ()) -> None:
         self.module = module
         self._experts = {f"{name}.": experts for name, experts, _ in divided_experts(module)}
         # Clients replace `state_dict`, and not always with one that takes arguments.
@@ -89,12 +91,15 @@ class Inventory:
         if self._experts:
             self._find_experts_in_keys()
             self.entries = OrderedDict((self._renumbered(key, 1), value) for key, value in self.entries.items())
+        self.whole_entries = self.entries
+        self._wrappers = {key: value for key, value in self.entries.items() if _is_split(value) and key not in whole}
+        parts = self._split_wrappers()
         self.buffers: dict[str, torch.Tensor] = {}
         self.extra: dict[str, Any] = {}
         found: dict[int, LiveParameter] = {}
         by_memory = {_memory(param): param for param in module.parameters() if _memory(param)}
         for key, value in self.entries.items():
-            param = _parameter_behind(value, by_memory)
+            param = value if key in parts else _parameter_behind(value, by_memory)
             if param is not None:
                 found.setdefault(id(param), LiveParameter(param, record_of(param), [], key)).keys.append(key)
             elif isinstance(value, torch.Tensor) and is_dense(value):
@@ -102,6 +107,24 @@ class Inventory:
             else:
                 self.extra[key] = value
         self.parameters = list(found.values())
+
+    def _split_wrappers(self) -> set[str]:
+        """Put their parts in the entries, and return the keys of those."""
+        parts = {name: part for key, value in self._wrappers.items() for name, part in named_parts(key, value)}
+        if parts:
+            self.entries = OrderedDict((key, value) for key, value in self.entries.items() if key not in self._wrappers)
+            self.entries.update(parts)
+        return set(parts)
+
+    def as_state_dict(self, values: Mapping[str, Any]) -> Any:
+        """Values for some of the entries, as the module would list them."""
+        result: Any = OrderedDict()
+        for key in self.whole_entries:
+            wrapper = self._wrappers.get(key)
+            names = [key] if wrapper is None else [name for name, _ in named_parts(key, wrapper)]
+            if all(name in values for name in names):
+                result[key] = values[key] if wrapper is None else Form.of(wrapper).build(map(values.__getitem__, names))
+        return result
 
     def _find_experts_in_keys(self) -> None:
         """Wrappers take their own names out of the keys, which then differ from the paths of the modules."""
@@ -159,7 +182,9 @@ class Inventory:
 
     def frozen_keys(self) -> set[str]:
         frozen = {key for each in self.parameters if not each.param.requires_grad for key in each.keys}
-        quantized = {key: value for key, value in self.extra.items() if isinstance(value, torch.nn.Parameter)}
+        quantized = {
+            key: value for key, value in (self.extra | self._wrappers).items() if isinstance(value, torch.nn.Parameter)
+        }
         return frozen | {key for key, param in quantized.items() if not param.requires_grad}
 
     def gathered(self) -> list[str]:
@@ -216,6 +241,10 @@ def _entries_of_tree(root: torch.nn.Module, listed_entries: Mapping[str, Any]) -
         if (record := standing_for(value) or record_of(value)) and record not in in_tree:
             entries.setdefault(key, value)
     return entries
+
+
+def _is_split(value: Any) -> bool:
+    return is_wrapper(value) and isinstance(value, torch.nn.Parameter)
 
 
 def _memory(tensor: torch.Tensor) -> tuple | None:

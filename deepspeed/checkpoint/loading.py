@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -162,18 +162,20 @@ def _tied_layers(module: torch.nn.Module) -> dict[int, str] | None:
 class _Load:
     def __init__(self, training: TrainingState) -> None:
         self.training = training
-        self.inventory = Inventory(training.module)
-        self.inventory.check_writable()
         self.masters = training.masters
-        self.parameters = self.inventory.parameters + self.inventory.unlisted(
-            self.masters, training.sharding.model.names
-        )
+        self._take_inventory()
+        self.inventory.check_writable()
         self.sources: dict[LiveParameter, StoredTensor] = {}
         self.unlisted: dict[LiveParameter, StoredTensor] = {}
         self.saved_names: dict[LiveParameter, str] = {}
         self.optimizer: OptimizerLoad | None = None
         self.scheduler = None
         self.other_stages: set[str] = set()  # The keys that only they have.
+
+    def _take_inventory(self, whole: Container[str] = ()) -> None:
+        self.inventory = Inventory(self.training.module, whole=whole)
+        unlisted = self.inventory.unlisted(self.masters, self.training.sharding.model.names)
+        self.parameters = self.inventory.parameters + unlisted
 
     def meet_other_stages(self, team: Team, groups: list[list[str]] | None) -> list[list[str]]:
         """Collective. Learn the other stages' keys. Returns the names in each of the optimizers' groups over all."""
@@ -189,6 +191,8 @@ class _Load:
         return key in self.other_stages or self.inventory.is_elsewhere(key)
 
     def open(self, state: SavedState, reader: Reader) -> None:
+        if any(key not in self.inventory.entries for key in state.extra):  # Format 1 has a quantized weight as a value.
+            self._take_inventory(whole=state.extra)
         self.state = with_own_experts(state, self.parameters)
         self.speaks = reader.rank == 0 and reader.part == 0 and reader.stage == 0
         state.verify_files(reader.rank, reader.world)

@@ -55,7 +55,7 @@ class ModelFiles:
     ) -> None:
         """near: the data-parallel ranks that write to this one's file system. They write each file once."""
         self._is_sharded = training.config.zero_config.stage == 3
-        entries = OrderedDict((key, value) for key, value in inventory.entries.items() if key not in excluded)
+        entries = OrderedDict((key, value) for key, value in inventory.whole_entries.items() if key not in excluded)
         for key in [key for each in inventory.parameters if each.param in stacks for key in each.keys]:
             entries.pop(key, None)  # This rank has only a run of the stack, which must not pass for all of it.
         contents: dict[str, Any] = {}
@@ -69,7 +69,7 @@ class ModelFiles:
             if training.grid.pipe and not (self._is_sharded or experts):
                 contents |= self._layers(training.module, has_frozen=not excluded)
             else:
-                module = self._referring(entries, getattr(inventory.entries, "_metadata", None))
+                module = self._referring(entries, getattr(inventory.whole_entries, "_metadata", None))
             name = model_file(team.part, team.replicas.index(team.rank) if self._is_sharded else None)
             contents[name] = {"module": module, **_engine_keys(training, inventory, team), **client_state}
         self._contents = contents
@@ -102,7 +102,7 @@ class ModelFiles:
             if isinstance(layer, torch.nn.Module):
                 inventory = Inventory(layer)
                 excluded = set() if has_frozen else inventory.frozen_keys()
-                entries = {key: value for key, value in inventory.entries.items() if key not in excluded}
+                entries = {key: value for key, value in inventory.whole_entries.items() if key not in excluded}
                 contents[layer_file(index, suffix)] = self._referring(entries)
         return contents
 

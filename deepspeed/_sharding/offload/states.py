@@ -13,6 +13,7 @@ from torch import Tensor
 from deepspeed._comm.streams import Lane
 from deepspeed._config.offload import OffloadStateTypeEnum as Kind
 from deepspeed._utils.torch_internals import get_data, plain_tensor_ops, set_data
+from deepspeed._utils.wrappers import plain_parameters
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.moments import QuantizedMoment
 
@@ -161,4 +162,6 @@ class OffloadedStates:
                     if record.partitioned:
                         family.append(vars(record.param)["ds_tensor"])
             yield family if buffer.full is None else [buffer.full, *family]
-        yield from ([param] for param in self._model.module.parameters() if not record_of(param) and not param.is_meta)
+        yield from (
+            [param] for param in plain_parameters(self._model.module) if not record_of(param) and not param.is_meta
+        )
