@@ -1,17 +1,23 @@
-"""Follows the tutorial and the how-to for Trainer as a reader would: it writes their files and runs their commands."""
+"""Follows the pages that teach as a reader would: it writes their files and runs their commands."""
 
+import logging
 import os
 import re
 import runpy
 import shlex
 import shutil
 import sys
+import threading
+import time
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
 import torch
-from ranks import run_ranks
+from ranks import RankFailed, run_ranks
+from virtual_time import RankClocks
+
+from deepspeed.utils import logger
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
@@ -50,7 +56,7 @@ def run(words, script_flags):
         run_ranks(installed_command, world=1, start=False)
 
 
-def follow(page, script_flags=()):
+def follow(page, script_flags=(), run=run):
     """Runs each command of a page in the current folder, and then yields the lines that the page shows for it."""
     text = (DOCS / page).read_text(encoding="utf-8")
     for block in re.finditer(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
@@ -65,6 +71,11 @@ def follow(page, script_flags=()):
                 command, *shown = entry.splitlines()
                 run(shlex.split(command), script_flags)
                 yield shown
+
+
+def shows(printed, line):
+    """Three dots in a page's line stand for anything."""
+    return re.search(".*".join(map(re.escape, line.split("..."))), printed)
 
 
 def losses(text):
@@ -87,7 +98,7 @@ def test_the_tutorial_prints_what_it_shows_and_ends_with_plain_pytorchs_weights(
             if expected := losses(line):
                 assert {step: losses(printed)[step] for step in expected} == pytest.approx(expected, abs=2e-3)
             else:
-                assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
+                assert shows(printed, line), printed
 
     def compare():
         names = {}
@@ -137,3 +148,51 @@ def test_the_how_to_for_trainer_trains_resumes_and_exports():
     assert len(list(follow("trainer.md", ["--use_cpu", "--ddp_backend", "gloo"]))) == 5
     assert not Path("resumed/checkpoint-2").exists(), "the second run began at the start"
     run_ranks(compare, world=1, start=False)
+
+
+def test_it_is_slow_finds_the_late_rank_and_then_the_gathers(capfd):
+    def run_on_virtual_clocks(words, _):
+        """Compute takes no time here, and a piece of a collective takes a millisecond."""
+        clocks = RankClocks(int(words[2]))
+        clocks.transfer_ms = 1
+
+        def rank():
+            clocks.install()
+            sleep = time.sleep
+            time.sleep = lambda seconds: clocks.advance(500) if seconds == 0.5 else sleep(seconds)
+            runpy.run_path(words[3], run_name="__main__")
+
+        run_ranks(rank, world=int(words[2]), start=False)
+
+    pages = list(zip(follow("slow.md", run=run_on_virtual_clocks), iter(capfd.readouterr, None), strict=False))
+    assert len(pages) == 2
+    for shown, printed in pages:
+        assert all(shows(printed.out, line) for line in shown), printed.out
+
+
+def test_it_hangs_shows_the_stacks_and_the_call_that_a_rank_skips(capfd):
+    def run_until_reported(words, _):
+        log = Path("log")
+
+        def stop_once_reported():
+            while "batches.get()" not in log.read_text():
+                time.sleep(0.05)
+            os._exit(0)
+
+        def rank():
+            os.environ.update(word.split("=") for word in words if "=" in word)
+            logger.addHandler(logging.FileHandler(log))
+            threading.Thread(target=stop_once_reported, daemon=True).start()
+            runpy.run_path(words[-1], run_name="__main__")
+
+        log.write_text("")
+        try:
+            run_ranks(rank, start=False, may_die=True)
+        except RankFailed as error:
+            print(error)
+        print(log.read_text())
+
+    pages = list(zip(follow("hangs.md", run=run_until_reported), iter(capfd.readouterr, None), strict=False))
+    assert len(pages) == 3 and Path("checkpoints/latest").read_text() == "global_step2"
+    for shown, printed in pages:
+        assert all(shows(printed.out, line.removeprefix("... ")) for line in shown), printed.out

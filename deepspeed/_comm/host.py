@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from deepspeed._utils.logging import logger
@@ -112,6 +113,12 @@ class HostGroup:
             least = min(least, theirs[0])
             most = max(most, theirs[1])
         return least == most
+
+    def least(self, values: np.ndarray) -> np.ndarray:
+        """The smallest of all ranks' values at each place. The arrays must have one shape."""
+        for distance in self._distances:
+            values = np.minimum(values, wire.decode(self._pass_on(wire.encode(values), distance)))
+        return values
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order. Equal values are sent once, and come back as one object."""

@@ -51,7 +51,7 @@ class SharedMemoryTransport(DirectTransport):
         super().leave()
         self._sockets.close()
 
-    def unanimous(self, digest: int) -> bool:
+    def _compare(self, digest: int) -> bool:
         message = struct.pack("q", digest)
         return all(theirs == message for theirs, _ in self._sockets.swap(message).values())
 

@@ -26,6 +26,7 @@ import enum
 import mmap
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,8 @@ from typing import Any
 import torch
 
 from deepspeed.accelerator import get_accelerator
+
+from .waits import Cause, waiting_for
 
 _MOST_STAGED = 2  # Staging buffers that the device may have yet to read.
 _WORTH_REGISTERING = 1 << 16
@@ -95,6 +98,14 @@ class Streams:
         self.finish()
         return landing.tolist()
 
+    def mark(self) -> Any:
+        """The moment at which compute gets this far, or None inside the job of a side stream."""
+        return time.perf_counter()
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        """The time between two marks. The host waits until compute has reached them."""
+        return 1000 * (end - start)
+
     def mark_writes(self) -> None:
         """`peek` will see what the device has been asked to write so far."""
 
@@ -140,11 +151,13 @@ class DeviceStreams(Streams):
         if staged:
             self._staged.append((done, job))
             if len(self._staged) > _MOST_STAGED:
-                self._staged[0][0].synchronize()
+                with waiting_for(Cause.OFFLOAD):
+                    self._staged[0][0].synchronize()
                 self._staged.popleft()
 
         def join(keep: object = job) -> None:
-            cuda.current_stream(self.device).wait_event(done)
+            with waiting_for(Cause.OFFLOAD):
+                cuda.current_stream(self.device).wait_event(done)
 
         return Pending(join)
 
@@ -167,8 +180,19 @@ class DeviceStreams(Streams):
                 lane, _ = self._last.popitem()
                 self._lanes[lane].wait_event(last)
                 last = self._lanes[lane].record_event()
-            last.synchronize()
+            with waiting_for(Cause.OFFLOAD):
+                last.synchronize()
             self._staged.clear()
+
+    def mark(self) -> Any:
+        stream = self._cuda.current_stream(self.device)
+        if stream in self._lanes.values():
+            return None
+        return stream.record_event(self._cuda.Event(enable_timing=True))
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return start.elapsed_time(end)
 
     def mark_writes(self) -> None:
         if self._peek_lane is None:

@@ -22,6 +22,7 @@ from .host import HostGroup, host_group
 from .logger import comms_logger
 from .pool import Pool
 from .streams import Pending, streams_for
+from .waits import Cause, Meter, next_number, waiting_for
 
 _TAG = 0x5A3  # Keeps these messages apart from the program's own, which default to tag 0.
 _F = TypeVar("_F", bound=Callable[..., Pending])
@@ -44,17 +45,25 @@ issuing = _Issuing()
 
 
 def observed(method: _F) -> _F:
-    """Show an operation to profilers and to the comms logger."""
+    """Show an operation to profilers, to the comms logger and to the meter of waits."""
     name, title, by_chunk = _OBSERVED[method.__name__]
+    cause = Cause.REDUCTION if title == "deepspeed.reduce" else Cause.GATHER
 
     @functools.wraps(method)
     def call(self: "Transport", buffer: torch.Tensor, *args: Any, **kwargs: Any) -> Pending:
-        if not (comms_logger.enabled or is_tracing()):
+        if not (comms_logger.enabled or Meter.running or is_tracing()):
             return method(self, buffer, *args, **kwargs)
-        with label(title):
+        number = next_number()
+        with label(title), waiting_for(cause, number):
             start = functools.partial(method, self, buffer, *args, **kwargs)
             size = buffer.nbytes // (self.size if by_chunk else 1)
-            return comms_logger.record(name, size, self.group, start) if comms_logger.enabled else start()
+            pending = comms_logger.record(name, size, self.group, start) if comms_logger.enabled else start()
+
+        def finish() -> None:
+            with waiting_for(cause, number):
+                pending.wait()
+
+        return Pending(finish, kept=pending) if Meter.running else pending
 
     return call  # type: ignore[return-value]
 
@@ -135,6 +144,13 @@ class Transport:
         return buffer.narrow(0, width * (self.rank if rank is None else rank), width)
 
     def unanimous(self, digest: int) -> bool:
+        """Whether every rank gave the same number. Every agreement begins here, so this is where a late rank shows."""
+        if not Meter.running:
+            return self._compare(digest)
+        with waiting_for(Cause.RANKS):
+            return self._compare(digest)
+
+    def _compare(self, digest: int) -> bool:
         return self.host.unanimous(digest)
 
     def flags(self, flag: bool) -> list[bool]:

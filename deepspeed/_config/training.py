@@ -117,7 +117,9 @@ class ParsedConfig(ConfigViews):
     vocabulary_size: Count | None = hint(None)
     timers: sections.TimersConfig = hint(sections.TimersConfig)
 
-    wall_clock_breakdown: bool = works(False, "After each update, print the time in forward, backward and step.")
+    wall_clock_breakdown: bool = works(
+        False, "After each update, print where the time went and the peak memory, with [advice](slow.md)."
+    )
     memory_breakdown: bool = works(False, "After each update, print the memory in use after each of those.")
     dump_state: bool = works(False, "At start-up, print the value of every key that has an effect.")
 

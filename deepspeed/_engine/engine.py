@@ -146,6 +146,8 @@ class DeepSpeedEngine(Queries, nn.Module):
         self._shard()
         self.lr_scheduler = self._make_scheduler(lr_scheduler)
         self.training_dataloader = None if training_data is None else self.deepspeed_io(training_data)
+        if self._updater is not None:
+            self._reports.begin_training(self._grid.replicas, self.device)
         saving.prepare_to_save(self._training_state())
         log_dist(summary.describe(self._sharding, self._config, self._grid, self.device), [0])
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from deepspeed._comm import collectives as comm
+from deepspeed._comm.host import host_group
 from deepspeed._config.tools import DeepSpeedMonitorConfig
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._monitor.base import Event
@@ -19,8 +21,12 @@ from deepspeed._utils.nvtx import label
 from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.accelerator import get_accelerator
 
+from .advice import advise
+from .breakdown import Accountant, Breakdown
+
 _PHASES = {"fwd": "forward", "bwd": "backward", "step": "step"}
 _LABELS = {name: f"deepspeed.{word}" for name, word in _PHASES.items()}
+_UPDATES_FOR_ADVICE = 5
 
 
 class Progress(Protocol):
@@ -40,6 +46,11 @@ class Reports:
 
     def __init__(self, config: DeepSpeedConfig, module: torch.nn.Module) -> None:
         self._config = config
+        self._module = module
+        self._accountant: Accountant | None = None
+        self._breakdowns: list[Breakdown] = []  # Those since the last time for advice.
+        self._remedy = ""  # The last that was printed.
+        self.breakdown: Breakdown | None = None  # That of the last update.
         self._measuring = config.wall_clock_breakdown or config.memory_breakdown
         self._memory: dict[str, int] = {}
         self._loss: torch.Tensor | None = None
@@ -54,6 +65,11 @@ class Reports:
         comm.configure(config)
         if config.dump_state:
             print_dist(config.describe("DeepSpeed settings"), [0])
+
+    def begin_training(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        """Collective. The ranks of `group` compare their waits, which they can only if all of them measure."""
+        if all(host_group(group).exchange(self._config.wall_clock_breakdown)):
+            self._accountant = Accountant(group, device)
 
     def note_loss(self, loss: torch.Tensor, in_progress_line: bool = False) -> None:
         """Add one micro-batch's share of the update's loss. The sum stays on the device until the update."""
@@ -82,6 +98,8 @@ class Reports:
                 stack.enter_context(uncompiled())  # A recomputation must save the tensors that the forward did.
             self.timers(name).start()
             stack.callback(self.timers(name).stop)
+            if self._accountant:
+                stack.enter_context(self._accountant.meter.run())
             with label(_LABELS[name]):
                 yield
         if self._config.memory_breakdown:
@@ -98,6 +116,10 @@ class Reports:
             self.last_times = {name: self.timers(name).elapsed_total() for name in _PHASES}
         if config.wall_clock_breakdown:
             _print_row(f"step {step} time (ms)", self.last_times)
+        if self._accountant:
+            self.breakdown = self._accountant.close(self.last_times)
+            if engine.global_rank == 0:
+                self._print_breakdown(step, self.breakdown)
         if config.memory_breakdown:
             sizes = {**self._memory, "peak": get_accelerator().max_memory_allocated()}
             _print_row(f"step {step} memory (MiB)", {name: size / 2**20 for name, size in sizes.items()})
@@ -112,6 +134,19 @@ class Reports:
         self._loss = None
         self._countdown = max(self._countdown - 1, -1)
 
+    def _print_breakdown(self, step: int, breakdown: Breakdown) -> None:
+        fullest = breakdown.fullest
+        _print_row(f"step {step} breakdown (ms)", breakdown.times)
+        sizes = f"{fullest.peak / 2**20:,.0f} of {fullest.capacity / 2**20:,.0f}"
+        print_dist(f"step {step} peak memory (MiB) | {sizes} for {fullest.name}", [0])
+        self._breakdowns.append(breakdown)
+        if len(self._breakdowns) == _UPDATES_FOR_ADVICE:
+            advice = advise(self._breakdowns, self._config, self._module)
+            self._breakdowns = []
+            if advice.remedy != self._remedy:
+                print_dist(f"step {step} advice | {advice}", [0])
+            self._remedy = advice.remedy
+
     def _events(self, engine: Progress) -> Iterator[Event]:
         """The monitors' events. The loss is logged at the sample count before the update, and the rest after it."""
         samples = engine.global_samples
@@ -123,6 +158,10 @@ class Reports:
         if self._config.wall_clock_breakdown:
             for name, word in _PHASES.items():
                 yield f"Train/Samples/elapsed_time_ms_{word}", self.last_times[name], samples
+        if self.breakdown:
+            for name, time in self.breakdown.times.items():
+                yield f"Train/Samples/breakdown_ms_{name.replace(' ', '_')}", time, samples
+            yield "Train/Samples/peak_memory_mib", self.breakdown.fullest.peak / 2**20, samples
 
     def _print_profile(self, engine: Progress) -> None:
         asked = self._config.flops_profiler

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import resource
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +50,11 @@ class CudaAccelerator(DeepSpeedAccelerator):
         torch.cuda.nvtx.range_pop()
 
 
+def _largest_resident_size() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 class CpuAccelerator(DeepSpeedAccelerator):
     """Each local rank counts as a device, and memory figures are the process's resident size."""
 
@@ -56,6 +63,7 @@ class CpuAccelerator(DeepSpeedAccelerator):
 
     def __init__(self) -> None:
         self._peak = 0
+        self._record_at_reset = _largest_resident_size()  # A process inherits this from the one that started it.
         self._ranges: list[torch.profiler.record_function] = []
 
     def device_name(self, device_index: int | str | None = None) -> str:
@@ -105,14 +113,16 @@ class CpuAccelerator(DeepSpeedAccelerator):
         return resident
 
     def max_memory_allocated(self, device_index: int | None = None) -> int:
-        """The largest figure that was read since the last reset."""
-        return max(self.memory_allocated(), self._peak)
+        """The system's record for this process, if it was set since the last reset, or else the most that was read."""
+        record = _largest_resident_size()
+        return max(self.memory_allocated(), self._peak, record if record > self._record_at_reset else 0)
 
     memory_reserved = memory_allocated
     max_memory_reserved = max_memory_allocated
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
         self._peak = 0
+        self._record_at_reset = _largest_resident_size()
 
     def total_memory(self, device_index: int | None = None) -> int:
         return psutil.virtual_memory().total

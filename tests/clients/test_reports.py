@@ -98,7 +98,7 @@ def test_wall_clock_breakdown(clock, capfd):
     for times, speed, epochs in run_ranks(lambda: train(clock, wall_clock_breakdown=True)):
         assert (times, speed, epochs) == (pytest.approx({"fwd": 20, "bwd": 40, "step": 40}), pytest.approx(80), 1)
     rows = [f"step {step} time (ms) | fwd: 20.00 | bwd: 40.00 | step: 40.00" for step in range(1, 5)]
-    assert [line for line in capfd.readouterr().out.splitlines() if "time" in line] == rows
+    assert [line for line in capfd.readouterr().out.splitlines() if "time (ms)" in line] == rows
 
 
 def test_memory_breakdown_and_dump_state(clock, capfd):

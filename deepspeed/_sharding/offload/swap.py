@@ -24,6 +24,7 @@ import torch
 
 from deepspeed._comm.pool import Pool
 from deepspeed._comm.streams import streams_for
+from deepspeed._comm.waits import Cause, waiting_for
 from deepspeed.ops.aio.files import File, Queue, Request, aligned
 
 _PREFIX = "deepspeed-swap-"
@@ -170,7 +171,8 @@ class Staged:
         self._request = None
         if request and self._swap:
             try:
-                request.wait()
+                with waiting_for(Cause.OFFLOAD):
+                    request.wait()
             except OSError as error:
                 raise SwapError(
                     error.errno,
