@@ -44,7 +44,6 @@ ABSENT = (
     Absent("GPUDirect Storage and the NVMe benchmarks", "nvme ops.gds"),
     Absent("symmetric memory and custom collectives", "comm.custom_collective comm.mori"),
     Absent("the attention stash", "runtime.activation_checkpointing.attention_stash"),
-    Absent("offload of transformers' checkpointed activations", "runtime.activation_checkpointing.offload_activations"),
     Absent("vocabulary-parallel losses", "sequence.cross_entropy sequence.linear_cross_entropy"),
     Absent(
         "AutoSP",

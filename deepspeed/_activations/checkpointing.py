@@ -1,18 +1,22 @@
-"""`deepspeed.checkpointing`: the non-reentrant checkpoint of torch, with named random streams and input offload."""
+"""`deepspeed.checkpointing`: the non-reentrant checkpoint of torch, with named random streams and smaller inputs."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
+from deepspeed._comm import groups
+from deepspeed._comm.streams import streams_for
 from deepspeed._utils.logging import print_dist
 from deepspeed._utils.timer import SynchronizedWallClockTimer
+from deepspeed._utils.torch_internals import active_saved_tensor_hooks, is_checkpoint_hook
 from deepspeed.accelerator import get_accelerator
 
-from .offload import inputs_on_host
+from .offload import HostQueue, SavedInput, is_dense
+from .partition import Division, tensor_parallel_group
 from .rng import MODEL_PARALLEL_STREAM, CudaRNGStatesTracker
 
 # Megatron's distance from the default seed to that of tensor-parallel rank 0; runs repeat only with the same one.
@@ -23,12 +27,14 @@ _SEED_OFFSET = 2718
 class _Settings:
     configured: bool = False
     in_cpu: bool = False
+    partition: bool = False
     profile: bool = False
     mpu: Any = None
 
 
 _settings = _Settings()
 _tracker = CudaRNGStatesTracker()
+_queue = HostQueue()
 
 
 def configure(
@@ -44,12 +50,13 @@ def configure(
     """Set up checkpointing for this process. An argument that is given overrides `deepspeed_config`.
 
     Args:
-        mpu_: The program's process groups, from which `model_parallel_cuda_manual_seed` takes the tensor-parallel rank.
+        mpu_: Gives the tensor-parallel group. With None, an earlier call's holds, or else the latest engine's.
         deepspeed_config: A config or its path, whose `activation_checkpointing` section is read.
-        partition_activations, contiguous_checkpointing, num_checkpoints, synchronize: Hints without effect, as their
-            keys in the config are.
-        checkpoint_in_cpu: Keep the inputs of checkpointed functions in host memory until backward.
-        profile: Print the time that each checkpointed function takes.
+        partition_activations: Each tensor-parallel rank keeps only its share of a call's inputs. All ranks of the
+            group must then make the same calls.
+        contiguous_checkpointing, num_checkpoints, synchronize: Hints without effect, as their keys in the config are.
+        checkpoint_in_cpu: Keep the inputs, or the shares, on the host.
+        profile: Print the time of each call and of its recomputation.
     """
     if deepspeed_config is not None:
         from deepspeed._config.training import parse_config  # Loads pydantic, which most callers can do without.
@@ -57,15 +64,18 @@ def configure(
         section = parse_config(deepspeed_config).activation_checkpointing
         checkpoint_in_cpu = section.cpu_checkpointing if checkpoint_in_cpu is None else checkpoint_in_cpu
         profile = section.profile if profile is None else profile
+        if partition_activations is None:
+            partition_activations = section.partition_activations
     _settings.configured = True
     _settings.in_cpu = bool(checkpoint_in_cpu)
+    _settings.partition = bool(partition_activations)
     _settings.profile = bool(profile)
     if mpu_ is not None:
         _settings.mpu = mpu_
 
 
 def is_configured() -> bool:
-    """Whether `configure` has been called since the last `reset`."""
+    """Whether `configure` has been called. Checkpointing works without it."""
     return _settings.configured
 
 
@@ -99,11 +109,58 @@ def non_reentrant_checkpoint(function: Callable[..., Any], /, *args: Any, **kwar
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    with inputs_on_host() if _settings.in_cpu else contextlib.nullcontext():
+    saves_inputs = (_settings.in_cpu or _settings.partition) and not _is_nested()
+    with _saving([*args, *kwargs.values()]) if saves_inputs else contextlib.nullcontext():
         call = _RepeatableCall(function, len(args), tuple(kwargs))
         # torch restores the random state only of devices that it finds among the arguments.
         device = torch.empty(0, device=get_accelerator().current_device_name())
         return torch.utils.checkpoint.checkpoint(call, device, *args, *kwargs.values(), use_reentrant=False)
+
+
+def _is_nested() -> bool:
+    """A checkpoint further out keeps nothing of this one's inputs, which is less than any share."""
+    try:
+        hooks = active_saved_tensor_hooks()
+    except LookupError:
+        return False
+    return hooks is not None and is_checkpoint_hook(hooks[0])
+
+
+@contextlib.contextmanager
+def _saving(arguments: Sequence[Any]) -> Iterator[None]:
+    """Around a checkpoint. Its own hooks cover the call itself, so these see only its inputs."""
+    # Only activations are freed by a move. Masks and weights live on.
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    activations = {id(each): each for each in tensors if each.grad_fn is not None and each.numel() and is_dense(each)}
+    group = tensor_parallel_group(_settings.mpu or groups.mpu) if _settings.partition else None
+    division = Division(list(activations.values()), group) if group else None
+    saved: list[tuple[int, SavedInput]] = []
+
+    def offload(each: SavedInput) -> None:
+        if _settings.in_cpu and each.values is not None and streams_for(each.values.device).apart:
+            _queue.add(each)
+
+    def pack(tensor: torch.Tensor) -> SavedInput:
+        each = SavedInput(tensor)
+        if id(tensor) in activations:
+            saved.append((id(tensor), each))
+            if not division:
+                offload(each)
+        return each
+
+    _queue.begin_call()
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, SavedInput.take):
+            yield
+        _queue.flush()
+        if division:  # The shares are known only now, so they leave during the next call.
+            division.finish(saved)
+            for _, each in saved:
+                offload(each)
+    finally:  # The graph keeps `pack`, and with it whatever these hold.
+        activations.clear()
+        saved.clear()
+        division = None
 
 
 class _RepeatableCall:
@@ -169,11 +226,12 @@ class CheckpointFunction:
 
 
 def partition_activations_in_checkpoint(partition_activation: bool) -> None:
-    """A hint without effect, as `partition_activations` is in `configure`.
+    """Switch `partition_activations` of `configure` on or off.
 
     Args:
-        partition_activation: It is not used.
+        partition_activation: The new setting.
     """
+    _settings.partition = bool(partition_activation)
 
 
 def set_num_layers(nlayers: int) -> None:
@@ -194,7 +252,7 @@ def _set_cuda_rng_state(new_state: torch.Tensor, device: Any = -1) -> None:
 
 
 def get_cuda_rng_tracker() -> CudaRNGStatesTracker:
-    """The process's named random streams. Checkpointed functions restore them when they run again."""
+    """The process's named random streams, which a checkpoint restores for its recomputation."""
     return _tracker
 
 

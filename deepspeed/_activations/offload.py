@@ -1,97 +1,134 @@
-"""Keeps the inputs of checkpointed calls on the host.
+"""What autograd holds of a checkpointed call's input, and the order in which such inputs go to the host and back.
 
-An input leaves while its own call runs, and comes back while the call after it is recomputed. So the device holds
-those of two calls at most, and the host never waits.
+An input leaves while a call runs, and comes back while the call after its own is recomputed. So the device holds those
+of a few calls at most, and the host never waits.
 """
 
-import contextlib
+import collections
 import weakref
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterable
 
 import torch
+from torch import Tensor
 
 from deepspeed._comm.streams import Lane, Pending, streams_for
+from deepspeed._utils.torch_internals import is_wrapper_subclass
 
 
-class _Away:
-    last_call: ClassVar["weakref.WeakSet[_Away]"] = weakref.WeakSet()
-
-    def __init__(self, tensor: torch.Tensor, earlier: "weakref.WeakSet[_Away]") -> None:
-        self._copy = Pending()
-        self._streams = streams_for(tensor.device)
-        self._host = self._streams.passing(tensor)
-        self._back: torch.Tensor | None = None
-        self._original: torch.Tensor | None = tensor
-        self._version = tensor._version
-        self._intact = True
-        self._copy = self._streams.copy(Lane.TO_HOST, self._host, tensor.detach())
-        self._earlier = earlier
-
-    def leave(self) -> None:
-        if self._original is not None:
-            self._copy.wait()
-            self._intact = self._original._version == self._version
-            self._original = None
-
-    def _fetch(self) -> None:
-        self.leave()
-        if self._back is None:
-            self._back = torch.empty_like(self._host, device=self._streams.device)
-            self._copy = self._streams.copy(Lane.TO_DEVICE, self._back, self._host)
-
-    def take(self) -> torch.Tensor:
-        self._fetch()
-        if not self._intact:
-            raise RuntimeError("an input of a checkpointed call was modified by an inplace operation during the call")
-        for earlier in self._earlier:
-            earlier._fetch()
-        self._copy.wait()
-        tensor = self._back
-        self._back = None
-        assert tensor is not None
-        return tensor
-
-    def __del__(self) -> None:
-        self._copy.wait()  # A prefetch that nothing used must not land in memory that has been handed on.
-
-
-class _Staying:
-    """Autograd does not check the version of what a hook has saved."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-        self._version = tensor._version
-
-    def take(self) -> torch.Tensor:
-        if self._tensor._version != self._version:
-            raise RuntimeError("an input of a checkpointed call was modified by an inplace operation before backward")
-        return self._tensor
-
-
-def _is_movable(tensor: torch.Tensor) -> bool:
-    """Only activations are freed by the move; masks and weights live on. Other strides could pick other kernels."""
-    if tensor.grad_fn is None or tensor.layout is not torch.strided or not streams_for(tensor.device).apart:
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a copy of its memory has the same strides. Other strides could pick other kernels."""
+    if tensor.layout is not torch.strided or tensor.is_nested or is_wrapper_subclass(tensor):
         return False
     return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
-@contextlib.contextmanager
-def inputs_on_host() -> Iterator[None]:
-    """Around a checkpoint. Its own hooks cover the call itself, so these see only its inputs."""
-    leaving: list[_Away] = []
-    earlier = _Away.last_call
+class SavedInput:
+    """It lies on the device until it is told to leave."""
 
-    def pack(tensor: torch.Tensor) -> _Staying | _Away:
-        if not _is_movable(tensor):
-            return _Staying(tensor)
-        leaving.append(_Away(tensor, earlier))
-        return leaving[-1]
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = Pending()
+        # An output that was not detached would keep its own graph alive.
+        self.values: Tensor | None = tensor.detach()
+        self.earlier: Iterable[SavedInput] = ()  # What backward will need next.
+        self._device = tensor.device
+        self._version = tensor._version  # Autograd does not check the version of what a hook has saved.
+        self._is_intact = True
+        self._host: Tensor | None = None
+        self._back: Tensor | None = None
+        self._rebuild: Callable[[Tensor], Tensor] | None = None
 
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved.take()):
-            yield
-    finally:
-        _Away.last_call = weakref.WeakSet(leaving)
-        while leaving:
-            leaving.pop().leave()
+    def replace(self, part: Tensor, rebuild: Callable[[Tensor], Tensor]) -> None:
+        """Keep only `part`, from which `rebuild` makes the input again."""
+        self._check_version()
+        self.values = part
+        self._version = part._version
+        self._rebuild = rebuild
+
+    def start_leaving(self, pinned: bool) -> None:
+        """Start the copy to the host. Follow it with `leave`."""
+        values = self.values
+        assert values is not None
+        streams = streams_for(self._device)
+        if pinned:
+            self._host = streams.passing(values)
+        else:
+            flat = streams.host_empty(values.numel(), values.dtype, pinned=False)
+            self._host = flat.as_strided(values.shape, values.stride())
+        self._copy = streams.copy(Lane.TO_HOST, self._host, values)
+
+    def leave(self) -> None:
+        """Let go of the device's memory."""
+        self._copy.wait()
+        self._check_version()
+        self.values = None
+
+    def _check_version(self) -> None:
+        if self.values is not None and self.values._version != self._version:
+            self._is_intact = False
+
+    @property
+    def has_host_copy(self) -> bool:
+        """Whether it has left, or started to."""
+        return self._host is not None
+
+    def _start_returning(self) -> None:
+        if self.values is None and self._back is None:
+            assert self._host is not None
+            self._back = torch.empty_like(self._host, device=self._device)
+            self._copy = streams_for(self._device).copy(Lane.TO_DEVICE, self._back, self._host)
+
+    def take(self) -> Tensor:
+        """The input, on the device. A graph that is retained may ask again."""
+        self._check_version()
+        if not self._is_intact:
+            raise RuntimeError("a tensor that was saved for backward has been modified by an inplace operation")
+        for each in (self, *self.earlier):
+            each._start_returning()
+        values = self.values
+        if values is None:
+            self._copy.wait()
+            values = self._back
+            self._back = None
+        assert values is not None
+        return self._rebuild(values) if self._rebuild else values
+
+    def __del__(self) -> None:
+        self._copy.wait()  # A copy that nothing used must not touch memory that has been handed on.
+
+
+class HostQueue:
+    """Sends inputs to the host in the order of their calls. It keeps none of them alive.
+
+    pinned: whether their memory on the host is pinned. If it is not, the copies block the host.
+    """
+
+    def __init__(self, pinned: bool = True) -> None:
+        self._pinned = pinned
+        self._last: weakref.WeakSet[SavedInput] = weakref.WeakSet()
+        self._earlier = self._last
+        self._staying: collections.deque[weakref.ref[SavedInput]] = collections.deque()
+        self._leaving: collections.deque[weakref.ref[SavedInput]] = collections.deque()
+
+    def begin_call(self) -> None:
+        """When backward takes an input that is added from now on, those of the call before start to return."""
+        self._earlier = self._last
+        self._last = weakref.WeakSet()
+
+    def add(self, saved: SavedInput, keep: int = 0) -> list[Tensor]:
+        """Start the copies of all but the newest `keep` inputs, and return their values."""
+        saved.earlier = self._earlier
+        self._last.add(saved)
+        self._staying.append(weakref.ref(saved))
+        started = []
+        while len(self._staying) > keep:
+            if (oldest := self._staying.popleft()()) and oldest.values is not None:
+                oldest.start_leaving(self._pinned)
+                self._leaving.append(weakref.ref(oldest))
+                started.append(oldest.values)
+        return started
+
+    def flush(self, in_flight: int = 0) -> None:
+        """Free the device of the inputs that are leaving, apart from the newest `in_flight`."""
+        while len(self._leaving) > in_flight:
+            if oldest := self._leaving.popleft()():
+                oldest.leave()

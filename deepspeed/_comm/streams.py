@@ -106,6 +106,10 @@ class Streams:
         """The time between two marks. The host waits until compute has reached them."""
         return 1000 * (end - start)
 
+    def start_reading(self, values: torch.Tensor) -> Callable[[], list]:
+        """Start fetching a small vector. The function that is returned waits for it, and for no later work."""
+        return values.tolist
+
     def mark_writes(self) -> None:
         """`peek` will see what the device has been asked to write so far."""
 
@@ -193,6 +197,17 @@ class DeviceStreams(Streams):
     def milliseconds(self, start: Any, end: Any) -> float:
         end.synchronize()
         return start.elapsed_time(end)
+
+    def start_reading(self, values: torch.Tensor) -> Callable[[], list]:
+        landing = self.passing(values)
+        copy = self.copy(Lane.TO_HOST, landing, values)
+        done = self._last[Lane.TO_HOST]
+
+        def read(keep: Pending = copy) -> list:
+            done.synchronize()
+            return landing.tolist()
+
+        return read
 
     def mark_writes(self) -> None:
         if self._peek_lane is None:

@@ -121,7 +121,7 @@ class CheckpointConfig(Section):
 class ActivationCheckpointingConfig(Section):
     cpu_checkpointing: bool = works(False, "Keep the inputs of checkpointed calls on the host.")
     profile: bool = works(False, "Print the time of each checkpointed call, and of its recomputation.")
-    partition_activations: bool = hint(False, "Each model-parallel rank keeps the whole input.")
+    partition_activations: bool = works(False, "Each tensor-parallel rank keeps only its share of those inputs.")
     contiguous_memory_optimization: bool = hint(False)
     number_checkpoints: Count | None = hint(None)
     synchronize_checkpoint_boundary: bool = hint(False)
