@@ -70,6 +70,7 @@ def soak(steps: int, folder: str) -> None:
         if shared.random() < 0.05:
             with contextlib.suppress(PlannedFailure):
                 engine.backward(engine(x, skipped, own.choice(["forward", "backward"])))
+            dist.barrier()  # A rank that failed earlier must not begin its next batch while another is in this one.
             engine.zero_grad()
         engine.backward(engine(x, skipped, None))
         engine.step()

@@ -70,9 +70,14 @@ def generate(rng):
             zero["offload_param"] = {"device": "cpu"}
         if rng.random() < 0.5:
             zero["stage3_max_block_parameters"] = 0
+    world = rng.choice([1, 2, 2, 2, 3, 4, 4])
+    if stage and world in (2, 4):
+        zero["shard_size"] = rng.choice([-1, -1, 1] if world == 2 else [-1, 2, 2])
+    if stage == 3 and world == 4 and zero["shard_size"] == -1:
+        zero["zero_hpz_partition_size"] = rng.choice([1, 2])
     return Program(
         seed=rng.randrange(10**6),
-        world=rng.choice([1, 2, 2, 2, 3, 4]),
+        world=world,
         transport=rng.choice(["auto", "torch", "collectives"]),
         layers=layers,
         calls=[(rng.randrange(len(layers)), rng.choice(WRAPPERS)) for _ in range(rng.randint(1, 5))],

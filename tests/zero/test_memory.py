@@ -48,7 +48,7 @@ def test_each_stage_holds_the_bytes_that_it_promises(mode, world):
 @each_mode(["1", "2", "3"])
 def test_only_stage_1_holds_whole_gradients_inside_a_window(mode):
     def check():
-        recipe = STACK.but(gas=2)
+        recipe = STACK.but(gas=2, zero={**STACK.zero, "max_reuse_distance": 0})  # Or the weights stay gathered.
         engine = recipe.engine(mode)
         before = live_bytes()
         micro(engine, engine.backward, recipe.turn(engine, 0))
