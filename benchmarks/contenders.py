@@ -13,6 +13,7 @@ from pipeline import PipelineStep
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from virtual_clock import RANKS
 from workloads import Cache, Model, Workload
 
 Step = Callable[[Tensor], Tensor]  # From a batch to the loss.
@@ -63,6 +64,9 @@ def zero_config(work: Workload, stage: int) -> dict[str, Any]:
     }
     if work.case:
         config["zero_optimization"] = shipped.zero_section(work.case, stage)
+        config["gradient_accumulation_steps"] = work.case.micro
+        if work.case.hybrid:
+            config["zero_optimization"]["mics_shard_size"] = RANKS
         if work.case.divided:
             config["expert_parallel"] = {"enabled": True, "autoep_size": dist.get_world_size()}
     return config
@@ -124,14 +128,17 @@ def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.d
 
 
 def engine_step(engine: Any, ids: Tensor) -> Tensor:
-    loss = engine(ids[:, :-1], ids[:, 1:])
-    engine.backward(loss)
-    engine.step()
+    for _ in range(engine.gradient_accumulation_steps()):
+        loss = engine(ids[:, :-1], ids[:, 1:])
+        engine.backward(loss)
+        engine.step()
     return loss
 
 
 def _shard(model: Model, work: Workload, device: torch.device) -> None:
     options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
+    if work.case and work.case.hybrid:
+        options["mesh"] = init_device_mesh(device.type, (2, RANKS), mesh_dim_names=("replicate", "shard"))
     if work.bf16:
         options["mp_policy"] = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     if work.bf16 and work.case:  # Frozen weights need no fp32 copy, and ZeRO keeps none.
@@ -148,13 +155,17 @@ def _shard(model: Model, work: Workload, device: torch.device) -> None:
 def _plain(name: str, model: nn.Module, work: Workload, device: torch.device) -> Step:
     params = _trained(model)
     optimizer = _adamw(params, work)
+    micro = work.case.micro if work.case else 1
     if name == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step(ids: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16 and name == "ddp"):
-            loss = model(ids[:, :-1], ids[:, 1:])
-        loss.backward()
+        for index in range(micro):
+            if name == "fsdp2" and micro > 1:
+                model.set_requires_all_reduce(index + 1 == micro)
+            with torch.autocast(device.type, torch.bfloat16, enabled=work.bf16 and name == "ddp"):
+                loss = model(ids[:, :-1], ids[:, 1:])
+            (loss / micro if micro > 1 else loss).backward()
         nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -170,8 +181,9 @@ def _floor(model: Model, work: Workload, device: torch.device) -> Step:
     optimizer = _adamw([_with_grad(*piece) for piece in share.split(2**28, dim=1)], work)
 
     def step(ids: Tensor) -> Tensor:
-        loss = model(ids[:, :-1], ids[:, 1:])
-        loss.backward()
+        for _ in range(work.case.micro if work.case else 1):
+            loss = model(ids[:, :-1], ids[:, 1:])
+            loss.backward()
         optimizer.step()
         for param in params:
             param.grad = None

@@ -225,6 +225,8 @@ MEASURES = {
             "llama-lora-ckpt",
             "moe-ckpt-4096tokens",
             "moe-ckpt-4096tokens-divided",
+            "llama-ckpt-4096tokens-hybrid-4micro",
+            "llama-lora-ckpt-4096tokens-hybrid",
         ),
         contenders=("floor", "fsdp2", "ours3", "upstream3", "ours2"),
         upstream_cases=("llama-ckpt", "llama-ckpt-axolotl", "llama-lora-ckpt"),

@@ -70,7 +70,7 @@ def _join(job: Job, rank: int, port: int) -> torch.device:
         if (Path(deepspeed.__file__).resolve().parent == OUR_PACKAGE) != job.contender.startswith("ours"):
             raise RuntimeError(f"{job.contender} found the wrong package: {deepspeed.__file__}")
     if job.measure == "clock":
-        probes.join_fake_group()
+        probes.join_fake_group(Case.parse(job.workload))
     elif uses_deepspeed:
         deepspeed.init_distributed(backend)
     else:

@@ -85,10 +85,11 @@ def take_the_path_of_nccl(contender: str) -> None:
         backend.build_shm_op = lambda: None
 
 
-def join_fake_group() -> None:
-    """Become the first rank of the modelled node. The other ranks do not exist."""
-    os.environ["WORLD_SIZE"] = str(RANKS)
-    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+def join_fake_group(case: Case) -> None:
+    """Become the first rank of the modelled nodes. The other ranks do not exist."""
+    ranks = 2 * RANKS if case.hybrid else RANKS
+    os.environ["WORLD_SIZE"] = str(ranks)
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
 
 
 def modelled_step(contender: str, case: Case) -> dict[str, Any]:

@@ -51,12 +51,14 @@ class Case:
     lora: bool = False
     checkpointing: bool = False
     sizes: str = "auto"
-    tokens: int = 2048  # For each rank and step, at full size.
+    tokens: int = 2048  # For each rank and micro-batch, at full size.
     layers: int = 0  # With 0, the model has its full depth.
     shrink: int = 64
     compiler: str = "eager"  # This and `fullgraph` matter only where blocks are compiled.
     fullgraph: bool = False
     divided: bool = False  # DeepSpeed's engines divide the experts among all ranks.
+    hybrid: bool = False  # Two nodes each shard the model, and Ethernet lies between them. Only the clock has this.
+    micro: int = 1  # The micro-batches of an update.
 
     @classmethod
     def parse(cls, name: str) -> "Case":
@@ -68,7 +70,7 @@ class Case:
         for word in words:
             unit = word.lstrip("0123456789")
             number = int(word.removesuffix(unit) or 0)
-            if word in ("lora", "fullgraph", "divided"):
+            if word in ("lora", "fullgraph", "divided", "hybrid"):
                 fields[word] = True
             elif word == "ckpt":
                 fields["checkpointing"] = True
@@ -76,10 +78,12 @@ class Case:
                 fields["compiler"] = word
             elif word in SIZES:
                 fields["sizes"] = word
-            elif unit in ("tokens", "layers") and number:
+            elif unit in ("tokens", "layers", "micro") and number:
                 fields[unit] = number
             else:
-                known = ", ".join(["lora", "ckpt", *SIZES, "Ntokens", "Nlayers", "fullgraph", "inductor", "divided"])
+                known = (
+                    f"lora, ckpt, {', '.join(SIZES)}, Ntokens, Nlayers, Nmicro, fullgraph, inductor, divided, hybrid"
+                )
                 raise ValueError(f"{word!r} in {name!r} is not one of {known}")
         case = cls(model, **fields)
         if case.tokens % case.shrink or case.tokens == case.shrink:
@@ -108,6 +112,10 @@ class Case:
             words.append("checkpointing")
         if self.divided:
             words.append("divided experts")
+        if self.hybrid:
+            words.append("two nodes")
+        if self.micro > 1:
+            words.append(f"{self.micro} micro-batches")
         return ", ".join(words)
 
 

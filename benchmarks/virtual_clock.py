@@ -4,8 +4,8 @@ The real code runs on a CPU, as one rank of torch's fake process group. Nothing 
 time at which all its work so far is over, and these rules move it:
 
 - An operator runs on the current stream, for as long as its full-size counterpart needs on an H100.
-- A collective starts when the link is free and the current stream has reached it. It holds up no stream until one
-  waits for it, as with NCCL.
+- A collective starts when its link, NVLink or the network, is free and the current stream has reached it. It holds
+  up no stream until one waits for it, as with NCCL.
 - Events and waits carry times from one stream to another, as with CUDA.
 - The host takes no time, but nothing starts before the host's last wait for the device has ended.
 
@@ -29,6 +29,9 @@ ATTENTION_FLOPS = FLOPS / 2
 MEMORY_BYTES_PER_SECOND = 2.5e12
 LINK_BYTES_PER_SECOND = 320e9
 LINK_LATENCY = 20e-6
+# The ranks of a node share one card of 100 Gb Ethernet.
+NETWORK_BYTES_PER_SECOND = 11e9
+NETWORK_LATENCY = 100e-6
 
 # The place of the left matrix among the arguments of each product.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}
@@ -99,10 +102,10 @@ class VirtualClock(Watcher):
         self.streams: list[Stream] = []
         self.default_stream = Stream(self)
         self.host_time = 0.0
-        self.link_seconds = 0.0  # How long the link has been busy.
+        self.link_seconds = 0.0  # How long NVLink has been busy.
         self.own_kernel_seconds = 0.0
         self.collectives = 0
-        self._link_free_at = 0.0
+        self._free_at = {"nvlink": 0.0, "network": 0.0}
         self._ends: dict[dist.Work, float] = {}
 
     def now(self) -> float:
@@ -162,15 +165,31 @@ class VirtualClock(Watcher):
 
     def on_collective(self, operator: Any, args: tuple[Any, ...], result: Any) -> None:
         stream = torch.cpu.current_stream()
-        seconds = LINK_LATENCY + _bytes_sent(operator, args) * self._shrink**2 / LINK_BYTES_PER_SECOND
-        self._link_free_at = max(self._link_free_at, stream.time, self.host_time) + seconds
-        self.link_seconds += seconds
+        ranks = _ranks_of(args)
+        sent = _bytes_sent(operator, args) * self._shrink**2
+        near = sum(rank < RANKS for rank in ranks)
+        if near == len(ranks):
+            link = "nvlink"
+            seconds = LINK_LATENCY + sent / LINK_BYTES_PER_SECOND
+            self.link_seconds += seconds
+        else:  # The node's other ranks are in collectives like this one, and take their share of the card.
+            link = "network"
+            seconds = NETWORK_LATENCY + sent / (NETWORK_BYTES_PER_SECOND * near / RANKS)
+        end = self._free_at[link] = max(self._free_at[link], stream.time, self.host_time) + seconds
         self.collectives += 1
         if operator.namespace == "c10d":
             work = result[-1] if isinstance(result, tuple) else result
-            self._ends[dist.Work.unbox(work)] = self._link_free_at
+            self._ends[dist.Work.unbox(work)] = end
         else:  # DTensor's collectives return no handle. FSDP2 uses one for the norm, which it needs at once.
-            stream.wait_until(self._link_free_at)
+            stream.wait_until(end)
+
+
+def _ranks_of(args: tuple[Any, ...]) -> list[int]:
+    if boxed := [arg for arg in args if isinstance(arg, torch.ScriptObject)]:
+        return dist.get_process_group_ranks(dist.ProcessGroup.unbox(boxed[0]))
+    if isinstance(args[-1], str):  # DTensor's collectives name their group.
+        return dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(args[-1]))
+    return list(range(dist.get_world_size()))
 
 
 def _bytes_sent(operator: Any, args: tuple[Any, ...]) -> float:
@@ -179,8 +198,7 @@ def _bytes_sent(operator: Any, args: tuple[Any, ...]) -> float:
     buffer = max(sum(tensor.nbytes for tensor in tensors_of(arg)) for arg in args)
     if name in ("send", "broadcast", "reduce"):
         return buffer
-    groups = [arg for arg in args if isinstance(arg, torch.ScriptObject)]
-    ranks = dist.ProcessGroup.unbox(groups[0]).size() if groups else dist.get_world_size()
+    ranks = len(_ranks_of(args))
     rounds = 2 if "allreduce" in name else 1
     return rounds * buffer * (ranks - 1) / ranks
 
