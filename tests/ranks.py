@@ -65,6 +65,7 @@ def _rank_main(function, args, rank, world, port, pipe, start, timeout):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     parent = os.getppid()
+    torch.set_num_threads(1)  # torch rebuilds a thread pool after a fork, and two threads must not both do that.
     try:
         if start:
             backend = "gloo"

@@ -39,7 +39,7 @@ class _Generate:
             if gathered and self._can_sync:
                 # transformers would run every rank until the last is done, with a collective for each token.
                 kwargs["synced_gpus"] = False
-            if self._sharding.model.experts and self._can_sync:  # A rank that is done still runs its experts.
+            if self._sharding.model.packer.experts and self._can_sync:  # A rank that is done still runs its experts.
                 kwargs["synced_gpus"] = True
             return self.__wrapped__(*args, **kwargs)
 

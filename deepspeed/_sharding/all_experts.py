@@ -17,7 +17,7 @@ from .coordinator import coordinator_of
 from .dispatch import is_in_place, name_of
 from .ledger import Ledger, Stamp
 from .lone_reads import read_alone, read_unsharded
-from .model import plain_replicas
+from .packer import plain_replicas
 from .parameter import record_of, shape_of
 
 # The meta tensor underneath answers these.

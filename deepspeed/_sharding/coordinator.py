@@ -17,13 +17,12 @@ collectives belongs to the process group, so all engines on a group share one co
 """
 
 import collections
-import functools
 import itertools
 import threading
 import time
 import weakref
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -38,18 +37,17 @@ from deepspeed._utils.torch_internals import after_backward, group_timeout, in_b
 
 from . import claims, fences
 from .bucket import Bucket
-from .claims import Claims
-from .explicit import STILL_RUNNING, Edit, ExplicitGathers
+from .explicit import STILL_RUNNING, ExplicitGathers
 from .fences import Fence
 from .group import ParameterGroup
 from .ledger import Ledger
 from .parameter import ShardedParameter
-from .plan import FENCE, Plan, Task
+from .plan import FENCE, Task
 from .prefetch import Prefetcher
+from .reports import Pass, Planner, Report
+from .runner import Runner
 from .usage import Usage
 
-# The number of full buckets that may wait for their turn in the plan, before their memory forces them out.
-_MOST_WAITING = 2
 # A signal for the whole job reaches its ranks within this time.
 _SIGNAL_SKEW_SECONDS = 1.0
 _EDIT_ALIKE = "Make the same edit on every rank. For an embedding's `max_norm`, renormalise all rows after each step."
@@ -59,47 +57,6 @@ _SET_ALIKE = (
 )
 _ON_OUR_GROUP = "a collective of the program's own"
 _ON_ANOTHER_GROUP = "a collective of the program's own, on another process group"
-
-
-class Pass(NamedTuple):
-    """A kind of pass. Each has a plan of its own."""
-
-    name: str
-    backward: bool
-    # For a forward, whether autograd records it. For a backward, whether it reduces gradients.
-    trains: bool
-    is_last: bool = False  # It is a backward that an update follows. That makes no difference to its plan.
-
-
-class Planner(Protocol):
-    """What keeps the plans of one model."""
-
-    key: int
-
-    def plan(self, kind: Pass) -> Plan: ...
-
-
-class Report(NamedTuple):
-    """What one rank says at an agreement."""
-
-    place: str
-    detail: Hashable = None  # Two ranks are at the same barrier only if this matches too.
-    begins: tuple[int, Pass] | None = None  # The planner and the kind of the pass that the rank wants to begin.
-    ends: bool = False  # It waits for the end of the open pass.
-    fence: Fence | None = None
-    pauses: bool = False  # It waits until no rank has work, but the others need not be at the same place.
-    defers: bool = False  # If all say so, edits wait for a later agreement. The others may have yet to make theirs.
-    needs: tuple[int, ...] = ()  # The keys of the parameters, groups and buckets that it waits for.
-    inside: bool = False  # It is in the middle of the open pass.
-    trace: tuple[int, ...] | None = None  # The tasks that it reached in the pass, once it has left that.
-    gradients: tuple[tuple[int, str], ...] = ()  # For each bucket, a bit for each parameter that had a gradient.
-    reductions: tuple[tuple[int, int], ...] = ()
-    drops: tuple[tuple[int, int], ...] = ()
-    edits: tuple[Edit, ...] = ()
-    loaded: Claims = ()
-    edited_in_pass: Claims = ()
-    unpublished: tuple[int, ...] = ()
-    stale: bool = False
 
 
 class Coordinator:
@@ -112,28 +69,18 @@ class Coordinator:
         self.usage = Usage(self.ledger)
         self.prefetcher = Prefetcher(self.ledger, self.usage)
         self.explicit = ExplicitGathers(self.ledger)
-        # For each planner's key, the reductions that this rank has added up since it last cleared the gradients.
-        self.reductions: collections.Counter[int] = collections.Counter()
-        # Likewise, a number that stands for the single gradients that the program has dropped since then.
+        self.runner = Runner(self.ledger, self.prefetcher)
+        # For each planner's key, a number that stands for the single gradients that the program has dropped since it
+        # last cleared them all.
         self.drops: collections.Counter[int] = collections.Counter()
         # For each module call that is in progress, what cleans up after it. The outermost comes first.
         self.calls: list[Callable[[], None]] = []
         self._reports: list[Report] = []
-        self._plan: Plan | None = None
-        self._pass = Pass("", False, False)
-        self._cursor = 0
-        self._stop = 0  # The place in the plan of the next fence, or its end.
-        self._missed = False
-        self._trace: list[int] | None = None
-        self._waiting: list[Bucket] = []
-        self._reduced: dict[int, Bucket] = {}
         self._backward_ends: list[Callable[[bool], None]] = []
         self._fences: weakref.WeakKeyDictionary[dist.ProcessGroup, Fence | None] = weakref.WeakKeyDictionary()
         self._home_thread: int | None = None  # The thread whose collectives get fences between passes.
         self._agreeing = False
         self._signals_in_pass = signals_held_back()
-        # Collectives that were agreed on. One stays here if it fails for lack of memory, and is issued later.
-        self._due: collections.deque[Callable[[], None]] = collections.deque()
         self._place = "the start"
         self._last_place = "the start"
         transport.host.whereabouts = lambda: (f"waiting at {self._place}", self._last_place)
@@ -152,7 +99,7 @@ class Coordinator:
             except BaseException:
                 self._signals_in_pass.__exit__()
                 raise
-            self._trace = []
+            self.runner.trace = []
         self.ledger.depth += 1
 
     def leave(self, failed: bool = False) -> None:
@@ -163,7 +110,7 @@ class Coordinator:
         try:
             self.usage.reshard_all()
             if failed:
-                self._trace = None
+                self.runner.trace = None
             else:
                 self.finish_pass()
         finally:
@@ -171,8 +118,8 @@ class Coordinator:
 
     def finish_pass(self) -> None:
         """Wait for the end of the open pass, if this rank has left it."""
-        if self._plan is not None and not self.ledger.depth:
-            self._agree(Report(f"the end of {self._pass.name}", ends=True))
+        if self.runner.plan is not None and not self.ledger.depth:
+            self._agree(Report(f"the end of {self.runner.kind.name}", ends=True))
 
     def join_backward(self, planner: Planner, kind: Pass) -> None:
         """From inside autograd, be in a pass until the running backward ends."""
@@ -210,18 +157,11 @@ class Coordinator:
         """Make the group's gathered buffers ready to read."""
         if group is self.ledger.current:
             return
-        assert self._plan is not None and self._trace is not None
-        held = self.prefetcher.held
-        self._trace.append(group.key)
+        runner = self.runner
+        runner.reach(group)
         # An agreement may pass a fence instead, or drop the group again if another rank reports an edit in it.
-        while True:
-            turn = self._plan.find(group, self._cursor)
-            if turn is not None and turn < self._stop and (turn == self._cursor or group not in held):
-                self._run_through(turn)
-                self._run_waiting()
-            if group in held:
-                break
-            self.request([group], f"a gather of {group.name} in {self._pass.name}")
+        while not runner.gather_in_turn(group):
+            self.request([group], f"a gather of {group.name} in {runner.kind.name}")
         group.wait()
         self.ledger.current = group
 
@@ -242,20 +182,10 @@ class Coordinator:
 
     def reduce_in_turn(self, bucket: Bucket, can_wait: bool) -> None:
         """A bucket's gradients are ready. It goes out at its turn in the plan."""
-        assert self._plan is not None and self._trace is not None
-        self._trace.append(bucket.key)
-        if bucket not in self._waiting:
-            self._waiting.append(bucket)
-        self._run_waiting()
-        while not can_wait and len(self._waiting) > _MOST_WAITING:
-            turns = [turn for each in self._waiting if (turn := self._plan.find(each, self._cursor)) is not None]
-            if turns and min(turns) < self._stop:
-                self._run_through(min(turns))
-            else:
-                self.request(self._waiting, f"a reduction of gradients in {self._pass.name}")
-
-    def is_waiting(self, bucket: Bucket) -> bool:
-        return bucket in self._waiting
+        runner = self.runner
+        runner.reduce_in_turn(bucket)
+        while not can_wait and not runner.make_room():
+            self.request(runner.waiting, f"a reduction of gradients in {runner.kind.name}")
 
     def uneven_reductions(self, planner: Planner) -> str:
         """Each rank's count of a model's reductions at the last agreement, or an empty text if all were equal."""
@@ -300,8 +230,8 @@ class Coordinator:
         fence = self._fences[group]
         if fence is None or not self._needs_fence(covers_all=fence.size == host.size):
             return
-        if self.ledger.depth and self._trace is not None:
-            self._trace.append(FENCE.key)
+        if self.ledger.depth and self.runner.trace is not None:
+            self.runner.reach(FENCE)
         place = _ON_OUR_GROUP if group is self.transport.group else _ON_ANOTHER_GROUP
         with host.waiting_at_least(group_timeout(group)):
             self._agree(Report(place, description, fence=fence, defers=True))
@@ -354,43 +284,7 @@ class Coordinator:
         where = by_rank(zip(self.transport.host.ranks, first, strict=True))
         raise RanksOutOfStep(f"all ranks must have the same {what}, in the same order, but they differ:{where}")
 
-    # What all ranks do alike.
-
-    def _run_through(self, last: int) -> None:
-        """Issue the plan's tasks up to and including the one at `last`."""
-        assert self._plan is not None
-        if self._due:
-            self._run_due()
-        while self._cursor <= last:
-            task: Any = self._plan.tasks[self._cursor]
-            if task.gathers:
-                self.prefetcher.step(self._plan, self._cursor)
-            else:
-                self._reduce(task)
-            self._cursor += 1  # A step that has run out of memory is made again.
-
-    def _run_due(self) -> None:
-        while self._due:
-            self._due[0]()
-            self._due.popleft()
-
-    def _run_waiting(self) -> None:
-        assert self._plan is not None
-        tasks = self._plan.tasks
-        while self._waiting and self._cursor < len(tasks) and tasks[self._cursor] in self._waiting:
-            self._run_through(self._cursor)
-
-    def _reduce(self, bucket: Bucket) -> None:
-        bucket.reduce(self._pass.is_last)
-        if bucket in self._waiting:
-            self._waiting.remove(bucket)
-        self._reduced[bucket.key] = bucket
-        self.reductions[bucket.planner_key] += 1
-
-    def _pass_fence(self) -> None:
-        if self._plan is not None and self._stop < len(self._plan.tasks):
-            self._cursor = self._stop + 1
-            self._stop = self._plan.next_fence(self._cursor)
+    # Agreements.
 
     @unrecorded
     def _agree(self, wish: Report) -> None:
@@ -402,8 +296,7 @@ class Coordinator:
             try:
                 while not granted:
                     self._agreeing = True
-                    if self._plan is not None:
-                        self._run_through(self._stop - 1)
+                    self.runner.run_to_fence()
                     granted = self._act(self._exchange(wish), wish)
             finally:
                 self._agreeing = False
@@ -414,14 +307,15 @@ class Coordinator:
 
     def _exchange(self, wish: Report) -> list[Report]:
         """All ranks' reports, or one that stands for all."""
-        waiting = [] if self._plan is None else [bucket.key for bucket in self._waiting]
+        runner = self.runner
+        waiting = [] if runner.plan is None else [bucket.key for bucket in runner.waiting]
         inside = self.ledger.depth > 0
         mine = wish._replace(
             needs=(*wish.needs, *waiting),
             inside=inside,
-            trace=None if inside or self._trace is None else tuple(self._trace),
-            gradients=() if inside else tuple([(key, hex(bucket.sent)) for key, bucket in self._reduced.items()]),
-            reductions=tuple(sorted(self.reductions.items())),
+            trace=None if inside or runner.trace is None else tuple(runner.trace),
+            gradients=() if inside else tuple([(key, hex(bucket.sent)) for key, bucket in runner.reduced.items()]),
+            reductions=tuple(sorted(runner.reductions.items())),
             edits=self.explicit.report(),
             drops=tuple(sorted(self.drops.items())),
             loaded=claims.claims_of_loads(self.ledger),
@@ -456,25 +350,24 @@ class Coordinator:
         if at_fence and (released := self._complete_fences(reports)):
             if all([report.place == _ON_OUR_GROUP for report in reports]) and not self._check_same_place(reports):
                 return False
-            self._pass_fence()
+            self.runner.pass_fence()
             return self.transport.rank in released
         if needs := sorted({key for report in reports for key in report.needs}):
             things = [self.ledger.lookup(key) for key in needs]
-            plan = self._plan
-            if plan is not None and not at_fence:
-                now = [thing for thing in things if plan.find(thing, self._stop) is None]
-                if len(now) < len(things):
-                    self._pass_fence()
-                things = now
-            self._serve(things, wish.needs)
+            if not at_fence:
+                things = self.runner.leave_to_plan(things)
+            self.explicit.serve([thing for thing in things if isinstance(thing, ShardedParameter)], wish.needs)
+            self.runner.serve(things)
             return bool(wish.needs)
-        if self._plan is not None and not any(report.inside for report in reports):
-            self._close(reports)
+        if self.runner.plan is not None and not any(report.inside for report in reports):
+            self.runner.close(reports)
+            self.ledger.edited = []
+            claims.check(self.ledger, [report.edited_in_pass for report in reports], "the forward edited", _EDIT_ALIKE)
             return wish.ends
-        if self._plan is None and (begins := [report.begins for report in reports if report.begins]):
+        if self.runner.plan is None and (begins := [report.begins for report in reports if report.begins]):
             # Forwards go first, so a rank that is ahead waits for the extra ones of the others.
             first = min(begins, key=lambda begin: begin[1].backward)
-            self._open(*first)
+            self.runner.open(*first)
             return wish.begins == first
         if any(report.pauses for report in reports):
             return wish.pauses
@@ -492,7 +385,7 @@ class Coordinator:
 
         def may_catch_up(report: Report) -> bool:
             # A rank that begins a pass joins the open one. No rank may leave a backward before its gradients are final.
-            return report.begins is not None or (report.ends and not self._pass.backward)
+            return report.begins is not None or (report.ends and not self.runner.kind.backward)
 
         if any(map(may_catch_up, reports)):
             return may_catch_up(wish)
@@ -501,48 +394,8 @@ class Coordinator:
         if self._handle_signals(0):
             return False
         # Ranks may issue asynchronous collectives on other groups in any order.
-        self._pass_fence()
+        self.runner.pass_fence()
         return wish.fence == min(report.fence for report in reports if report.fence)
-
-    def _serve(self, things: list[Any], mine: tuple[int, ...]) -> None:
-        self.explicit.serve([thing for thing in things if isinstance(thing, ShardedParameter)], mine)
-        buckets = [thing for thing in things if isinstance(thing, Bucket)]
-        groups = [thing for thing in things if isinstance(thing, ParameterGroup)]
-        self._missed |= bool(buckets or groups)
-        self._due += [functools.partial(self._reduce, bucket) for bucket in buckets]
-        self._due.append(functools.partial(self.prefetcher.serve, groups))
-        self._run_due()
-
-    def _open(self, planner: int, kind: Pass) -> None:
-        plan = self._plan = self.ledger.lookup(planner).plan(kind)
-        self._pass = kind
-        self._cursor = 0
-        self._stop = plan.next_fence(0)
-        self._missed = False
-        self.prefetcher.begin(plan, kind.is_last)
-
-    def _close(self, reports: list[Report]) -> None:
-        plan = self._plan
-        reduced = self._reduced
-        assert plan is not None
-        self._plan = None
-        self._trace = None
-        self._reduced = {}
-        traces = dict.fromkeys(report.trace for report in reports if report.trace is not None)
-        if plan.is_backward and self._missed and not plan.learned:
-            self.transport.pool.clear()  # With no plan, more buckets waited at once than later passes will need.
-        if traces:
-            lookup = self.ledger.lookup
-            tasks = [[FENCE if key == FENCE.key else lookup(key) for key in trace] for trace in traces]
-            plan.learn(tasks, self._missed)
-        self.prefetcher.end(plan)
-        for report in reports:
-            for key, bits in report.gradients:
-                reduced[key].used |= int(bits, 16)
-        for bucket in reduced.values():
-            bucket.end_pass()
-        self.ledger.edited = []
-        claims.check(self.ledger, [report.edited_in_pass for report in reports], "the forward edited", _EDIT_ALIKE)
 
     def _handle_signals(self, seconds: float) -> bool:
         """Collective. Wait a little for a signal, run the handlers that are due, and return whether any rank had one.

@@ -76,7 +76,7 @@ class Sharding:
             mark_from_config(module, zero.leaf_module)
         self.model = Model(module, config, coordinator, self.mesh, policy)
         self.model.trains = trains
-        self.hooks = ModelHooks(module, coordinator, policy, self._passes.begin_forward, self.model.is_whole)
+        self.hooks = ModelHooks(module, coordinator, policy, self._passes.begin_forward, self.model.packer.is_whole)
         dtypes = {param.dtype for param in module.parameters() if not config.dtype}
         self.reducer = Reducer(self._passes, config, self.optimizer_offload, dtypes)
         self._arrivals = Arrivals(coordinator.ledger, overlap=self.stage in (1, 2) and zero.overlap_comm is not False)

@@ -15,7 +15,7 @@ from . import access, torch_patches
 from .coordinator import Coordinator, coordinator_for, coordinator_of
 from .explicit import source_among
 from .mesh import Mesh
-from .model import plain_replicas
+from .packer import plain_replicas
 from .parameter import (
     ShardedParameter,
     State,

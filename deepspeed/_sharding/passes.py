@@ -6,9 +6,10 @@ import torch
 
 from deepspeed._utils.torch_internals import in_backward
 
-from .coordinator import Coordinator, Pass
+from .coordinator import Coordinator
 from .parameter import ShardedParameter, check_loaded
 from .plan import Plan, Task
+from .reports import Pass
 from .window import Window
 
 

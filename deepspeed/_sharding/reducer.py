@@ -247,7 +247,7 @@ class Reducer:
         for bucket in reversed(self.buckets):
             if self._held_back:
                 bucket.sweep(everything=True)
-            if bucket.has_gradients and not self._coordinator.is_waiting(bucket):
+            if bucket.has_gradients and bucket not in self._coordinator.runner.waiting:
                 self._send(bucket)
         self._held_back = False
 
@@ -313,7 +313,7 @@ class Reducer:
         self.unread = False
         self.has_failed = False
         self._filling.clear()
-        self._coordinator.reductions.pop(self._passes.key, None)
+        self._coordinator.runner.reductions.pop(self._passes.key, None)
         self._coordinator.drops.pop(self._passes.key, None)
         for bucket in self.buckets:
             bucket.clear(free)

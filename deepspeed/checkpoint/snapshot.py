@@ -71,7 +71,7 @@ class Snapshot:
 
         alike: dict[tuple[_Turn, bool], list[LiveParameter]] = {}
         for each in filter(_is_replicated, everything + unlisted):
-            experts = training.sharding.model.experts.get(each.param)
+            experts = training.sharding.model.packer.experts.get(each.param)
             turn = turn_among(experts.host if experts else None)
             alike.setdefault((turn, each.record in self._masters), []).append(each)
         self._spans = {each: span for (turn, _), run in alike.items() for each, span in turn.divide(run).items()}

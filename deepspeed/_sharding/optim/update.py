@@ -371,7 +371,7 @@ class Updater:
         else:
             self._streams.epoch += 1  # No copy needs a wait, but what was read ahead will be stale.
             squares = self._squares(grads, transport.device)
-            if (self._sharded or self.model.experts) and transport.size > 1:
+            if (self._sharded or self.model.packer.experts) and transport.size > 1:
                 transport.all_reduce(squares).wait()
         if self._mpu is not None:
             comm.all_reduce(squares, group=self._mpu.get_model_parallel_group())
@@ -384,7 +384,7 @@ class Updater:
         counted = grads
         if self._mpu is not None:
             counted = {record: grad for record, grad in counted.items() if counts_in_norm(record.param, self._mpu)}
-        if self._sharded or self.model.experts:
+        if self._sharded or self.model.packer.experts:
             # The ranks' sums are added, so of the ranks that have the same gradients only one may count them.
             counted = {record: grad for record, grad in counted.items() if record.buffer.is_first_copy}
         if counted:
