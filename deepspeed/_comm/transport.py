@@ -40,6 +40,12 @@ _OBSERVED = {
 class _Issuing(threading.local):
     now = False  # This thread is issuing one of a transport's collectives, and not one of the program's.
 
+    def __enter__(self) -> None:
+        self.now = True
+
+    def __exit__(self, *_: object) -> None:
+        self.now = False
+
 
 issuing = _Issuing()
 

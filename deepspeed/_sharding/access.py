@@ -27,6 +27,8 @@ def gather(coordinator: Coordinator, records: Sequence[ShardedParameter], compar
     """Open an explicit gather. `compare` is False if one rank's values will win in any case."""
     coordinator.recover()
     coordinator.ledger.wait_for_weights()
+    if any([record.full is not None for record in records]):
+        coordinator.publish_shards()
     for record in records:
         if record.state is State.UNSHARDED:  # The running pass's edits go to the shards before those are read.
             record.group.reshard([record])

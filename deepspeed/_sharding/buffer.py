@@ -24,7 +24,7 @@ class FlatBuffer:
 
     members: their sizes, or the layout of another buffer.
     packed: False for the buffer that `zero.Init` gives to each parameter, until an engine packs it with others.
-    quantized: the gathers of a pass send 8 bits for each weight. Explicit gathers are exact all the same.
+    in_blocks: no block of the quantizer spans two members, whose magnitudes can be far apart.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class FlatBuffer:
         stage: Stage,
         offload: Offload | None = None,
         packed: bool = True,
-        quantized: bool = False,
+        in_blocks: bool = False,
     ) -> None:
         self.dtype = dtype
         self.mesh = mesh
@@ -50,14 +50,14 @@ class FlatBuffer:
         self.is_frozen = False  # The engine trains other parameters, but not these.
         self.replicated = stage.optimizer is Placement.REPLICATED  # Every rank owns, and updates, all of it.
         self.transport = self.holders if self.replicated else mesh.shard
-        self.quantized = quantized and dtype.is_floating_point and dtype.itemsize > 1 and self.transport.size > 1
+        # The gathers of a pass send 8 bits for each weight. Explicit gathers are exact all the same.
+        self.quantized = False
         self.rank = 0 if self.replicated else self.transport.rank
         self.is_first_copy = self.rank == self.holders.rank  # A sum over all ranks counts this rank's shard.
         ranks = 1 if self.replicated else self.transport.size
         alignment = ALIGNMENT if packed else 1
-        # No block may span two parameters, whose magnitudes can be far apart.
         if not isinstance(members, Layout):
-            members = Layout.of(members, ranks, codec.BLOCK if self.quantized else alignment)
+            members = Layout.of(members, ranks, codec.BLOCK if in_blocks else alignment)
         self.layout = members
         self.numel = sum(members.sizes)
         self.is_for_one = not packed and len(members.sizes) == 1
@@ -92,6 +92,11 @@ class FlatBuffer:
             send(full, 0).wait()
         if self.full is None:
             self.shard.copy_(transport.chunk(full))
+
+    def quantize_gathers(self) -> None:
+        """Collective, after `fill`. An infinity, as in a mask, would turn its whole block into NaN."""
+        if self.transport.size > 1:
+            self.quantized = not any(self.holders.flags(bool(self.shard.isinf().any())))
 
     def gather(self, full: torch.Tensor | None = None, exact: bool = True) -> tuple[torch.Tensor, Pending]:
         """Start an all-gather of sharded weights, into `full` or else into a short-lived buffer."""

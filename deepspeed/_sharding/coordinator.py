@@ -32,6 +32,7 @@ from deepspeed._comm.host import RanksOutOfStep, by_rank, digest
 from deepspeed._comm.selection import open_transport
 from deepspeed._comm.transport import Transport
 from deepspeed._comm.watchdog import Progress
+from deepspeed._utils.logging import warn_once
 from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import after_backward, group_timeout, in_backward, unrecorded
 
@@ -92,6 +93,8 @@ class Coordinator:
         if self.ledger.depth == 0:
             self.explicit.finish()
             self.note_use()
+            if self.ledger.shard_views and not kind.backward:
+                self.ledger.note_shard_views()
             # A handler that ran in the middle of a step of the plan would leave this rank out of step.
             self._signals_in_pass.__enter__()
             try:
@@ -205,7 +208,10 @@ class Coordinator:
 
     def publish_shards(self) -> None:
         """Before persistent parameters are read, have the ranks send each other the ranges that they have written."""
-        if self.ledger.unpublished and not self.ledger.depth:
+        if self.ledger.depth or not self.ledger.shard_views:
+            return
+        self.ledger.note_shard_views()
+        if self.ledger.unpublished:
             self.pause("a read of small parameters whose ds_tensor was used")
 
     # The program's own collectives.
@@ -228,11 +234,12 @@ class Coordinator:
         if group not in self._fences:
             self._fences[group] = Fence.of(group, host.ranks)
         fence = self._fences[group]
-        if fence is None or not self._needs_fence(covers_all=fence.size == host.size):
+        has_all_members = description != fences.MESSAGES
+        if fence is None or not self._needs_fence(covers_all=has_all_members and fence.size == host.size):
             return
         if self.ledger.depth and self.runner.trace is not None:
             self.runner.reach(FENCE)
-        place = _ON_OUR_GROUP if group is self.transport.group else _ON_ANOTHER_GROUP
+        place = _ON_OUR_GROUP if has_all_members and group is self.transport.group else _ON_ANOTHER_GROUP
         with host.waiting_at_least(group_timeout(group)):
             self._agree(Report(place, description, fence=fence, defers=True))
 
@@ -268,6 +275,7 @@ class Coordinator:
         for_update: an update follows, which leaves frozen weights alone and does its own waiting.
         """
         self.explicit.finish()
+        self.ledger.note_shard_views()
         self.ledger.stale |= not for_update or self.prefetcher.frozen_may_change()
         self.barrier(place, detail)
         if for_update:
@@ -362,6 +370,7 @@ class Coordinator:
         if self.runner.plan is not None and not any(report.inside for report in reports):
             self.runner.close(reports)
             self.ledger.edited = []
+            self._gather_exactly({key for report in reports for key, _ in report.edited_in_pass})
             claims.check(self.ledger, [report.edited_in_pass for report in reports], "the forward edited", _EDIT_ALIKE)
             return wish.ends
         if self.runner.plan is None and (begins := [report.begins for report in reports if report.begins]):
@@ -374,6 +383,14 @@ class Coordinator:
         if at_fence:
             return self._break_tie(reports, wish)
         return self._check_same_place(reports)
+
+    def _gather_exactly(self, edited: set[int]) -> None:
+        """An edit in a forward starts from the gathered values, so rounding them would add up from step to step."""
+        for record in map(self.ledger.lookup, sorted(edited)):
+            if record.buffer.quantized:
+                warn_once(f"a forward has edited {record.name} while it was quantized; it now travels exactly")
+                record.buffer.quantized = False
+                self.prefetcher.drop_all()
 
     def _complete_fences(self, reports: list[Report]) -> Container[int]:
         if len(reports) == 1:

@@ -29,7 +29,7 @@ def cut_copies_alike(ledger: Ledger) -> None:
 
 def _is_loose(root: nn.Module, ledger: Ledger) -> bool:
     records = [record_of(param) for param in root.parameters()]
-    return all(record and record.ledger is ledger and not record.buffer.packed for record in records)
+    return all(record.ledger is ledger and not record.buffer.packed for record in records if record)
 
 
 def _outline(root: nn.Module) -> list[tuple[str, torch.Size]]:

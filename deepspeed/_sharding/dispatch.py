@@ -165,7 +165,7 @@ class _Stage3(Variant):
     def ds_tensor(self) -> Tensor:
         """This rank's range (shards.py). A kernel that is handed it may write to it unseen."""
         shard = vars(self)["ds_tensor"]
-        shard.lend()
+        shard.expect_writes()
         return shard
 
     @ds_tensor.setter

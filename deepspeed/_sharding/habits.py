@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.grid import counts_in_norm
+from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import get_grad, replace_inner_function, set_grad
 
 from .optim.intercepts import StepWarning, intercepts_of
@@ -46,6 +47,8 @@ def _install() -> None:
     nn.Module.zero_grad = zero_all_grads  # type: ignore[assignment,method-assign]
     replace_inner_function(clip_grad.clip_grad_norm_, _clip_grad_norm)
     replace_inner_function(clip_grad.clip_grad_value_, _clip_grad_value)
+    replace_inner_function(nn.utils.clip_grads_with_norm_, _clip_with_norm)
+    replace_inner_function(nn.utils.get_total_norm, _total_norm)
 
 
 def _assign_grad(param: Tensor, value: Tensor | None) -> None:
@@ -79,6 +82,8 @@ def _sort_out(parameters: Tensor | Iterable[Tensor], place: str) -> tuple[_Held,
             trained.setdefault(trainer, []).append(record)
         else:
             plain.append(record.param if record else param)
+    if not trained and not plain:
+        _warn_of_no_gradients(place)
     held: _Held = {}
     for trainer, records in trained.items():
         trainer.reduce(place)
@@ -86,6 +91,33 @@ def _sort_out(parameters: Tensor | Iterable[Tensor], place: str) -> tuple[_Held,
         grads = {record: reducer.bucket_of[record].gradient(record) for record in records}
         held[trainer] = {record: (grad, reducer.scale_of(record)) for record, grad in grads.items() if grad is not None}
     return held, plain
+
+
+def _warn_of_no_gradients(place: str) -> None:
+    """The program has probably chosen the parameters whose `.grad` is not None."""
+    if any(updater.reducer.unread for updater in _updaters):
+        warn_once(
+            f"{place} got no gradients, since ZeRO has moved them out of `.grad`. Give all the parameters to "
+            "clip_grad_norm_(), or set gradient_clipping; engine.get_global_grad_norm() gives the norm"
+        )
+
+
+def _total_norm(original: Callable[..., Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if not tensors:
+        _warn_of_no_gradients("get_total_norm()")
+    return original(tensors, *args, **kwargs)
+
+
+def _clip_with_norm(
+    original: Callable[..., None], parameters: Any, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+) -> None:
+    held, plain = _sort_out(parameters, "clip_grads_with_norm_()")
+    original(plain, max_norm, total_norm, foreach)
+    if held and (factor := float(max_norm) / (float(total_norm) + 1e-6)) < 1:
+        for ranges in held.values():
+            for grad, _ in ranges.values():
+                grad.mul_(factor)
 
 
 def _clip_grad_norm(

@@ -12,6 +12,7 @@ import torch
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._comm.streams import Pending
 from deepspeed._comm.transport import Transport
+from deepspeed._utils.torch_internals import referent
 
 # The agreements so far, and since the last of them the writes to all shards and those to one parameter's.
 Stamp = tuple[int, int, int]
@@ -48,7 +49,9 @@ class Ledger:
         self.arriving: list[Pending] = []
         # The keys of the parameters whose shard the program has been given since the last agreement, to write to.
         self.lent: set[int] = set()
-        # Those of them that are persistent. The other ranks' copies of this rank's range are out of date.
+        # For each such record, the storages of the views that the program got, until they have been seen to be gone.
+        self.shard_views: dict[Any, list[weakref.ref[torch.UntypedStorage]]] = {}
+        # The keys of persistent parameters of which the other ranks may have an old copy of this rank's range.
         self.unpublished: set[int] = set()
         # The keys of the models that `zero.Init` has built, and of those that an engine has packed (copies.py).
         self.built: list[int] = []
@@ -104,6 +107,17 @@ class Ledger:
             self.transport.streams.mark_writes()
             self._rewrites += 1
             self.is_rewriting = outer
+
+    def note_shard_views(self) -> None:
+        """The program may have written through its views of shards since the last call."""
+        views = self.shard_views
+        self.shard_views = {}
+        for record, references in views.items():
+            self.stale = True
+            if record.full is not None:
+                self.unpublished.add(record.key)
+            if alive := [reference for reference in references if referent(reference) is not None]:
+                self.shard_views[record] = alive
 
     def wait_for_weights(self) -> None:
         """Wait for the gathers that followed an update."""

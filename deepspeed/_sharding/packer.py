@@ -1,6 +1,7 @@
 """Moves a model's parameters into flat buffers and parameter groups. packing.py decides which go together."""
 
 from collections.abc import Container
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +57,16 @@ _LAYOUT_KEYS = (
 )
 # The frozen parameters below stage 3, which have no record. Each has its coordinator, a key and its holders' transport.
 plain_replicas = WeakIdKeyDictionary()
+
+
+class _Kind(NamedTuple):
+    """What the members of a flat buffer have in common."""
+
+    dtype: torch.dtype
+    mesh: Mesh
+    requires_grad: bool  # It counts in an engine that only evaluates too, so that a copy there is cut alike.
+    may_round: bool  # The config asks for quantized gathers, of these or of other weights.
+    wire: torch.dtype | None  # The dtype in which their wrappers have them gathered.
 
 
 class Packer:
@@ -225,31 +236,38 @@ class Packer:
         return self._config.dtype if self._config.dtype and is_castable(param) else param.dtype
 
     def _make_buffers(self, params: dict[Tensor, str], stage: Stage) -> Members:
-        """One buffer for each dtype and mesh, with frozen parameters apart, so that an evaluated copy is cut alike."""
-        kinds: dict[tuple[torch.dtype, Mesh, bool, torch.dtype | None], list[Tensor]] = {}
+        kinds: dict[_Kind, list[Tensor]] = {}
         for param in params:
-            kind = (self._dtype(param), self.mesh_of(param), param.requires_grad, self._wire_dtype(param, stage))
-            kinds.setdefault(kind, []).append(param)
+            kinds.setdefault(self._kind(param, stage), []).append(param)
         offload = self._policy.offload if stage.weights is Placement.SHARDED else None
         members: Members = {}
         zero = self._config.zero_config
-        for (dtype, mesh, requires_grad, wire), alike in kinds.items():
+        for (dtype, mesh, requires_grad, may_round, wire), alike in kinds.items():
             is_trained = self._trains and requires_grad
             values = full_values(alike)
-            quantized = zero.zero_quantized_weights or (zero.zero_quantized_nontrainable_weights and not is_trained)
-            quantized &= stage.weights is Placement.SHARDED and not wire
-            buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload, quantized=quantized)
+            buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload, in_blocks=may_round)
             if wire:
                 forms = [form for param in alike if (form := form_of(param))]
                 buffer.preparation = Preparation(forms, wire, buffer.layout, buffer.transport)
             buffer.is_frozen = self._trains and not is_trained
             # The ranks agree already on the values of what has a record.
             buffer.fill(values, from_first_rank=not all(map(record_of, alike)))
+            if may_round and (zero.zero_quantized_weights or not is_trained):
+                buffer.quantize_gathers()
             members[buffer] = [
                 self._move_in(p, params[p], values[index], buffer, index) for index, p in enumerate(alike)
             ]
         self._placed |= members
         return members
+
+    def _kind(self, param: Tensor, stage: Stage) -> _Kind:
+        zero = self._config.zero_config
+        may_round = zero.zero_quantized_weights or zero.zero_quantized_nontrainable_weights
+        # Packed bits may lie in a float tensor, and what is kept in fp32 needs its precision.
+        is_exact = not is_castable(param) or param in self._parts or param in self._kept_in_fp32
+        wire = self._wire_dtype(param, stage)
+        may_round = may_round and stage.weights is Placement.SHARDED and not is_exact and not wire
+        return _Kind(self._dtype(param), self.mesh_of(param), param.requires_grad, may_round, wire)
 
     def _wire_dtype(self, param: Tensor, stage: Stage) -> torch.dtype | None:
         """Collective. The dtype in which a pass gathers the parameter, if its wrapper prepares that."""

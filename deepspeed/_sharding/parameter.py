@@ -418,19 +418,10 @@ class ShardedParameter:
         elif values.data_ptr() != self.full.data_ptr() or not values.is_contiguous():
             self.ledger.wait_for_weights()
             if self.was_replaced():
-                self._spare_old_data()
+                spare(self.lent_storages(), self)
+                self._lent = []
             self.full.copy_(values.contiguous().view(-1))
         self.mark_written()
-
-    def _spare_old_data(self) -> None:
-        """The program may still have the `.data` that it replaced, to put it back later. That keeps the old values."""
-        for storage in self.lent_storages():
-            if not move_to_own_memory(storage):
-                raise RuntimeError(
-                    f"{self.name}.data was replaced while the program still holds the old one, which would now be "
-                    "overwritten. Keep `param.data.clone()` instead, or upgrade torch."
-                )
-        self._lent = []
 
     def mark_written(self) -> None:
         """Call this after a write to `shard` or `full`, which puts all other copies out of date."""
@@ -515,6 +506,15 @@ def check_loaded(records: Iterable[ShardedParameter]) -> None:
             f"{len(names)} weight(s) were made under zero.Init(skip_init=True) and never loaded: "
             f"{', '.join(names[:8])}{', ...' if len(names) > 8 else ''}. Fill them with "
             "deepspeed.zero.load_pretrained(), or inside GatheredParameters(params, modifier_rank=0)."
+        )
+
+
+def spare(storages: Iterable[torch.UntypedStorage], record: ShardedParameter) -> None:
+    """The program may still have the `.data` that it replaced, to put it back later. That keeps the old values."""
+    if not all([move_to_own_memory(storage) for storage in storages]):
+        raise RuntimeError(
+            f"{record.name}.data was replaced while the program still holds the old one, which would now be "
+            "overwritten. Keep `param.data.clone()` instead, or upgrade torch."
         )
 
 

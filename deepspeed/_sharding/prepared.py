@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from deepspeed._comm.streams import Pending
-from deepspeed._comm.transport import Transport
+from deepspeed._comm.transport import Transport, issuing
 from deepspeed._utils.torch_internals import plain_tensor_ops
 from deepspeed._utils.wrappers import Form
 
@@ -75,7 +75,7 @@ def _prepare(form: Form, values: Tensor, mesh: DeviceMesh) -> tuple[Any, Sequenc
     wrapper = dataclasses.replace(form, shape=values.shape, strides=(1,)).build([values])
     # The longer form of the hook also takes the whole weight's size and strides, the module and FSDP2's policy.
     arguments = (mesh, form.shape, form.strides, None, None)[: _arity(form.kind)]
-    with torch.no_grad(), plain_tensor_ops():
+    with torch.no_grad(), plain_tensor_ops(), issuing:
         return wrapper, *wrapper.fsdp_pre_all_gather(*arguments)
 
 

@@ -1,18 +1,24 @@
 """`param.ds_tensor`: this rank's range of a stage-3 parameter, which the program may read, write to or assign."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from deepspeed._comm.streams import Pending
-from deepspeed._utils.torch_internals import make_subclass, plain_tensor_ops
+from deepspeed._utils.torch_internals import make_subclass, own_storage, plain_tensor_ops, referent
 
 from .coordinator import coordinator_of
-from .dispatch import NEEDS_NO_VALUES, name_of
+from .dispatch import NEEDS_NO_VALUES, is_in_place, name_of
 from .offload.placement import Offload
-from .parameter import ShardedParameter, State, client_methods
+from .parameter import ShardedParameter, State, client_methods, spare
+
+# A program logs with these. They neither write nor return a view, so lone reads go on as before.
+_READS = frozenset(
+    """__repr__ abs all any clone equal isfinite isinf isnan item max mean min norm pow square std sum tolist
+    var""".split()  # noqa: SIM905
+)
 
 
 class Shard(Tensor):
@@ -26,22 +32,27 @@ class Shard(Tensor):
         shard.record = record
         return shard
 
-    def lend(self) -> Tensor:
-        """The caller may write to the result, now or later."""
+    def expect_writes(self) -> None:
+        """Copies of the shard may go out of date from now on, and the core may not be told."""
         record = self.record
-        ledger = record.ledger
-        coordinator = coordinator_of(ledger)
-        coordinator.before_writing()
-        ledger.lent.add(record.key)
-        ledger.stale = True
+        record.ledger.stale = True
         record.buffer.shared = True
         record.shard_lent = True
         record.buffer.wait_for_copies()
-        if record.full is not None:
-            if not ledger.unpublished:
-                ledger.arriving.append(Pending(coordinator.publish_shards))
-            ledger.unpublished.add(record.key)
-        return record.shard.detach()
+
+    def _view(self) -> Tensor:
+        """The shard under a storage of its own, which lives for as long as the program has a view of it."""
+        self.record.buffer.wait_for_copies()
+        shard = self.record.shard
+        return own_storage(shard) if shard.numel() else shard.new_empty(0)
+
+    def _note_use(self, view: Tensor) -> None:
+        """The program has written to the view, or may yet."""
+        record = self.record
+        coordinator_of(record.ledger).before_writing()
+        self.expect_writes()
+        record.ledger.lent.add(record.key)
+        record.ledger.shard_views.setdefault(record, []).append(weakref.ref(view.untyped_storage()))
 
     def assign(self, values: Tensor) -> None:
         """Take the values. RLHF trainers also assign a copy on the host, to free the device until they move it back."""
@@ -52,7 +63,12 @@ class Shard(Tensor):
                 f"and cannot be given {values.numel()} of {values.dtype}. To free the device, assign a copy on the "
                 "host, or call engine.offload_states()"
             )
-        self.lend().copy_(values.detach().reshape(-1))
+        # Whoever took `.data` before, to put it back later, keeps the old values.
+        spare(
+            [storage for each in record.ledger.shard_views.pop(record, ()) if (storage := referent(each)) is not None],
+            record,
+        )
+        self.detach().copy_(values.detach().reshape(-1))
         record.mark_written()
         if record.ledger.transport.streams.apart and record.state is State.SHARDED:
             _move(record, to_host=values.device.type == "cpu")
@@ -71,7 +87,12 @@ class Shard(Tensor):
         if name in NEEDS_NO_VALUES:
             with plain_tensor_ops():
                 return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(cls, cls.lend, (args, kwargs or {}))
+        leaves, structure = tree_flatten((args, kwargs or {}))
+        views = {index: leaf._view() for index, leaf in enumerate(leaves) if isinstance(leaf, cls)}
+        for index, view in views.items():
+            if not (name in _READS or (index and is_in_place(name) and isinstance(args[0], Tensor))):
+                leaves[index]._note_use(view)
+        args, kwargs = tree_unflatten([views.get(index, leaf) for index, leaf in enumerate(leaves)], structure)
         return func(*args, **kwargs)
 
 

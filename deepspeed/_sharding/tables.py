@@ -61,7 +61,7 @@ class Tables(TorchFunctionMode):
     def cast(self, modules: Iterable[nn.Module], dtype: torch.dtype, kept: Container[Tensor]) -> None:
         """Cast the tensors that the modules hold. Each keeps its identity, in case several hold it."""
         for module in modules:
-            for tensor in (*module._buffers.values(), *vars(module).values()):
+            for tensor in tree_leaves(vars(module)):
                 if type(tensor) is not Tensor or tensor.requires_grad:
                     continue
                 if tensor in kept:

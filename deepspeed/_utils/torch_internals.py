@@ -213,6 +213,46 @@ def replace_inner_function(decorated: Any, replacement: Callable[..., Any]) -> N
     cell.cell_contents = functools.partial(replacement, original)
 
 
+def before_functional_collectives(callback: Callable[[dist.ProcessGroup, str], None]) -> object:
+    """Call this with the group and the name ahead of each collective of DTensor or compiled code. Keep the result.
+
+    Those are operators, which reach a group in C++. Tracing ends above the dispatch key that is taken here.
+    """
+    key = torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(key)
+
+    def call(operator: Any, place: int, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not keys.has(torch._C.DispatchKey.Meta):
+            group = args[place]
+            if isinstance(group, str):
+                group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+            # A kernel runs with autograd's keys switched off, and leaving inference mode switches them on.
+            with torch.inference_mode(False), torch.no_grad():
+                callback(group, operator._opname)
+        return operator.redispatch(keys & below, *args, **kwargs)
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for schema in torch._C._jit_get_all_schemas():
+        space, _, name = schema.name.partition("::")
+        if space == "_c10d_functional" and name.startswith(("all_", "broadcast", "reduce_")):
+            operator = getattr(torch.ops._c10d_functional, name).default
+            place = [argument.name for argument in schema.arguments].index("group_name")
+            library.impl(name, functools.partial(call, operator, place), key.name, with_keyset=True)
+    return library
+
+
+def before_batches_of_messages(callback: Callable[[dist.ProcessGroup], None]) -> None:
+    """Have `batch_isend_irecv` call this with its group first, under whichever name it was imported."""
+    c10d: Any = dist.distributed_c10d
+    check = c10d._check_p2p_op_list
+
+    def check_and_call(operations: Any) -> None:
+        check(operations)
+        callback(operations[0].group or c10d._get_default_group())
+
+    c10d._check_p2p_op_list = check_and_call
+
+
 def hook_entry(handle: Any) -> tuple[dict[int, Any], int]:
     """The ordered dict in which a module keeps a hook, and its key."""
     return handle.hooks_dict_ref(), handle.id

@@ -279,3 +279,15 @@ def test_any_wrapper_around_one_tensor_trains_and_keeps_its_own_operators(mode):
         recipe.compare(recipe.train(recipe.engine(mode)), recipe.but(build=plain).plain().train())
 
     on_ranks(check)
+
+
+def test_quantized_gathers_leave_packed_bits_alone():
+    def check():
+        in_floats = with_bitsandbytes(bitsandbytes.nn.Linear4bit, quant_storage=torch.float32)
+        torch.manual_seed(0)
+        for model in (in_floats(stack()), BASES["int8"](stack().requires_grad_(False))):
+            config = config_for("3", zero={"zero_quantized_weights": True})
+            expected = model(noise(2, SIDE))
+            assert_same(deepspeed.initialize(model=model, config=config)[0](noise(2, SIDE)), expected)
+
+    on_ranks(check)

@@ -10,6 +10,7 @@ from oracle import (
     Recipe,
     assert_ranks_agree,
     assert_same,
+    config_for,
     device,
     each_mode,
     loss_of,
@@ -20,6 +21,7 @@ from oracle import (
 from torch import nn
 from torch.nn import functional
 
+import deepspeed
 from deepspeed._comm import quantized
 from deepspeed.utils import safe_get_full_grad
 
@@ -115,3 +117,31 @@ def test_gradients_are_the_mean_to_within_their_rounding(mode, layout, monkeypat
         assert not engine.was_step_applied()
 
     on_ranks(check, world=4)
+
+
+def test_a_moving_average_that_a_forward_keeps_is_rounded_only_once():
+    def forward(self, x):
+        self.slow.data = 0.999 * self.slow.data + 0.001
+        return x @ self.slow
+
+    def check():
+        recipe = Recipe(lambda: Net(forward, slow=nn.Parameter(noise(6, 64))), zero={"zero_quantized_weights": True})
+        engine, plain = recipe.engine("3"), recipe.model()
+        with torch.no_grad():
+            for _ in range(50):
+                engine(noise(1, 6))
+                plain(noise(1, 6))
+        assert_same(whole_weights(engine), plain.state_dict(), atol=0.02)
+
+    on_ranks(check)
+
+
+def test_a_mask_of_infinities_travels_exactly():
+    def check():
+        mask = nn.Parameter(torch.full((6, 6), -torch.inf).triu(1), requires_grad=False)
+        model = Net(lambda self, x: (x + self.mask).softmax(-1), mask=mask)
+        expected = model(noise(6, 6))
+        config = config_for("3", zero={"zero_quantized_weights": True})
+        assert_same(deepspeed.initialize(model=model, config=config)[0](noise(6, 6)), expected)
+
+    on_ranks(check)

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from oracle import WIDTH, Net, Recipe, device, each_mode, labelled, linear, loss_of, on_ranks, pass_with_turn, unwrap
 from ranks import free_port, run_ranks
 from torch import nn
+from torch.distributed import _functional_collectives as functional_collectives
 from torch.distributed import all_reduce
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 import deepspeed
@@ -209,3 +211,36 @@ def test_a_fence_is_complete_exactly_when_its_group_has_come(monkeypatch):
         chosen = [one if rank in one else other if rank in other else None for rank in range(5)]
         expected = one | (set() if one & other else other)
         assert complete([group and Fence.of(group, range(5)) for group in chosen]) == expected
+
+
+def functional_sum(token):
+    return functional_collectives.all_reduce(token, "sum", dist.group.WORLD) + 0
+
+
+def sum_by_dtensor(token):
+    mesh = DeviceMesh.from_group(dist.group.WORLD, token.device.type)
+    return DTensor.from_local(token, mesh, [Shard(0)]).full_tensor().sum(0, keepdim=True)
+
+
+def sum_around_a_ring(token):
+    other = 1 - dist.get_rank()
+    received = torch.empty_like(token)
+    for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, token, other), dist.P2POp(dist.irecv, received, other)]):
+        work.wait()
+    return token + received
+
+
+@each_mode(["2", "3 tight"])
+def test_functional_and_compiled_collectives_and_rings_beside_branches(mode, monkeypatch):
+    def check():
+        compiled = torch.compile(functional_sum, backend="aot_eager", fullgraph=True)
+        for add in (functional_sum, sum_by_dtensor, sum_around_a_ring, compiled):
+
+            def meet(tag, group, add=add):
+                assert add(torch.full((1,), float(tag), device=device())).item() == 2 * tag
+
+            monkeypatch.setitem(globals(), "meet", meet)
+            with labelled(add.__name__):
+                routed(PATHS["the same layers on other sides"]).but(steps=3).check(mode)
+
+    on_ranks(check)

@@ -15,6 +15,7 @@ from oracle import (
     each_mode,
     labelled,
     linear,
+    logged,
     loss_of,
     noise,
     on_ranks,
@@ -225,5 +226,22 @@ def test_init_shards_layers_that_were_made_with_skip_init():
                 nn.init.constant_(param, 3.0)
         assert all(hasattr(param, "ds_id") for param in layers.parameters())
         assert all((values == 3).all() for values in whole_weights(layers).values())
+
+    on_ranks(check)
+
+
+def test_clipping_by_a_given_norm_works_and_clipping_what_has_a_grad_says_what_to_use():
+    def micro(net, backward, turn):
+        one_pass(net, backward, turn)
+        if net is not unwrap(net) or turn.rank == 1:
+            nn.utils.clip_grads_with_norm_(net.parameters(), 1.0, torch.tensor(4.0))
+
+    def check():
+        Recipe(micro=micro).check("2")
+        engine = Recipe().engine("2")
+        one_pass(engine, engine.backward, Recipe().turn(engine, 0))
+        with logged() as messages:
+            clip_grad_norm_([param for param in engine.parameters() if param.grad is not None], 1.0)
+        assert dist.get_rank() or any("Give all the parameters" in message for message in messages)
 
     on_ranks(check)

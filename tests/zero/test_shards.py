@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import time
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -121,5 +122,42 @@ def test_a_gathered_parameter_has_a_handle_that_can_be_pickled():
             shared = rebuild(*arguments)
             assert type(shared) is nn.Parameter
             assert_same(shared, Recipe().model()[0].weight)
+
+    on_ranks(check)
+
+
+@each_mode(["3", "3 mixed"])
+def test_shards_can_be_swapped_out_and_back_and_written_through_views_that_are_kept(mode):
+    def check():
+        recipe = Recipe()
+        engine = recipe.train(recipe.engine(mode), [0])
+        before = whole_weights(engine)
+        old = [param.ds_tensor.data for param in engine.parameters()]
+        for param in engine.parameters():
+            param.ds_tensor.data = torch.zeros_like(param.ds_tensor)
+        assert not engine(noise(2, WIDTH)).any()
+        for param, values in zip(engine.parameters(), old, strict=True):
+            param.ds_tensor.data = values
+        assert_same(whole_weights(engine), before)
+
+        views = [param.ds_tensor.data for param in engine.parameters()]
+        assert recipe.train(engine, [1])(noise(2, WIDTH)).any()
+        for view in views:
+            view.zero_()
+        assert not engine(noise(2, WIDTH)).any()
+
+    on_ranks(check)
+
+
+def test_one_rank_can_still_read_alone_after_all_have_logged_their_shards(tmp_path):
+    def check():
+        recipe = Recipe()
+        engine = recipe.engine("3")
+        assert sum(param.ds_tensor.norm() for param in engine.parameters()) > 0
+        if dist.get_rank() == 0:
+            assert_same(copy.deepcopy(engine.module.state_dict()), recipe.model().state_dict())
+            (tmp_path / "done").touch()
+        while not (tmp_path / "done").exists():
+            time.sleep(0.01)
 
     on_ranks(check)
