@@ -26,6 +26,7 @@ from deepspeed._parallel.tensor import autotp
 from deepspeed._parallel.utils import DummyOptim
 from deepspeed._sharding import GatheredParameters, Sharding, place_buffers, sharding_of
 from deepspeed._utils.logging import log_dist, warn_once
+from deepspeed._utils.signals import signals_held_back
 from deepspeed.checkpoint import consolidate, loading, saving
 from deepspeed.checkpoint.state import COUNTERS
 from deepspeed.checkpoint.training_state import TrainingState
@@ -550,7 +551,8 @@ class DeepSpeedEngine(Queries, nn.Module):
     ) -> bool:
         """Collective. Save all that a run needs to go on, in a form that loads at any stage and number of ranks.
 
-        A save that fails leaves earlier checkpoints as they were.
+        A save that fails leaves earlier checkpoints as they were. Handlers of stop signals run once it is over, so they
+        may save too.
 
         Args:
             save_dir: The folder that holds the run's checkpoints.
@@ -562,8 +564,9 @@ class DeepSpeedEngine(Queries, nn.Module):
         Returns:
             True. A failure raises.
         """
-        state = self._training_state()
-        return saving.save_checkpoint(state, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        with signals_held_back():
+            state = self._training_state()
+            return saving.save_checkpoint(state, save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
 
     @in_turn
     def load_checkpoint(
@@ -592,25 +595,26 @@ class DeepSpeedEngine(Queries, nn.Module):
         Returns:
             The checkpoint's path and its client state, or (None, None) if the folder has no checkpoint.
         """
-        state = self._training_state()
-        loaded = loading.load_checkpoint(
-            state,
-            load_dir,
-            tag,
-            load_module_strict,
-            load_optimizer_states,
-            load_lr_scheduler_states,
-            load_module_only,
-            custom_load_fn,
-            load_client_state,
-        )
-        for name, count in state.counters.items():
-            setattr(self, name, count)
-        position = position_of(self.training_dataloader)
-        if position is not None and loaded[0] is not None and not load_module_only:
-            # A pipeline takes a whole window's batches before its step. So may a program whose window has been resized.
-            takes_window = self.pipeline_parallelism or state.window_was_resized
-            position.load(state.loader, self.gradient_accumulation_steps() if takes_window else 1)
+        with signals_held_back():
+            state = self._training_state()
+            loaded = loading.load_checkpoint(
+                state,
+                load_dir,
+                tag,
+                load_module_strict,
+                load_optimizer_states,
+                load_lr_scheduler_states,
+                load_module_only,
+                custom_load_fn,
+                load_client_state,
+            )
+            for name, count in state.counters.items():
+                setattr(self, name, count)
+            position = position_of(self.training_dataloader)
+            if position is not None and loaded[0] is not None and not load_module_only:
+                # A pipeline takes a whole window's batches before its step. So may a program with a resized window.
+                takes_window = self.pipeline_parallelism or state.window_was_resized
+                position.load(state.loader, self.gradient_accumulation_steps() if takes_window else 1)
         return loaded
 
     @in_turn
@@ -627,7 +631,9 @@ class DeepSpeedEngine(Queries, nn.Module):
         Returns:
             Whether the file was written.
         """
-        return consolidate.save_16bit_model(self._training_state(), save_dir, save_filename, exclude_frozen_parameters)
+        with signals_held_back():
+            state = self._training_state()
+            return consolidate.save_16bit_model(state, save_dir, save_filename, exclude_frozen_parameters)
 
     save_fp16_model = save_16bit_model
 

@@ -58,6 +58,7 @@ def save_16bit_model(
             safetensors = path.suffix == ".safetensors"
             write_state_dict(_without_retied(content, training.module) if safetensors else content, path, safetensors)
 
+    agree(team.peers, training.check_whole)
     agree(team.peers, write)
     return True
 

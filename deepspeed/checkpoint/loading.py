@@ -76,6 +76,8 @@ def load_checkpoint(
 
         _read_together(team, check)
         has_written = True
+        if training.updater:
+            training.updater.is_torn = True
         _read_together(team, load.write_parameters)
         training.sharding.publish()
         if load.custom is None:

@@ -175,8 +175,7 @@ class _Save:
 
         def take() -> tuple[Any, Any]:
             nonlocal client
-            if training.updater and training.updater.is_torn:
-                raise CheckpointError("An exception left the last update half done, so nothing was saved")
+            training.check_whole()
             if not isinstance(client_state, Mapping | None):
                 raise TypeError(f"client_state must be a dict, not {type(client_state).__name__}")
             self.snapshot = snapshot.Snapshot(training, near, exclude_frozen)

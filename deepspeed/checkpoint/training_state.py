@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from deepspeed._comm.grid import Grid
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._sharding import ShardedParameter, Sharding, Updater
+from deepspeed.checkpoint.errors import CheckpointError
 from deepspeed.checkpoint.manifest import LoaderPosition
 
 
@@ -32,6 +33,11 @@ class TrainingState:
     @property
     def updater(self) -> Updater | None:
         return self.sharding.updater
+
+    def check_whole(self) -> None:
+        """A mixture of two steps must not replace a good checkpoint."""
+        if self.updater and self.updater.is_torn:
+            raise CheckpointError("An exception left the last update or load half done, so nothing was saved")
 
     @property
     def masters(self) -> dict[ShardedParameter, Tensor]:

@@ -21,7 +21,7 @@ from checkpoint import kit
 from ranks import free_port, run_ranks
 
 import deepspeed
-from deepspeed.checkpoint import CheckpointError, background
+from deepspeed.checkpoint import CheckpointError, background, loading, saving
 
 EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime", "fsync"}
 ASYNC = {"checkpoint": {"async_save": True}}
@@ -225,6 +225,57 @@ def test_a_real_kill_just_before_an_overwrite_commits(tmp_path):
     assert list(tmp_path.glob(".partial-*"))
     kit.assert_near(run_ranks(resume)[0], kit.oracle())
     assert_tidy(tmp_path)
+
+
+def test_a_handler_that_saves_waits_for_the_running_save_or_load(tmp_path):
+    def signal_after(owner, name):
+        original = getattr(owner, name)
+
+        def once(*arguments):
+            setattr(owner, name, original)
+            result = original(*arguments)
+            signal.raise_signal(signal.SIGTERM)
+            return result
+
+        setattr(owner, name, once)
+
+    def body():
+        engine = kit.train(kit.make_engine(3), 2)
+        expected = kit.everything(engine)
+        signal.signal(signal.SIGTERM, lambda *_: engine.save_checkpoint(tmp_path, "last"))
+        signal_after(saving._Save, "collect")
+        engine.save_checkpoint(tmp_path, "periodic")
+        assert (tmp_path / "latest").read_text() == "last"
+        kit.train(engine, 3)
+        signal_after(loading._Load, "write_parameters")
+        engine.load_checkpoint(tmp_path, "periodic")
+        other = kit.make_engine(3, seed=1)
+        other.load_checkpoint(tmp_path, "last")
+        kit.assert_same(kit.everything(other), expected)
+
+    run_ranks(body)
+
+
+def test_a_half_finished_load_is_neither_saved_nor_exported(tmp_path):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("no room for the moments")
+
+    def body():
+        kit.train(kit.make_engine(2), 1).save_checkpoint(tmp_path, "last")
+        engine = kit.make_engine(2, seed=1)
+        files = listing(tmp_path)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError, match="no room"):
+            if dist.get_rank() == 1:
+                patch.setattr(loading.OptimizerLoad, "write", out_of_memory)
+            engine.load_checkpoint(tmp_path)
+        for save in engine.save_checkpoint, engine.save_16bit_model:
+            with pytest.raises(CheckpointError, match="half done"):
+                save(tmp_path, "last")
+        engine.load_checkpoint(tmp_path)
+        assert listing(tmp_path) == files
+        engine.save_checkpoint(tmp_path, "last")
+
+    run_ranks(body)
 
 
 def test_tags(tmp_path):

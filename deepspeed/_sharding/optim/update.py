@@ -62,7 +62,7 @@ class Updater:
         self.masters: dict[ShardedParameter, Tensor] = {}
         self.norm: float | None = None  # Of the last step's gradient, before clipping.
         self.overflow = False
-        self.is_torn = False  # An exception has left the last update half done.
+        self.is_torn = False  # An exception has left the last update, or the last load, half done.
         self._coordinator = passes.coordinator
         self._transport = passes.coordinator.transport
         self._streams = self._transport.streams
