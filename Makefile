@@ -6,7 +6,7 @@ ONLY ?=
 
 PACKAGE := setup.py deepspeed/_version.py requirements/requirements.txt requirements/torch.txt
 
-.PHONY: cluster demo quick test test-gpu lint peer bench frameworks drift upstream-reports
+.PHONY: cluster demo docs quick test test-gpu lint peer bench frameworks drift upstream-reports
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/deepspeed --num_gpus 2 examples/train.py
@@ -31,6 +31,12 @@ lint: .venv/.installed
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+
+# The manual as a site. Any warning fails it, such as a broken link or anchor.
+docs: .venv/.docs-installed
+	rm -rf output/docs
+	.venv/bin/python -m sphinx --quiet --fail-on-warning --conf-dir docs . output/docs
+	@echo "Open output/docs/index.html"
 
 peer: .venv-peer/.installed
 
@@ -62,6 +68,10 @@ endef
 .venv/.installed: $(PACKAGE) requirements/requirements-dev.txt
 	$(environment)
 	$(@D)/bin/python -m pip install -r requirements/requirements-dev.txt -e .
+	touch $@
+
+.venv/.docs-installed: .venv/.installed requirements/requirements-docs.txt
+	$(@D)/bin/python -m pip install -r requirements/requirements-docs.txt
 	touch $@
 
 # Upstream DeepSpeed, which the tests and benchmarks compare with. -I keeps pip from seeing this checkout.

@@ -13,6 +13,7 @@ import importlib
 import inspect
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,11 +25,13 @@ ROOT = Path(__file__).resolve().parents[1]
 # These hold their own workings beside the names for users. Those names are what the packages in them export, and what
 # a release has offered.
 MIXED = tuple(f"deepspeed.{name}." for name in ("accelerator", "checkpoint", "env_report", "launcher", "ops"))
+PROPERTY = property | functools.cached_property
+MOST_MEMBERS = 40  # A class with more gets a page of its own.
 RELEASED = ROOT / "tests" / "released_surface.txt"
 
 
 class Public(NamedTuple):
-    """A function or class, and all paths under which it is public. The shortest path comes first."""
+    """A function or class, and all paths under which it is public. The shortest with its own name comes first."""
 
     value: Any
     paths: list[str]
@@ -74,7 +77,11 @@ def find_public() -> list[Public]:
         is_definition = inspect.isclass(value) or inspect.isfunction(getattr(value, "__wrapped__", value))
         if is_definition and _is_ours(value) and name not in absent and name[0] != "_":
             found[value].add(path)
-    return [Public(value, sorted(paths, key=lambda p: (p.count("."), len(p), p))) for value, paths in found.items()]
+    return [Public(value, sorted(paths, key=functools.partial(_rank, value))) for value, paths in found.items()]
+
+
+def _rank(value: Any, path: str) -> tuple[Any, ...]:
+    return not path.endswith(f".{value.__name__}"), path.count("."), len(path), path
 
 
 def find_members(cls: type) -> dict[str, type]:
@@ -83,9 +90,9 @@ def find_members(cls: type) -> dict[str, type]:
     for base in reversed(cls.__mro__):
         for name, value in vars(base).items():
             is_public = name == "__call__" or not name.startswith("_")
-            is_member = isinstance(value, property | functools.cached_property | staticmethod | classmethod)
-            is_method = inspect.isfunction(value) and name != "model_post_init"  # pydantic adds that one.
-            if is_public and _is_ours(base) and (is_member or is_method):
+            function = getattr(value, "__func__", value)
+            is_method = inspect.isfunction(function) and name != "model_post_init"  # pydantic adds that one.
+            if is_public and _is_ours(base) and (is_method or isinstance(value, PROPERTY)):
                 members[name] = base
             else:
                 members.pop(name, None)
@@ -118,8 +125,7 @@ def _checks(value: Any) -> Iterator[tuple[str, Any, str, bool]]:
     yield value.__qualname__, None, vars(value).get("__doc__") or "", False
     maker = next(base for base in value.__mro__ if "__init__" in vars(base))
     if _is_ours(maker):
-        text = f"{inspect.cleandoc(maker.__doc__ or '')}\n\n{inspect.cleandoc(maker.__init__.__doc__ or '')}"
-        yield maker.__qualname__, maker.__init__, text, True
+        yield maker.__qualname__, maker.__init__, inspect.cleandoc(maker.__doc__ or ""), True
     for name, owner in find_members(value).items():
         member = vars(owner)[name]
         function = member if inspect.isfunction(member) else getattr(member, "__func__", None)
@@ -133,9 +139,53 @@ def find_faults(definitions: Iterable[Any]) -> list[str]:
         for name, function, text, is_bound in _checks(value):
             if not text.strip():
                 faults.add(f"{name}: no docstring")
-            elif inspect.isfunction(function):
+            elif function:
                 faults |= {f"{name}: {fault}" for fault in _argument_faults(function, text, is_bound)}
     return sorted(faults)
+
+
+def _own_members(cls: type) -> dict[str, type]:
+    """Those that no public base class has. The page links to these bases for the others."""
+    inherited = {ancestor for base in _public_bases(cls) for ancestor in base.value.__mro__}
+    members = find_members(cls)
+    names = sorted((name for name in members if members[name] not in inherited), key=lambda name: name.lower())
+    return {name: members[name] for name in names}
+
+
+def _public_bases(cls: type) -> list[Public]:
+    return [each for base in cls.__mro__[1:] for each in find_public() if each.value is base]
+
+
+def _entry(public: Public) -> str:
+    path, *others = public.paths
+    lines = [f".. auto{'class' if inspect.isclass(public.value) else 'function'}:: {path}", ""]
+    if others:
+        lines += [f"   Also at {', '.join(f'`{other}`' for other in others)}.", ""]
+    if inspect.isclass(public.value):
+        for base in _public_bases(public.value)[:1]:
+            lines += [f"   It has the members of :class:`{base.paths[0]}` too.", ""]
+        for name, owner in _own_members(public.value).items():
+            is_property = isinstance(vars(owner)[name], PROPERTY)
+            lines += [f"   .. auto{'property' if is_property else 'method'}:: {name}", ""]
+    return "\n".join(lines)
+
+
+def _page_of(public: Public) -> str:
+    *module, name = public.paths[0].split(".")
+    if inspect.isclass(public.value) and len(_own_members(public.value)) > MOST_MEMBERS:
+        return name
+    return ".".join(module[: 3 if module[1:3] in (["runtime", "zero"], ["runtime", "pipe"]) else 2])
+
+
+def write_pages(folder: Path) -> None:
+    """Replace the folder by one with a page of Sphinx's directives for each package."""
+    pages: dict[str, list[str]] = collections.defaultdict(list)
+    for public in sorted(find_public(), key=lambda each: each.paths[0].lower()):
+        pages[_page_of(public)].append(_entry(public))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for title, entries in pages.items():
+        (folder / f"{title}.rst").write_text("\n".join([title, "=" * len(title), "", *entries]), encoding="utf-8")
 
 
 if __name__ == "__main__":
