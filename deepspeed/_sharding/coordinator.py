@@ -330,6 +330,7 @@ class Coordinator:
             edited_in_pass=() if inside else claims.claims_of_forward(self.ledger),
             unpublished=tuple(sorted(self.ledger.unpublished)),
             stale=self.ledger.stale,
+            has_failed_update=self.ledger.has_failed_update,
         )
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
         self._reports = reports
@@ -374,6 +375,7 @@ class Coordinator:
             claims.check(self.ledger, [report.edited_in_pass for report in reports], "the forward edited", _EDIT_ALIKE)
             return wish.ends
         if self.runner.plan is None and (begins := [report.begins for report in reports if report.begins]):
+            self._check_updates(reports)
             # Forwards go first, so a rank that is ahead waits for the extra ones of the others.
             first = min(begins, key=lambda begin: begin[1].backward)
             self.runner.open(*first)
@@ -383,6 +385,16 @@ class Coordinator:
         if at_fence:
             return self._break_tie(reports, wish)
         return self._check_same_place(reports)
+
+    def _check_updates(self, reports: list[Report]) -> None:
+        """Until the next pass, the program may find out about a failed update by itself, and load a checkpoint."""
+        self.ledger.has_failed_update = False
+        failed = [rank for rank, report in enumerate(reports) if report.has_failed_update]
+        if 0 < len(failed) < len(reports):
+            raise RanksOutOfStep(
+                f"the last update raised on rank(s) {failed} only, so just a part of the model has had it. "
+                "Load a checkpoint on all ranks to go on"
+            )
 
     def _gather_exactly(self, edited: set[int]) -> None:
         """An edit in a forward starts from the gathered values, so rounding them would add up from step to step."""

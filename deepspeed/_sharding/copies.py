@@ -17,9 +17,16 @@ def cut_copies_alike(ledger: Ledger) -> None:
     """Collective, after a flush."""
     if not ledger.built or not ledger.packed:
         return
-    built = {key: root for key in ledger.built if (root := ledger.find(key)) is not None and _is_loose(root, ledger)}
+    built = {
+        key: root for key in ledger.built if (root := ledger.find(key)) is not None and _has_no_engine(root, ledger)
+    }
     packed = {key: root for key in ledger.packed if (root := ledger.find(key)) is not None}
-    pairs = [(key, other) for key in built for other in packed if _outline(built[key]) == _outline(packed[other])]
+    pairs = [
+        (key, other)
+        for key in built
+        for other in packed
+        if _names_and_shapes(built[key]) == _names_and_shapes(packed[other])
+    ]
     # A model that the program has dropped may have been collected on only some of the ranks.
     shared = set.intersection(*(set(theirs) for theirs in ledger.transport.host.exchange(pairs)))
     with torch.inference_mode(False), torch.no_grad():
@@ -27,12 +34,12 @@ def cut_copies_alike(ledger: Ledger) -> None:
             _cut_like(built[key], packed[other])
 
 
-def _is_loose(root: nn.Module, ledger: Ledger) -> bool:
+def _has_no_engine(root: nn.Module, ledger: Ledger) -> bool:
     records = [record_of(param) for param in root.parameters()]
     return all(record.ledger is ledger and not record.buffer.packed for record in records if record)
 
 
-def _outline(root: nn.Module) -> list[tuple[str, torch.Size]]:
+def _names_and_shapes(root: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, shape_of(param)) for name, param in root.named_parameters()]
 
 
@@ -54,6 +61,7 @@ def _cut_like(copy: nn.Module, original: nn.Module) -> None:
 
 
 def _can_follow(record: ShardedParameter, other: ShardedParameter) -> bool:
+    """Whether `other` is cut among the same ranks, and `record` can be cut like it now but is not yet."""
     like = other.buffer
     is_cut = not like.replicated and like.holders is record.ledger.transport
     return is_cut and record.state is State.SHARDED and record.buffer.layout is not like.layout

@@ -277,7 +277,7 @@ class ExplicitGathers:
 
 def _differs_from_its_shard(record: ShardedParameter) -> bool:
     """A kernel can write to gathered values unseen. If it did so on all ranks, some rank finds it in its own range."""
-    if record.shard_lent or record.unloaded:  # The shard itself may have changed, or has no values.
+    if record.shard_may_differ or record.unloaded:  # The shard itself may have changed, or has no values.
         return False
     record.buffer.wait_for_copies()
     return not same_bytes(record.values().reshape(-1)[record.start : record.stop], record.shard)

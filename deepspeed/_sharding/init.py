@@ -22,6 +22,7 @@ from .mesh import Mesh
 from .module_hooks import accept_full_weights
 from .offload.placement import Offload
 from .parameter import ShardedParameter, State, record_of
+from .subclasses import refuse_wrapping_shards
 from .tables import Tables
 
 
@@ -171,6 +172,7 @@ class Init(contextlib.ContextDecorator):
         if self._paused:
             return None
         accept_full_weights(module)
+        refuse_wrapping_shards(param, f"{type(module).__name__}.{name}")
         if record_of(param) or nn.parameter.is_lazy(param) or is_wrapper_subclass(param):
             return None
         if self._on_meta and not _is_still_meta(*self._on_meta[-1]):

@@ -48,7 +48,7 @@ class Ledger:
         # Gathers of updated weights that stages 1 and 2 have left to overlap with the next forward.
         self.arriving: list[Pending] = []
         # The keys of the parameters whose shard the program has been given since the last agreement, to write to.
-        self.lent: set[int] = set()
+        self.being_written: set[int] = set()
         # For each such record, the storages of the views that the program got, until they have been seen to be gone.
         self.shard_views: dict[Any, list[weakref.ref[torch.UntypedStorage]]] = {}
         # The keys of persistent parameters of which the other ranks may have an old copy of this rank's range.
@@ -57,6 +57,7 @@ class Ledger:
         self.built: list[int] = []
         self.packed: list[int] = []
         self.has_read_alone = False  # It has done so since the last agreement.
+        self.has_failed_update = False  # This rank's optimizer has raised, and the others have not been told.
         self.is_rewriting = False
         self._agreements = 0
         self._rewrites = 0
@@ -86,7 +87,7 @@ class Ledger:
         return self._agreements, self._rewrites, self._writes[key]
 
     def note_agreement(self) -> None:
-        self.lent = set()
+        self.being_written = set()
         self.has_read_alone = False
         self._rewrites = 0
         self._writes = collections.Counter()

@@ -54,7 +54,7 @@ class _Source:
             owned = thing.shard[start - thing.start : stop - thing.start]
 
         def is_current() -> bool:
-            return not ledger.is_rewriting and ledger.stamp(key) == stamp and key not in ledger.lent
+            return not ledger.is_rewriting and ledger.stamp(key) == stamp and key not in ledger.being_written
 
         if is_current():
             values = ledger.transport.streams.peek(as_bytes(owned))
@@ -104,7 +104,7 @@ def read_alone(record: ShardedParameter, holders: Sequence[int] | None = None) -
     holders: the global ranks of other experts, to read what those have in this parameter's place.
     """
     ledger = record.ledger
-    if ledger not in _sources or record.key in ledger.lent:
+    if ledger not in _sources or record.key in ledger.being_written:
         return None
     buffer = record.buffer
     values = torch.empty(record.numel, dtype=record.dtype, device="cpu")

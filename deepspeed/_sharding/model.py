@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import plain_tensor_ops
-from deepspeed._utils.wrappers import named_parts
+from deepspeed._utils.wrappers import is_wrapper, named_parts
 
 from .bitsandbytes import adopt_layers, reconnect_layers
 from .buffer import FlatBuffer
@@ -128,7 +128,9 @@ class Model:
     def _named(self) -> dict[Tensor, str]:
         parts = (part for name, param in self.module.named_parameters() for part in named_parts(name, param))
         named = {original_of(param): name for name, param in parts}
-        return named | {param: name for param, name in self._optimized.items() if param not in named}
+        return named | {
+            param: name for param, name in self._optimized.items() if param not in named and not is_wrapper(param)
+        }
 
     def take_stock(self) -> None:
         """Note the model as it is now, once every parameter has a place and those that train have their trainer."""

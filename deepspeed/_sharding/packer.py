@@ -227,7 +227,8 @@ class Packer:
         return self._expert_meshes.get(holders.group) or Mesh(holders)
 
     def _dtype(self, param: Tensor) -> torch.dtype:
-        if not self._is_first and not param.requires_grad:  # It is frozen, and was attached after `initialize`.
+        # What is attached after `initialize` and is not trained may be an average, which needs its precision.
+        if not self._is_first and (not param.requires_grad or self._is_outside_optimizer(param)):
             return param.dtype
         if param in self._parts:
             return param.dtype
@@ -244,8 +245,9 @@ class Packer:
         zero = self._config.zero_config
         for (dtype, mesh, requires_grad, may_round, wire), alike in kinds.items():
             is_trained = self._trains and requires_grad
+            in_blocks = may_round or zero.zero_quantized_gradients
             values = full_values(alike)
-            buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload, in_blocks=may_round)
+            buffer = FlatBuffer([value.numel() for value in values], dtype, mesh, stage, offload, in_blocks=in_blocks)
             if wire:
                 forms = [form for param in alike if (form := form_of(param))]
                 buffer.preparation = Preparation(forms, wire, buffer.layout, buffer.transport)

@@ -180,7 +180,7 @@ class ShardedParameter:
         self.swapped = False  # A forward has assigned its `.data`, so what that saved may not be in the shards later.
         self.retained = False  # A saved-tensor hook may hold the `Parameter` itself, so the values stay under it.
         self.version = 0  # The parameter's version when its values were last known to be unedited.
-        self.shard_lent = False  # The program has had the shard to write to since the values were last gathered.
+        self.shard_may_differ = False  # The program has had the shard to write to since the values were last gathered.
         self._aliases: list[weakref.ref[Tensor]] = []
         self._pending: Tensor | None = None
         self._lent: list[weakref.ref[torch.UntypedStorage]] = []
@@ -304,7 +304,7 @@ class ShardedParameter:
         self.state = State.PENDING
         self._pending = values
         self.touched = False
-        self.shard_lent = False
+        self.shard_may_differ = False
 
     def show(self, values: Tensor | None = None) -> None:
         """Make the `Parameter` itself full, with the pending values or with those given."""
@@ -426,7 +426,7 @@ class ShardedParameter:
     def mark_written(self) -> None:
         """Call this after a write to `shard` or `full`, which puts all other copies out of date."""
         self.unloaded = False
-        self.shard_lent = True
+        self.shard_may_differ = True
         self.buffer.writes += 1
         self.ledger.stale = True
         self.ledger.note_write(self.key)

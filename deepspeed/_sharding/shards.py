@@ -37,7 +37,7 @@ class Shard(Tensor):
         record = self.record
         record.ledger.stale = True
         record.buffer.shared = True
-        record.shard_lent = True
+        record.shard_may_differ = True
         record.buffer.wait_for_copies()
 
     def _view(self) -> Tensor:
@@ -51,7 +51,7 @@ class Shard(Tensor):
         record = self.record
         coordinator_of(record.ledger).before_writing()
         self.expect_writes()
-        record.ledger.lent.add(record.key)
+        record.ledger.being_written.add(record.key)
         record.ledger.shard_views.setdefault(record, []).append(weakref.ref(view.untyped_storage()))
 
     def assign(self, values: Tensor) -> None:

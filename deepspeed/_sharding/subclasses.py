@@ -55,10 +55,22 @@ def refuse_opaque(param: Tensor, name: str) -> None:
         )
 
 
+def refuse_wrapping_shards(param: Tensor, name: str) -> None:
+    if is_wrapper(param) and any(map(record_of, parts_of(param))):
+        raise ValueError(
+            f"{name} is a {type(param).__name__} around a parameter that ZeRO-3 has partitioned. Build and convert the "
+            "model outside zero.Init"
+        )
+
+
 def _convert(param: Any, device: torch.device, dtype: torch.dtype | None) -> None:
     dtype = dtype if dtype and param.dtype.is_floating_point else param.dtype
     if (param.device, param.dtype) != (device, dtype):
-        _replace(param, nn.Parameter(param.to(device=device, dtype=dtype), requires_grad=False))
+        converted = param.to(device=device, dtype=dtype)
+        if not is_wrapper(converted):  # To cast an NF4 weight is to dequantize it. Its products cast it themselves.
+            converted = param if param.device == device else param.to(device)
+        if converted is not param:
+            _replace(param, nn.Parameter(converted, requires_grad=False))
 
 
 def _replace(param: Tensor, other: Tensor) -> None:
@@ -71,8 +83,7 @@ def _replace(param: Tensor, other: Tensor) -> None:
 def _unwrap(param: Tensor, name: str) -> None:
     kind = type(param).__name__
     parts = parts_of(param)
-    if any(record and record.is_hidden for record in map(record_of, parts)):
-        raise ValueError(f"{name} became a {kind} after zero.Init had sharded it. Build the model outside zero.Init")
+    refuse_wrapping_shards(param, name)
     if [(part.shape, part.dtype) for part in parts] != [(param.shape, param.dtype)]:
         raise ValueError(
             f"{name} is a {kind}, a tensor subclass that keeps its values in another form than one plain tensor, so "
@@ -98,6 +109,7 @@ class _Wrapped(torch.autograd.Function):
 
 @without_dynamo
 def _wrap(name: str, module: nn.Module, _: Any) -> None:
+    """The hook before a module's forward, after which `module.name` is the wrapper."""
     param = module._parameters.get(name)
     form = None if param is None else form_of(original_of(param))
     if param is None or form is None:  # The program has replaced it.
@@ -111,6 +123,7 @@ def _wrap(name: str, module: nn.Module, _: Any) -> None:
 
 
 def _received(record: ShardedParameter, _: Tensor) -> Tensor:
+    """What the wrapper's own hooks make of the gathered values."""
     assert record.buffer.preparation
     coordinator_of(record.ledger).fetch(record.group)
     received = record.group.gathered[record.buffer].as_strided(record.shape, record.strides, record.offset)
@@ -118,4 +131,5 @@ def _received(record: ShardedParameter, _: Tensor) -> Tensor:
 
 
 def _forget(name: str, module: nn.Module, *_: Any) -> None:
+    """The hook after the forward."""
     vars(module).pop(name, None)

@@ -19,6 +19,7 @@ _FACTORIES = frozenset({"arange", "empty", "eye", "full", "ones", "randn", "tens
 def place_buffers(root: nn.Module, device: torch.device, config: DeepSpeedConfig) -> None:
     """Move the buffers to the device. They keep their dtype, unless the config or a norm layer needs another."""
     kept = kept_in_fp32(root, config.dtype, config.data_types.keep_in_fp32_modules)
+    placed: dict[Tensor, Tensor] = {}  # Modules that share a buffer go on sharing it.
     for module in root.modules():
         is_norm = hasattr(module, "track_running_stats") or "weight" in (*module._parameters, *module._buffers)
         for name, buffer in module._buffers.items():
@@ -27,7 +28,9 @@ def place_buffers(root: nn.Module, device: torch.device, config: DeepSpeedConfig
             dtype = torch.float32 if buffer in kept else config.data_types.buffer_dtype
             if is_norm and name in ("running_mean", "running_var"):  # They must match the layer's weight.
                 dtype = torch.float32 if getattr(module, "weight", buffer) in kept else config.dtype
-            module._buffers[name] = buffer.to(device, dtype if is_castable(buffer) else None)
+            if buffer not in placed:
+                placed[buffer] = buffer.to(device, dtype if is_castable(buffer) else None)
+            module._buffers[name] = placed[buffer]
 
 
 class Tables(TorchFunctionMode):

@@ -112,7 +112,7 @@ class QuantizedMoment(Tensor):
         for values, codes, scales in self._slices(blocks):
             encode(values.float(), codes, scales, self.is_signed_moment, NEAREST)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"QuantizedMoment({self.clone()})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -125,7 +125,7 @@ def adapted(base, layers=2):
         frozen = BASES[base](stack(layers).requires_grad_(False))
         return Net(forward, before=nn.Linear(SIDE, SIDE), base=frozen, after=nn.Linear(SIDE, SIDE))
 
-    return Recipe(build, one_pass, trained=lambda module: [p for p in module.parameters() if p.requires_grad])
+    return Recipe(build, one_pass)
 
 
 def train_alone(recipe):
@@ -289,5 +289,24 @@ def test_quantized_gathers_leave_packed_bits_alone():
             config = config_for("3", zero={"zero_quantized_weights": True})
             expected = model(noise(2, SIDE))
             assert_same(deepspeed.initialize(model=model, config=config)[0](noise(2, SIDE)), expected)
+
+    on_ranks(check)
+
+
+@each_mode(["2", "3"])
+def test_an_nf4_base_stays_quantized_in_a_bf16_engine(mode):
+    def check():
+        recipe = adapted("nf4").but(dtype=torch.bfloat16)
+        engine = recipe.train(recipe.engine(mode))
+        assert isinstance(engine.module.base[0].weight, quantization.NF4Tensor)
+        assert_same(engine(noise(4, SIDE).bfloat16()).float(), train_alone(recipe)(noise(4, SIDE)), atol=0.1)
+
+    on_ranks(check)
+
+
+def test_converting_to_float8_under_init_says_what_to_do():
+    def check():
+        with pytest.raises(ValueError, match="outside zero.Init"):
+            Recipe(float8, under_init=True).engine("3")
 
     on_ranks(check)

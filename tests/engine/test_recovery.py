@@ -1,5 +1,6 @@
 """After an exception or a signal, the program's usual remedy gives a clean state, and no torn state is saved."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -200,3 +201,32 @@ def test_a_scaled_and_a_plain_backward_both_count_in_full(mode):
             backward(first + second)
 
     on_ranks(Recipe(micro=micro, optimizer=sgd, dtype=torch.float16).check, mode)
+
+
+@pytest.mark.parametrize("optimizer", [sgd, torch.optim.Adafactor], ids=["ranges", "whole"])
+@each_mode(["1", "2", "3 mixed"])
+def test_an_update_that_fails_on_one_rank_raises_on_all_unless_they_load(mode, optimizer, tmp_path):
+    def fail_once(engine, recipe):
+        def fail(*_):
+            handle.remove()
+            if dist.get_rank():
+                raise torch.OutOfMemoryError
+
+        handle = engine.client_optimizer.register_step_pre_hook(fail)
+        with pytest.raises(torch.OutOfMemoryError) if dist.get_rank() else contextlib.nullcontext():
+            recipe.train(engine, [7])
+
+    def check():
+        recipe = Recipe(optimizer=optimizer)
+        engine = recipe.train(recipe.engine(mode), [0])
+        engine.save_checkpoint(tmp_path)
+        fail_once(engine, recipe)
+        with pytest.raises(RuntimeError, match=r"raised on rank\(s\) \[1\] only"):
+            recipe.train(engine, [8])
+        engine.load_checkpoint(tmp_path)
+        fail_once(engine, recipe)
+        dist.barrier()
+        engine.load_checkpoint(tmp_path)
+        recipe.compare(recipe.train(engine, [1, 2]))
+
+    on_ranks(check)

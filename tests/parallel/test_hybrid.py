@@ -5,7 +5,18 @@ import collections
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import Recipe, assert_same, each_mode, labelled, loss_of, on_ranks, one_pass, pass_with_turn, whole_weights
+from oracle import (
+    Recipe,
+    assert_ranks_agree,
+    assert_same,
+    each_mode,
+    labelled,
+    loss_of,
+    on_ranks,
+    one_pass,
+    pass_with_turn,
+    whole_weights,
+)
 from parallel.test_hierarchy import experts, shrink
 from safetensors.torch import load_file
 from torch.nn.utils import clip_grad_norm_
@@ -138,3 +149,22 @@ def test_a_checkpoint_resumes_at_another_size_and_holds_each_value_once(saved, r
     files = [load_file(path) for path in (tmp_path / "tag").glob("rank*.safetensors")]
     stored = sum(value.numel() for file in files for key, value in file.items() if key.startswith("weight/"))
     assert stored == sum(param.numel() for param in Recipe().model().parameters())
+
+
+def test_replicas_draw_the_same_noise_in_an_update():
+    class Langevin(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.add_(torch.randn_like(param), alpha=0.01)
+
+    def check():
+        recipe = Recipe(optimizer=Langevin, zero={"shard_size": 1})
+        engine = recipe.engine("2")
+        torch.manual_seed(dist.get_rank())
+        weights = [whole_weights(engine), *(whole_weights(recipe.train(engine, [0])) for _ in range(2))]
+        assert_ranks_agree(weights[-1], engine.data_parallel_group)
+        start, first, second = (each["0.weight"] for each in weights)
+        assert not torch.allclose(first - start, second - first, atol=1e-3)
+
+    on_ranks(check)

@@ -145,3 +145,15 @@ def test_a_mask_of_infinities_travels_exactly():
         assert_same(deepspeed.initialize(model=model, config=config)[0](noise(6, 6)), expected)
 
     on_ranks(check)
+
+
+def test_small_gradients_are_not_lost_beside_another_parameters_large_ones():
+    def build():
+        large, small = (nn.Parameter(torch.zeros(24)) for _ in range(2))
+        return Net(lambda self, x: self.large.sum() + 1e-3 * self.small.sum(), large=large, small=small)
+
+    def micro(net, backward, turn):
+        backward(net(turn.x))
+
+    zero = {"zero_quantized_gradients": True, "shard_size": 1, "reduce_bucket_size": 1000}
+    on_ranks(Recipe(build, micro, optimizer=torch.optim.Adam, zero=zero).check, "2")

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.grid import counts_in_norm
+from deepspeed._comm.host import RanksOutOfStep, digest
 from deepspeed._comm.splits import splits
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed.ops.norm import sum_of_squares
@@ -62,7 +63,8 @@ class Updater:
         self.masters: dict[ShardedParameter, Tensor] = {}
         self.norm: float | None = None  # Of the last step's gradient, before clipping.
         self.overflow = False
-        self.is_torn = False  # An exception has left the last update, or the last load, half done.
+        self._is_torn = False
+        self._replicated_steps = 0
         self._coordinator = passes.coordinator
         self._transport = passes.coordinator.transport
         self._streams = self._transport.streams
@@ -92,6 +94,16 @@ class Updater:
             warn_once(f"{type(optimizer).__name__} needs whole tensors, so its state stays in host memory, not on NVMe")
 
     # Masters.
+
+    @property
+    def is_torn(self) -> bool:
+        """Whether an exception has left the last update, or the last load, half done."""
+        return self._is_torn
+
+    @is_torn.setter
+    def is_torn(self, is_torn: bool) -> None:
+        self._is_torn = is_torn
+        self._coordinator.ledger.has_failed_update &= is_torn
 
     def was_regrouped(self) -> bool:
         """Whether the program has added to the optimizer's groups since the last `enrol`."""
@@ -331,7 +343,7 @@ class Updater:
             clipping = min(1.0, limit / (self.norm + 1e-6)) if limit else 1.0
             self.is_torn = True
             with self._own_methods.lifted() if self._own_methods else contextlib.nullcontext():
-                self._apply(grads, clipping / scale)
+                self._apply_in_step(grads, clipping / scale)
             self.is_torn = False
         self.reducer.clear()
         self.scaler.update_scale(self.overflow)
@@ -401,7 +413,34 @@ class Updater:
         [on_device] = self._streams.read(self._squares(others, self._transport.device))
         return sum(self._transport.host.exchange(on_device + self._squares(hosted, "cpu").item()))
 
-    def _apply(self, grads: Gradients, factor: float) -> None:
+    def _apply_in_step(self, grads: Gradients, factor: float) -> None:
+        """A rank whose optimizer raises, as for lack of memory, still joins the gathers that the others have begun."""
+        unpublished = dict.fromkeys(self._chunks)
+        try:
+            self._apply(grads, factor, unpublished)
+        except RanksOutOfStep:
+            raise
+        except Exception:
+            self._coordinator.ledger.has_failed_update = True
+            for buffer in unpublished:
+                buffer.publish().wait()
+            raise
+
+    @contextlib.contextmanager
+    def _drawing_as_replicas_do(self) -> Iterator[None]:
+        """Under hybrid sharding several ranks make the same update, so any noise in it must be the same too."""
+        mesh = next(iter(self._chunks)).mesh
+        device = self._transport.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=mesh.replicate is not None):
+            if mesh.replicate:
+                self._replicated_steps += 1
+                seed = digest((self.norm, self._replicated_steps, mesh.shard.rank))
+                torch.default_generator.manual_seed(seed)
+                if device.type == "cuda":
+                    torch.cuda.manual_seed(seed)
+            yield
+
+    def _apply(self, grads: Gradients, factor: float, unpublished: dict[FlatBuffer, None]) -> None:
         chunks = self.chunks
         in_sub_groups = dict.fromkeys(filter(self._in_sub_groups, chunks))
         others = [chunk for chunk in chunks if chunk not in in_sub_groups]
@@ -409,12 +448,17 @@ class Updater:
             for chunk in chunks:
                 chunk.adopt()
             self.wholes.fetch()
-            call_optimizer(self.optimizer, self.wholes.gradients(grads), {}, (), factor, self._rounding)
-            self._write_back()
+            whole_grads = self.wholes.gradients(grads)
+            try:
+                with self._drawing_as_replicas_do():
+                    call_optimizer(self.optimizer, whole_grads, {}, (), factor, self._rounding)
+            finally:
+                self._write_back()
             self._push(chunks)
         else:
             self._update_in_turns(others, grads, factor, is_all=not in_sub_groups)
         if not in_sub_groups:
+            unpublished.clear()
             self._arrivals.publish({buffer: self.model.members[buffer] for buffer in self._chunks})
             return
         limit = self.model.config.zero_config.sub_group_size
@@ -424,6 +468,7 @@ class Updater:
                 for chunk in filter(in_sub_groups.__contains__, parts.values()):
                     step.update(chunk)
                     chunk.join()
+                del unpublished[buffer]
                 buffer.publish().wait()  # This overlaps with the host's work on the next buffer.
 
     def _update_in_turns(self, chunks: list[Chunk], grads: Gradients, factor: float, is_all: bool) -> None:
