@@ -27,6 +27,7 @@ def run_jobs(cwd, jobs, world=2):
     path, log = cwd / f"jobs{port}.json", cwd / f"jobs{port}.log"
     path.write_text(json.dumps(jobs, default=str))
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": world, "LOCAL_SIZE": world}
+    shared["TORCHDYNAMO_DISABLE"] = 1  # Upstream would compile its Muon.
     command = [PYTHON, Path(__file__).with_name("peer_main.py"), path]
     with open(log, "w") as out:
         environments = [environment(RANK=rank, LOCAL_RANK=rank, **shared) for rank in range(world)]

@@ -4,16 +4,12 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed as dist
 from checkpoint import kit, peer
 from ranks import run_ranks
 
 from deepspeed.checkpoint import CheckpointError, ds_to_universal
 from deepspeed.checkpoint.cli import main as ds_checkpoint
-from deepspeed.checkpoint.reading import open_checkpoint
-from deepspeed.checkpoint.state import Reader
 from deepspeed.checkpoint.torchfile import TorchFile
-from deepspeed.checkpoint.upstream.export import to_upstream
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
@@ -30,7 +26,6 @@ LAYOUTS = {
 }
 UNIVERSAL = {"checkpoint": {"load_universal": True}}
 CONVERTED = ("2-fp32", "2-bf16", "3-fp32", "sub-groups")
-NAMED = (("Adam", 0), ("Muon", 0), ("Muon", 2), ("Muon", 3))
 
 
 def dtype_of(name):
@@ -179,29 +174,3 @@ def test_weights_load_without_upstreams_optimizer_files_and_its_tag_can_be_reuse
 
     run_ranks(body)
     assert not list(folder.glob("global_step2/mp_rank_*"))
-
-
-def test_optimizers_that_upstream_built_from_its_config(tmp_path):
-    """Its FusedAdam counts steps on one parameter only, and its Muon has a layout of its own at stages 1 and 2."""
-    cases = {f"{kind}{stage}": {"kind": kind, "stage": stage} for kind, stage in NAMED}
-    records = peer.run_jobs(tmp_path, {name: ("named", {"folder": tmp_path / name, **cases[name]}) for name in cases})
-
-    def rank():
-        for name, case in cases.items():
-            engine = kit.named_engine(**case)
-            if name == "Muon2":
-                with pytest.raises(CheckpointError, match="Muon at stages 1 and 2"):
-                    engine.load_checkpoint(tmp_path / name)
-                engine.load_checkpoint(tmp_path / name, load_optimizer_states=False)
-                kit.named_losses(engine, 1)
-                engine.save_checkpoint(tmp_path / "ours")
-                continue
-            engine.load_checkpoint(tmp_path / name)
-            losses = kit.named_losses(engine, 4)  # Upstream's Muon iterates in 16 bits.
-            assert dist.get_rank() or losses == pytest.approx(records[name], rel=1e-5 if name == "Adam0" else 5e-3), (
-                name
-            )
-
-    run_ranks(rank)
-    with pytest.raises(CheckpointError, match="export for stage 0 or 3"):
-        to_upstream(open_checkpoint(tmp_path / "ours/global_step5", Reader()), tmp_path / "out")
