@@ -63,6 +63,8 @@ class Shard(Tensor):
                 f"and cannot be given {values.numel()} of {values.dtype}. To free the device, assign a copy on the "
                 "host, or call engine.offload_states()"
             )
+        if values.numel() and values.data_ptr() == record.shard.data_ptr():  # As after a `.to()` that did nothing.
+            return
         # Whoever took `.data` before, to put it back later, keeps the old values.
         spare(
             [storage for each in record.ledger.shard_views.pop(record, ()) if (storage := referent(each)) is not None],

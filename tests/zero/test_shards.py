@@ -126,6 +126,7 @@ def test_a_gathered_parameter_has_a_handle_that_can_be_pickled():
     on_ranks(check)
 
 
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot spare old data")
 @each_mode(["3", "3 mixed"])
 def test_shards_can_be_swapped_out_and_back_and_written_through_views_that_are_kept(mode):
     def check():
