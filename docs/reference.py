@@ -88,7 +88,7 @@ def find_members(cls: type) -> dict[str, type]:
     """Each public method and property that the class has from this package, with the class that defines it."""
     members = {}
     for base in reversed(cls.__mro__):
-        for name, value in vars(base).items():
+        for name, value in list(vars(base).items()):  # A look at a lazy pydantic model adds to it.
             is_public = name == "__call__" or not name.startswith("_")
             function = getattr(value, "__func__", value)
             is_method = inspect.isfunction(function) and name != "model_post_init"  # pydantic adds that one.
