@@ -19,6 +19,7 @@ from deepspeed._sharding import read_swapped, swap_of
 from deepspeed._utils.torch_internals import is_wrapper_subclass
 from deepspeed.checkpoint.errors import CheckpointError, damaged, listed, missing
 from deepspeed.checkpoint.filesystem import appears
+from deepspeed.ops.moments import QuantizedMoment, decode
 
 BLOCK_BYTES = 4 << 20  # One checksum covers this many bytes. Changing it would change the format.
 _CACHE_BYTES = 256 << 10  # This much is read and hashed at a time, while it is still in the CPU's cache.
@@ -37,12 +38,17 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 def blocks_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     """The bytes of any tensor, one checksum block at a time. Only a block at a time leaves the device or NVMe."""
     for block in tensor.detach().reshape(-1).split(BLOCK_BYTES // tensor.element_size()):
-        if not block.numel():
-            continue
-        if type(block) is torch.Tensor and block.is_contiguous() and swap_of(block):
-            yield memoryview(read_swapped(block))
-        else:
-            yield memory_of(block.cpu().contiguous())
+        if block.numel():
+            yield memory_of(_in_host_memory(block).contiguous())
+
+
+def _in_host_memory(block: torch.Tensor) -> torch.Tensor:
+    if isinstance(block, QuantizedMoment) and swap_of(block) and (parts := block.parts()):
+        codes, scales = map(_in_host_memory, parts)
+        return decode(codes, scales, block.is_signed_moment)
+    if type(block) is torch.Tensor:
+        block = read_swapped(block)
+    return block.cpu()
 
 
 @contextlib.contextmanager

@@ -130,17 +130,18 @@ def warnings():
     deepspeed.utils.logger.removeHandler(handler)
 
 
+def memory(field):
+    """The bytes in one line of this process's status. Linux only."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 @contextlib.contextmanager
 def peak_growth():
     """Afterwards the list holds how many bytes the resident memory rose by, at its peak. Linux only."""
-
-    def status(field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
-    growth, before = [], status("VmRSS")
+    growth, before = [], memory("VmRSS")
     yield growth
-    growth.append(status("VmHWM") - before)
+    growth.append(memory("VmHWM") - before)
 
 
 def everything(engine):

@@ -504,21 +504,25 @@ def test_a_dropped_engine_leaves_nothing_of_its_asynchronous_save(tmp_path, fail
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVMe offload needs Linux")
-def test_a_save_leaves_nvme_state_on_the_disk(tmp_path):
-    """The masters and moments take 96 MB."""
+@pytest.mark.parametrize("dtype, quantized", [("fp32", False), ("bf16", True)])
+def test_a_save_leaves_nvme_state_on_the_disk(tmp_path, dtype, quantized):
+    """The files hold 96 MB, or 66 MB with 16-bit weights and 8-bit moments. Their mappings must stay untouched too."""
     swap = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
     options = {"model": lambda: torch.nn.Linear(2000, 4000), "zero": {"offload_optimizer": swap, "offload_param": swap}}
+    options |= {"dtype": dtype, "data_types": {"quantized_optimizer_states": quantized}}
 
     def step(engine):
-        engine.backward(engine(torch.ones(1, 2000, device=engine.device)).sum())
+        engine.backward(engine(torch.ones(1, 2000, device=engine.device, dtype=engine.module.bias.dtype)).sum())
         engine.step()
 
     def body():
         release = hold_background_writes()
         engine = kit.make_engine(3, **options, **ASYNC)
         step(engine)
+        mapped = kit.memory("RssFile")
         with kit.peak_growth() as growth:
             engine.save_checkpoint(tmp_path, "first")
+        assert kit.memory("RssFile") - mapped < 10e6
         expected = kit.everything(engine)
         step(engine)
         assert not (tmp_path / "latest").exists()

@@ -122,14 +122,16 @@ def _place_of(tensor: torch.Tensor) -> tuple[int, int]:
     return swap.file.buffered, offset + tensor.data_ptr() - base
 
 
-def read_swapped(tensor: torch.Tensor) -> bytes:
-    """The bytes of a contiguous tensor in a file. Read through the mapping, they would stay in the process's memory."""
+def read_swapped(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat tensor's values: a copy if it lies in a file, since pages read through the mapping stay in memory."""
+    if not (tensor.numel() and tensor.is_contiguous() and is_swapped(tensor)):
+        return tensor
     descriptor, offset = _place_of(tensor)
-    data = os.pread(descriptor, tensor.nbytes, offset)
-    if len(data) < tensor.nbytes:
+    data = bytearray(tensor.nbytes)
+    if os.preadv(descriptor, [data], offset) < tensor.nbytes:
         raise SwapError(errno.EIO, "a read from the swap file in nvme_path was cut short")
     os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
-    return data
+    return torch.frombuffer(data, dtype=tensor.dtype)
 
 
 def write_swapped(tensor: torch.Tensor, blocks: Iterable[memoryview]) -> None:

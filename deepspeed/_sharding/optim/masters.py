@@ -18,7 +18,7 @@ from deepspeed.ops.whole import WholeTensorOptimizer
 
 from ..buffer import FlatBuffer
 from ..offload.placement import Offload
-from ..offload.swap import is_swapped
+from ..offload.swap import is_swapped, read_swapped
 from ..parameter import ShardedParameter, added_names, record_of
 from .intercepts import StepWarning
 from .lean import Rounding, StateForm, prepare_state, widened
@@ -136,7 +136,7 @@ class Chunk:
         else:
             # Slices keep the temporaries small, and a slice that agrees is not written to its file for nothing.
             for master, weights in zip(self.master.split(_SLICE), self.weights.split(_SLICE), strict=True):
-                if not torch.equal(weights, master.to(weights.dtype)):
+                if not torch.equal(read_swapped(weights), read_swapped(master).to(weights.dtype)):
                     adopt(master, weights)
 
 
