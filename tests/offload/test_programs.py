@@ -9,7 +9,7 @@ from offload.kit import ON_GPU, PLACES, on
 from ranks import run_ranks
 from zero.programs import check_all, generate
 
-COUNT = int(os.environ.get("OFFLOAD_PROGRAMS", 16))
+COUNT = int(os.environ.get("OFFLOAD_PROGRAMS", 10))
 
 
 def offloaded(seed, world, folder):

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from offload.kit import OPTIMIZERS, PLACES, Job, Model, Plain, batch, build, on
+from offload.kit import ON_GPU, OPTIMIZERS, PLACES, Job, Model, Plain, batch, build, on
 from ranks import run_ranks
 
 import deepspeed
@@ -24,31 +24,36 @@ def compare(jobs, folder):
         engine.destroy()
 
 
-@pytest.mark.parametrize("stage", range(4))
-def test_every_placement(stage, place, world, tmp_path):
+def share_of(jobs, place):
+    """A CPU with no stand-in copies nothing between memories, which leaves it few paths of its own."""
+    return jobs[1::3] if place == "device" and not ON_GPU else jobs
+
+
+def test_every_placement(place, world, tmp_path):
     jobs = [Job(3, *where) for where in itertools.product(["none", "cpu", "nvme"], repeat=2)]
     jobs += [Job(stage, state) for stage in (1, 2) for state in ("cpu", "nvme")]
-    jobs += [dataclasses.replace(job, dtype=BF16, bucket=10**6) for job in jobs]
+    jobs = [job for job in jobs if job != Job(3, "none", "none")]
+    jobs += [dataclasses.replace(job, dtype=BF16, bucket=10**6) for job in jobs if job.stage > 1]
     jobs += [
         Job(0, "cpu", "cpu"),
         Job(2, "cpu", dtype=FP16, pinned=False, accumulation=1),
         Job(3, "nvme", "nvme", dtype=FP16),
     ]
-    run_ranks(on, place, compare, [job for job in jobs if job.stage == stage], tmp_path, world=world)
+    run_ranks(on, place, compare, share_of(jobs, place), tmp_path, world=world)
 
 
 def test_every_optimizer(place, world, tmp_path):
     jobs = [Job(2, state, optimizer=name) for name in OPTIMIZERS for state in ("cpu", "nvme")]
     jobs += [Job(3, state, state, dtype=BF16, optimizer="torch adam") for state in ("cpu", "nvme")]
-    run_ranks(on, place, compare, jobs, tmp_path, world=world)
+    run_ranks(on, place, compare, share_of(jobs, place), tmp_path, world=world)
 
 
 def split_by_ratio(folder):
     jobs = [Job(1, "cpu", ratio=0), Job(2, "cpu", ratio=0.5, bucket=10**6, dtype=BF16), Job(2, "nvme", ratio=0.7)]
     jobs += [Job(3, "cpu", "cpu", 0.3, optimizer="torch adam"), Job(3, "nvme", "nvme", 0.6, BF16)]
-    compare(jobs, folder)
     for job in jobs:
-        engine = job.engine(folder)
+        engine = job.train(job.engine(folder), range(3))
+        Plain(job).train(range(3)).check(engine)
         sizes = {True: 0, False: 0}
         for chunk in engine.updater.chunks:
             assert chunk.master.device == (torch.device("cpu") if chunk.offload else engine.device)

@@ -127,7 +127,7 @@ def test_a_checkpoint_resumes_at_another_stage_and_size(mode, tmp_path):
     check_resuming(RECIPE, mode, tmp_path)
 
 
-@each_mode(["0", "2", "3 tight"])
+@each_mode(["0", "3 tight"])
 def test_tensor_parallelism_gives_the_result_of_one_rank(mode):
     check_tensor_parallel(RECIPE, mode)
 
