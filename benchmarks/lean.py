@@ -1,10 +1,11 @@
 """Fine-tune a pretrained language model in each form of optimizer state, and plot the losses.
 
-    python benchmarks/lean.py [--model EleutherAI/pythia-14m] [--steps 500] [--plot docs/images/lean-losses.svg]
+    python benchmarks/lean.py [--model NAME] [--steps 500] [--plot docs/images/lean-losses.svg]
 
 The text is Python's language reference, which comes with the interpreter. Its last tenth is held out. The vocabulary
 is cut to the tokens of that text, since the full one would take most of a small model's time. All runs see the same
-batches. The last run is plain PyTorch in bf16, which rounds to nearest.
+batches, without dropout. The model may be causal or masked. The last run
+is plain PyTorch in bf16, which rounds to nearest.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
@@ -41,8 +42,10 @@ FORMS: dict[str, tuple[dict[str, Any] | None, str]] = {
     "fp16 masters": ({"fp16": {**FP16, "fp16_master_weights_and_grads": True}}, "fp16, fp32 masters"),
     "bf16, rounded to nearest": (None, "bf16, fp32 masters"),
 }
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
 BATCH = 4
 LENGTH = 64
+MASKED = 0.15  # The share of tokens that a masked model predicts.
 WINDOW = 50  # The training loss is averaged over so many steps.
 
 
@@ -52,6 +55,14 @@ class Text(NamedTuple):
     vocabulary: Tensor
     training: Tensor
     held_out: Tensor
+    mask: int | None  # The token that hides another, if the model is masked.
+
+    def loss(self, model: nn.Module, rows: Tensor, seed: int) -> Tensor:
+        if self.mask is None:
+            return model(rows, labels=rows).loss
+        hidden = (torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed)) < MASKED).to(rows.device)
+        logits = model(rows.masked_fill(hidden, self.mask)).logits
+        return functional.cross_entropy(logits[hidden].float(), rows[hidden])
 
 
 class Result(NamedTuple):
@@ -71,15 +82,18 @@ class ProductsInFp32(TorchFunctionMode):
 def read_text(model: str) -> Text:
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = torch.tensor([token for topic in sorted(set(topics.values())) for token in tokenizer.encode(topic)])
-    vocabulary, tokens = tokens.unique(return_inverse=True)
+    vocabulary = torch.cat([tokens, torch.tensor(tokenizer.all_special_ids)]).unique()
+    tokens = torch.searchsorted(vocabulary, tokens)
+    mask = None if tokenizer.mask_token_id is None else vocabulary.tolist().index(tokenizer.mask_token_id)
     rows = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH).to(get_accelerator().current_device_name())
-    return Text(vocabulary, *rows.tensor_split([len(rows) * 9 // 10]))
+    return Text(vocabulary, *rows.tensor_split([len(rows) * 9 // 10]), mask)
 
 
-def load_model(name: str, vocabulary: Tensor) -> nn.Module:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    for table in tables:
+def load_model(name: str, text: Text) -> nn.Module:
+    vocabulary = text.vocabulary
+    kind = AutoModelForCausalLM if text.mask is None else AutoModelForMaskedLM
+    model = kind.from_pretrained(name, dtype=torch.float32)
+    for table in {model.get_input_embeddings().weight, *model.get_output_embeddings().parameters()}:
         table.data[: len(vocabulary)] = table.data[vocabulary]
     model.resize_token_embeddings(len(vocabulary))
     return model.to(get_accelerator().current_device_name())
@@ -110,16 +124,17 @@ def trainer(model: nn.Module, config: dict[str, Any] | None, lr: float) -> tuple
 
 
 def fine_tune(args: argparse.Namespace, text: Text, config: dict[str, Any] | None) -> Result:
-    model, step = trainer(load_model(args.model, text.vocabulary), config, args.lr)
+    model, step = trainer(load_model(args.model, text), config, args.lr)
+    model.eval()
     order = torch.randint(len(text.training), (args.steps, BATCH), generator=torch.Generator().manual_seed(0))
     losses = []
-    for rows in order:
-        batch = text.training[rows]
-        loss = model(batch, labels=batch).loss
+    for index, rows in enumerate(order):
+        loss = text.loss(model, text.training[rows], index)
         step(loss)
         losses.append(loss.item())
     with torch.no_grad():
-        held_out = sum(model(batch, labels=batch).loss.item() * len(batch) for batch in text.held_out.split(16))
+        batches = enumerate(text.held_out.split(16))
+        held_out = sum(text.loss(model, rows, index).item() * len(rows) for index, rows in batches)
     return Result(torch.tensor(losses), held_out / len(text.held_out))
 
 
@@ -142,7 +157,7 @@ def plot(results: dict[str, Result], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="EleutherAI/pythia-14m", help="a folder or a hub id (default: %(default)s)")
+    parser.add_argument("--model", default=MODEL, help="a folder or a hub id (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
     parser.add_argument("--lr", type=float, default=5e-5, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, help="an image file to write")
