@@ -227,8 +227,8 @@ def get_checkpoint_hidden_states_offloading_ctx_manager(
     """Make a `CheckpointHiddenStatesOffload`.
 
     Args:
-        use_pin_memory, use_streams, min_offload_bytes, max_fwd_stash_count, max_cpu_buffer_pool_count, keep_last_count:
-            As for that class.
+        use_pin_memory, use_streams, min_offload_bytes, keep_last_count: As for that class.
+        max_fwd_stash_count, max_cpu_buffer_pool_count: Likewise.
     """
     return CheckpointHiddenStatesOffload(
         use_pin_memory, use_streams, min_offload_bytes, max_fwd_stash_count, max_cpu_buffer_pool_count, keep_last_count

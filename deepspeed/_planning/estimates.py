@@ -2,10 +2,11 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from deepspeed._config.zero import DeepSpeedZeroConfig
 from deepspeed._sharding import STAGES, Placement, shape_of
@@ -36,12 +37,13 @@ FORMS = {"fp32": Form(), "masters": Form(True), "16bit": Form(True, 16), "8bit":
 
 @dataclass(frozen=True)
 class Choice:
-    """A stage, the devices of `offload_optimizer` and `offload_param`, and the form of the optimizer's state."""
+    """A stage, the devices of `offload_optimizer` and `offload_param`, the form of the state, and `shard_size`."""
 
     stage: int
     optimizer: str = "none"
     params: str = "none"
     form: Form = Form()
+    shard_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,21 @@ class Counts:
         """The model may be on the meta device, or sharded already."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        trained = [shape_of(param).numel() for param in model.parameters() if param.requires_grad]
-        frozen = [shape_of(param).numel() for param in model.parameters() if not param.requires_grad]
-        small = (sum(n for n in sizes if n <= _DEFAULTS.param_persistence_threshold) for sizes in (trained, frozen))
         layers = (sum(shape_of(p).numel() for p in module.parameters(recurse=False)) for module in model.modules())
-        return cls(sum(trained), sum(frozen), next(small), next(small), max(layers))
+        return replace(cls.of_parameters(model.parameters()), largest_layer=max(layers))
+
+    @classmethod
+    def of_parameters(cls, params: Iterable[Tensor]) -> "Counts":
+        """These have no layers."""
+        sizes = [(shape_of(param).numel(), param.requires_grad) for param in params]
+        trained = [size for size, is_trained in sizes if is_trained]
+        frozen = [size for size, is_trained in sizes if not is_trained]
+        small = (sum(n for n in sizes if n <= _DEFAULTS.param_persistence_threshold) for sizes in (trained, frozen))
+        return cls(sum(trained), sum(frozen), next(small), next(small))
 
     @property
     def total(self) -> int:
+        """The trained and the frozen ones."""
         return self.trained + self.frozen
 
 
@@ -81,6 +90,7 @@ class Memory(NamedTuple):
 def model_states(counts: Counts, choice: Choice, ranks: int, itemsize: int = _HALF) -> Memory:
     """What a rank holds after a backward, apart from padding. `itemsize` is that of the weights."""
     held = dict.fromkeys(("none", "cpu", "nvme"), 0.0)
+    ranks = choice.shard_size or ranks
     stage = STAGES[choice.stage]
     owned = counts.trained / (ranks if stage.optimizer is Placement.SHARDED else 1)
     whole = counts.small_trained + counts.small_frozen if stage.weights is Placement.SHARDED else counts.total
@@ -102,6 +112,12 @@ def _number(name: str, value: Any, least: int, whole: bool = True) -> Any:
     if not (math.isfinite(value) and float(value) >= least) or (whole and not math.isclose(value, round(value))):
         raise ValueError(f"{name} must be a {'whole ' if whole else ''}number of at least {least}, not {value!r}")
     return round(value) if whole else value
+
+
+def _form(name: str) -> Form:
+    if name not in FORMS:
+        raise ValueError(f"optimizer_state must be one of {', '.join(map(repr, FORMS))}, not {name!r}")
+    return FORMS[name]
 
 
 def _cold(total_params: float, largest_layer_params: float = 0) -> Counts:
@@ -128,12 +144,13 @@ def _needs(counts: Counts, choice: Choice, init: bool, gpus: int, nodes: int, fa
     return int(host * gpus * _number("additional_buffer_factor", factor, 1, whole=False)), device + layer, layer
 
 
-def _show(counts: Counts, rows: list[tuple[Choice, bool]], gpus: int, nodes: int, factor: float) -> None:
-    figures = [_needs(counts, choice, init, gpus, nodes, factor) for choice, init in rows]
+def _show(counts: Counts, rows: list[tuple[Choice, bool]], gpus: int, nodes: int, factor: float, state: str) -> None:
+    figures = [_needs(counts, replace(choice, form=_form(state)), init, gpus, nodes, factor) for choice, init in rows]
     stage = rows[0][0].stage
     frozen = f" ({counts.frozen / 1e6:,.1f}M frozen)" if counts.frozen else ""
     layer = f", {counts.largest_layer / 1e6:,.1f}M in the largest layer" if stage == 3 else ""
-    print(f"ZeRO stage {stage} with Adam in 16 bits, on {nodes} node(s) of {gpus} GPU(s)")
+    lean = "" if state == "fp32" else f" and optimizer_state={state!r}"
+    print(f"ZeRO stage {stage} with Adam in 16 bits{lean}, on {nodes} node(s) of {gpus} GPU(s)")
     print(f"{counts.total / 1e6:,.1f}M parameters{frozen}{layer}")
     print("   Each host |     Each GPU | Settings")
     for (choice, init), (host, device, _) in zip(rows, figures, strict=True):
@@ -157,6 +174,8 @@ def estimate_zero2_model_states_mem_needs(
     num_nodes: int = 1,
     cpu_offload: bool = True,
     additional_buffer_factor: float = 1.5,
+    *,
+    optimizer_state: str = "fp32",
 ) -> tuple[int, int]:
     """The bytes that stage 2 keeps on each node's host, and on each GPU.
 
@@ -166,13 +185,19 @@ def estimate_zero2_model_states_mem_needs(
         num_nodes: The number of nodes.
         cpu_offload: Whether the optimizer is offloaded to the host.
         additional_buffer_factor: A margin, by which the host's figure is multiplied.
+        optimizer_state: "fp32"; "masters" for masters in 16 bits; "16bit" or "8bit" for such moments as well.
     """
-    choice = Choice(2, "cpu" if cpu_offload else "none")
+    choice = Choice(2, "cpu" if cpu_offload else "none", form=_form(optimizer_state))
     return _needs(_cold(total_params), choice, False, num_gpus_per_node, num_nodes, additional_buffer_factor)[:2]
 
 
 def estimate_zero2_model_states_mem_needs_all_cold(
-    total_params: float, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+    total_params: float,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    additional_buffer_factor: float = 1.5,
+    *,
+    optimizer_state: str = "fp32",
 ) -> None:
     """Print what stage 2 keeps for a model of some size, with and without offload.
 
@@ -181,12 +206,18 @@ def estimate_zero2_model_states_mem_needs_all_cold(
         num_gpus_per_node: The number of GPUs in each node.
         num_nodes: The number of nodes.
         additional_buffer_factor: A margin, by which the host's figure is multiplied.
+        optimizer_state: "fp32"; "masters" for masters in 16 bits; "16bit" or "8bit" for such moments as well.
     """
-    _show(_cold(total_params), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    _show(_cold(total_params), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor, optimizer_state)
 
 
 def estimate_zero2_model_states_mem_needs_all_live(
-    model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+    model: nn.Module,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    additional_buffer_factor: float = 1.5,
+    *,
+    optimizer_state: str = "fp32",
 ) -> None:
     """Print what stage 2 keeps for a model, with and without offload.
 
@@ -195,8 +226,9 @@ def estimate_zero2_model_states_mem_needs_all_live(
         num_gpus_per_node: The number of GPUs in each node.
         num_nodes: The number of nodes.
         additional_buffer_factor: A margin, by which the host's figure is multiplied.
+        optimizer_state: "fp32"; "masters" for masters in 16 bits; "16bit" or "8bit" for such moments as well.
     """
-    _show(Counts.of(model), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    _show(Counts.of(model), _STAGE_2, num_gpus_per_node, num_nodes, additional_buffer_factor, optimizer_state)
 
 
 def estimate_zero3_model_states_mem_needs(
@@ -208,6 +240,8 @@ def estimate_zero3_model_states_mem_needs(
     cpu_offload_params: bool = True,
     zero_init: bool = True,
     additional_buffer_factor: float = 1.5,
+    *,
+    optimizer_state: str = "fp32",
 ) -> tuple[int, int, int]:
     """The bytes that stage 3 keeps on each node's host and on each GPU, and the largest layer's part of the latter.
 
@@ -217,12 +251,13 @@ def estimate_zero3_model_states_mem_needs(
         num_gpus_per_node: The number of GPUs in each node.
         num_nodes: The number of nodes.
         cpu_offload: Whether the optimizer is offloaded to the host.
-        cpu_offload_params: Whether parameters are too. It counts only with `cpu_offload`, since an update on the GPU
-            needs the weights there.
+        cpu_offload_params: Whether parameters are too. As upstream, it counts only with `cpu_offload`.
         zero_init: Whether the model is built under `zero.Init`.
         additional_buffer_factor: A margin, by which the host's figure is multiplied.
+        optimizer_state: "fp32"; "masters" for masters in 16 bits; "16bit" or "8bit" for such moments as well.
     """
     choice = Choice(3, "cpu", "cpu" if cpu_offload_params else "none") if cpu_offload else Choice(3)
+    choice = replace(choice, form=_form(optimizer_state))
     counts = _cold(total_params, largest_layer_params)
     return _needs(counts, choice, zero_init, num_gpus_per_node, num_nodes, additional_buffer_factor)
 
@@ -233,6 +268,8 @@ def estimate_zero3_model_states_mem_needs_all_cold(
     num_gpus_per_node: int = 1,
     num_nodes: int = 1,
     additional_buffer_factor: float = 1.5,
+    *,
+    optimizer_state: str = "fp32",
 ) -> None:
     """Print what stage 3 keeps for a model of some size, for each kind of offload, with and without `zero.Init`.
 
@@ -242,12 +279,19 @@ def estimate_zero3_model_states_mem_needs_all_cold(
         num_gpus_per_node: The number of GPUs in each node.
         num_nodes: The number of nodes.
         additional_buffer_factor: A margin, by which the host's figure is multiplied.
+        optimizer_state: "fp32"; "masters" for masters in 16 bits; "16bit" or "8bit" for such moments as well.
     """
-    _show(_cold(total_params, largest_layer_params), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    counts = _cold(total_params, largest_layer_params)
+    _show(counts, _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor, optimizer_state)
 
 
 def estimate_zero3_model_states_mem_needs_all_live(
-    model: nn.Module, num_gpus_per_node: int = 1, num_nodes: int = 1, additional_buffer_factor: float = 1.5
+    model: nn.Module,
+    num_gpus_per_node: int = 1,
+    num_nodes: int = 1,
+    additional_buffer_factor: float = 1.5,
+    *,
+    optimizer_state: str = "fp32",
 ) -> None:
     """Print what stage 3 keeps for a model, for each kind of offload, with and without `zero.Init`.
 
@@ -256,5 +300,6 @@ def estimate_zero3_model_states_mem_needs_all_live(
         num_gpus_per_node: The number of GPUs in each node.
         num_nodes: The number of nodes.
         additional_buffer_factor: A margin, by which the host's figure is multiplied.
+        optimizer_state: "fp32"; "masters" for masters in 16 bits; "16bit" or "8bit" for such moments as well.
     """
-    _show(Counts.of(model), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor)
+    _show(Counts.of(model), _STAGE_3, num_gpus_per_node, num_nodes, additional_buffer_factor, optimizer_state)

@@ -77,6 +77,7 @@ def _parse(source: str, trust_remote_code: bool, failure: str, **options: Any) -
 
 
 def build_model(config: Any, dtype: torch.dtype, attention: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model of a config, on the meta device."""
     if config._attn_implementation not in (None, "eager", "sdpa"):  # It need not be installed here: sdpa stands in.
         config._attn_implementation = None
     text = config.get_text_config()
@@ -111,6 +112,7 @@ def _construct(config: Any, dtype: torch.dtype, attention: str | None, trust_rem
 
 
 def set_checkpointing(model: Any) -> None:
+    """Switch on transformers' gradient checkpointing, under either of its names."""
     if not model.supports_gradient_checkpointing:
         raise PlanError(f"{type(model).__name__} has no gradient checkpointing")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

@@ -1,24 +1,21 @@
-"""The config for one stage and offload, and the most memory that it takes.
+"""The config for one stage and offload, the most memory that it takes, and the time of its step.
 
-The peak is the resident state plus the worst moment of a traced micro-step, replayed with the core's own grouping.
+The peak is the resident state plus the worst moment of a traced update (replay.py).
 """
 
-import itertools
-import sys
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from deepspeed._config.zero import DeepSpeedZeroConfig
-from deepspeed._planning.estimates import Choice, Counts, model_states
-from deepspeed._sharding.bucket import MOST_UNMOVED
-from deepspeed._sharding.layout import runs
-from deepspeed._sharding.packing import block_limit, find_blocks, group_by_module
+from deepspeed._sharding.packing import block_limit
 from deepspeed._utils.dtypes import DTYPES
 
-from .trace import Arrival
+from .estimates import Choice, Counts, Form, Memory, model_states
+from .job import DISK_RATE, GPU_MEMORY_RATE, HOST_LINK_RATE, HOST_MEMORY_RATE, Job
+from .replay import Packing, Replay, Sizes
+from .trace import Trace
 
 # Roughly by the bytes that a step moves, and the speed of the link that they cross.
 CHOICES = (
@@ -44,132 +41,121 @@ class Needs(NamedTuple):
 
     @property
     def gpu(self) -> int:
+        """All that a GPU holds at the peak."""
         return self.states + self.activations + self.buffers
 
 
-@dataclass(frozen=True)
-class Job:
-    gpus_per_node: int = 1
-    nodes: int = 1
-    micro_batch: int = 1
-    accumulation: int = 1
-    precision: str = "bf16"
-    gpu_memory: int | None = None  # In bytes. If it is known, blocks that are too large for it are gathered in parts.
-
-
-def _trained(sets: list[list[Tensor]]) -> list[list[Tensor]]:
-    trained = ([param for param in params if param.requires_grad] for params in sets)
-    return [params for params in trained if params]
-
-
 class Planner:
-    def __init__(self, model: nn.Module, arrivals: Sequence[Arrival], job: Job) -> None:
-        self.model = model
-        self.arrivals = arrivals
+    """For one job, whose model and trace are those of its first rank. `experts` are the parameters that it divides."""
+
+    def __init__(self, model: nn.Module, trace: Trace, job: Job, experts: Collection[Tensor] = ()) -> None:
+        self.trace = trace
         self.job = job
         self.counts = Counts.of(model)
+        self._model = model
+        self._experts = experts
+        self._dense_counts = Counts.of_parameters(param for param in model.parameters() if param not in experts)
+        self._expert_counts = Counts.of_parameters(experts)
+        self._buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
         self._itemsize = DTYPES[job.precision].itemsize
-        self._ranks = job.gpus_per_node * job.nodes
-        self._block_limit = block_limit(job.gpu_memory, DTYPES[job.precision]) if job.gpu_memory else None
+        memory = job.cluster.gpu_memory
         # The default sizes cost gigabytes, whatever the model.
-        self._bucket = min(max(self.counts.trained // _FEWEST_BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
-        self._live = self.counts.largest_layer + 2 * self._bucket
+        bucket = min(max(self.counts.trained // _FEWEST_BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+        block = block_limit(memory, DTYPES[job.precision]) if memory else None
+        self._sizes = Sizes(bucket, self.counts.largest_layer + 2 * bucket, block)
+        self._packings: dict[bool, Packing] = {}
+        self._replays: dict[Choice, Replay] = {}
 
     def config(self, choice: Choice, nvme_path: str | None = None) -> dict[str, Any]:
-        zero: dict[str, Any] = {"stage": choice.stage, "reduce_bucket_size": self._bucket}
+        """The config for which the figures hold."""
+        job = self.job
+        config = {
+            "train_micro_batch_size_per_gpu": job.micro_batch,
+            "gradient_accumulation_steps": job.accumulation,
+            **{name: {"enabled": name == job.precision} for name in ("bf16", "fp16")},
+            "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
+            "zero_optimization": self._zero_section(choice, nvme_path),
+        }
+        precision: Any = config.get(job.precision)
+        if choice.form.narrow_masters and precision:
+            precision[f"{job.precision}_master_weights_and_grads"] = True
+        if choice.form.moment_bits == 16:
+            precision["bf16_optimizer_states"] = True
+        if choice.form.moment_bits == 8:
+            config["data_types"] = {"quantized_optimizer_states": True}
+        if job.tensor > 1:
+            config["tensor_parallel"] = {"autotp_size": job.tensor}
+        if job.expert > 1:
+            config["expert_parallel"] = {"enabled": True, "autoep_size": job.expert}
+        return config
+
+    def _zero_section(self, choice: Choice, nvme_path: str | None) -> dict[str, Any]:
+        bucket, live, block = self._sizes
+        zero: dict[str, Any] = {"stage": choice.stage, "reduce_bucket_size": bucket}
+        if choice.shard_size:
+            zero["shard_size"] = choice.shard_size
         if choice.stage == 3:
             zero |= {
-                "stage3_prefetch_bucket_size": self._bucket,
-                "stage3_max_live_parameters": self._live,
-                "stage3_max_reuse_distance": self._live,
+                "stage3_prefetch_bucket_size": bucket,
+                "stage3_max_live_parameters": live,
+                "stage3_max_reuse_distance": live,
                 "stage3_gather_16bit_weights_on_model_save": True,
             }
-            if self._block_limit is not None:
-                zero["stage3_max_block_parameters"] = self._block_limit
+            if block is not None:
+                zero["stage3_max_block_parameters"] = block
         for key, device in (("offload_optimizer", choice.optimizer), ("offload_param", choice.params)):
             if device != "none":
                 zero[key] = {"device": device, **({"nvme_path": nvme_path} if device == "nvme" else {})}
-        return {
-            "train_micro_batch_size_per_gpu": self.job.micro_batch,
-            "gradient_accumulation_steps": self.job.accumulation,
-            **{name: {"enabled": name == self.job.precision} for name in ("bf16", "fp16")},
-            "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
-            "zero_optimization": zero,
-        }
+        return zero
+
+    def states(self, choice: Choice) -> Memory:
+        """What one rank holds from step to step."""
+        job = self.job
+        dense = model_states(self._dense_counts, choice, job.replicas, self._itemsize)
+        among_holders = dataclasses.replace(choice, shard_size=0)
+        experts = model_states(self._expert_counts, among_holders, job.replicas // job.expert, self._itemsize)
+        device, host, disk = map(sum, zip(dense, experts, strict=True))
+        if choice.stage == 0:  # Its gradients are in the buckets, which last from their turn until the step.
+            device -= self._itemsize * self.counts.trained
+        return Memory(device + self._buffer_bytes, host, disk)
 
     def needs(self, choice: Choice) -> Needs:
-        states, host, disk = model_states(self.counts, choice, self._ranks, self._itemsize)
-        states += sum(buffer.nbytes for buffer in self.model.buffers())
-        if choice.stage == 0:  # Its gradients are in the buckets, which last from their turn until the step.
-            states -= self._itemsize * self.counts.trained
-        peak = max(self._moments(choice))
-        activations = max(arrival.peak for arrival in self.arrivals)
+        """The peaks, from building the model through its updates."""
+        states, host, disk = self.states(choice)
+        host += self.trace.on_host
         # Below stage 3 every rank loads the whole model, and lets go of it before the masters are made.
-        loading = self._itemsize * (self.counts.largest_layer if choice.stage == 3 else self.counts.total)
-        host = host + loading if choice.stage == 3 else max(host, loading)
-        return Needs(states, activations, peak - activations, *(self.job.gpus_per_node * n for n in (host, disk)))
+        if choice.stage == 3:
+            host += self._itemsize * self.counts.largest_layer * self.job.tensor * self.job.expert
+        else:
+            total = self.job.tensor * self._dense_counts.total + self.job.expert * self._expert_counts.total
+            host = max(host, self._itemsize * total)
+        activations = self.trace.peak
+        buffers = max(self._replay(choice).peak - activations, 0)
+        gpus = self.job.cluster.gpus_per_node
+        return Needs(states, activations, buffers, gpus * host, gpus * disk)
 
-    def _groups(self, params: Sequence[Tensor], whole: Container[nn.Module] = ()) -> list[list[Tensor]]:
-        sizes = {param: param.numel() for param in params}
-        return group_by_module(self.model, sizes, self._bucket, whole.__contains__)
+    def seconds(self, choice: Choice) -> float:
+        """The modelled time of one update, with all its micro-batches."""
+        job = self.job
+        owned: float = self.counts.trained
+        if choice.stage:
+            owned = self._dense_counts.trained / (choice.shard_size or job.replicas)
+            owned += self._expert_counts.trained * job.expert / job.replicas
+        # The state and the weights are read and written. The gradients are read for the norm and for the update.
+        state = 2 * owned * choice.form.nbytes(self._itemsize)
+        moved = state + 4 * owned * self._itemsize
+        update = moved / GPU_MEMORY_RATE
+        if choice.optimizer != "none":
+            gpus = job.cluster.gpus_per_node
+            update = max(gpus * moved / HOST_MEMORY_RATE, owned * self._itemsize / HOST_LINK_RATE)
+            update = max(update, 2 * gpus * self.states(choice).disk / DISK_RATE)
+        return self._replay(choice).seconds + update
 
-    def _buckets(self, buffers: list[list[Tensor]]) -> list[list[Tensor]]:
-        sized = ((buffer, sum(map(Tensor.numel, buffer))) for buffer in buffers)
-        return [[param for buffer in run for param in buffer] for run in runs(sized, self._bucket)]
-
-    def _layout(self, stage: int) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
-        """The parameters that are gathered together, and the persistent ones that lie in one buffer."""
-        params: list[Tensor] = list(self.model.parameters())
-        if stage < 3:
-            return [], self._groups([param for param in params if param.requires_grad])
-        threshold = DeepSpeedZeroConfig().param_persistence_threshold
-        limit = sys.maxsize if self._block_limit is None else self._block_limit
-        blocks = find_blocks(self.model, {param: param.numel() for param in params}, limit)
-        groups = self._groups([param for param in params if param.numel() > threshold], blocks)
-        return groups, self._groups([param for param in params if param.numel() <= threshold])
-
-    def _last_arrivals(self, sets: list[list[Tensor]]) -> set[Tensor]:
-        """Of each set of parameters, the one whose gradient comes last."""
-        home = {param: index for index, params in enumerate(sets) for param in params}
-        return set({home[param]: param for param, _, _ in self.arrivals if param in home}.values())
-
-    def _moments(self, choice: Choice) -> Iterator[int]:
-        """Bytes beyond the resident state, before each gradient arrives and whenever gradients move to a bucket."""
-        groups, persistent = self._layout(choice.stage)
-        buckets = self._buckets(_trained(groups)) + self._buckets(_trained(persistent))
-        sizes = [sum(param.nbytes for param in bucket) for bucket in buckets]
-        home = {param: index for index, bucket in enumerate(buckets) for param in bucket}
-        sharded = {param for group in groups for param in group}
-        ends_buffer = self._last_arrivals(groups + persistent)
-        ends_bucket = self._last_arrivals(buckets)
-
-        group_bytes = [sum(param.nbytes for param in group) for group in groups] or [0]
-        with_the_next = map(sum, itertools.pairwise([0, *group_bytes]))
-        most_gathered = max(self._itemsize * self._live, *with_the_next)
-        to_gather = sum(group_bytes)
-        # Inside a window, stages 0 and 1 leave whole gradients on the parameters.
-        held_back = sum(sizes) if choice.stage < 2 and self.job.accumulation > 1 else 0
-        yield max(arrival.peak for arrival in self.arrivals) + held_back
-        if choice.stage == 0:  # At the step it has all its buckets, also those that this batch did not reach.
-            yield sum(sizes)
-
-        unmoved = dict.fromkeys(range(len(buckets)), 0)
-        filling: dict[int, int] = {}
-        sent = 0  # The bucket in flight, or at stage 0 all so far.
-        for param, peak, live in self.arrivals:
-            bucket = home[param]
-            others = min(most_gathered, to_gather) + held_back + sent + sum(unmoved.values())
-            yield peak + others + sum(filling.values())
-            unmoved[bucket] += param.nbytes
-            # The gradients of a group reach their parameters together, at the end of its backward.
-            is_many = unmoved[bucket] >= MOST_UNMOVED * self._itemsize and param not in sharded
-            if is_many or param in ends_buffer:
-                filling[bucket] = sizes[bucket]
-                unmoved[bucket] = 0
-                yield live + others + sum(filling.values())
-            if held_back:
-                held_back -= param.nbytes
-            if param in sharded:
-                to_gather -= param.nbytes
-            if param in ends_bucket:
-                sent = filling.pop(bucket) + (sent if choice.stage == 0 else 0)
+    def _replay(self, choice: Choice) -> Replay:
+        choice = dataclasses.replace(choice, form=Form())  # The form changes only the resident state.
+        if choice not in self._replays:
+            shards = choice.stage == 3
+            if shards not in self._packings:
+                self._packings[shards] = Packing(self._model, self._experts, self.job, self._sizes, shards)
+            self._replays[choice] = Replay(self.trace, self._packings[shards], self.job, choice)
+        return self._replays[choice]

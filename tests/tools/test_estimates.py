@@ -98,6 +98,11 @@ def test_the_figures_for_a_billion_parameters():
     assert zero3(n, layer, 4, 2) == (1.5 * 16 * n / 2, 6 * layer, 6 * layer)
     assert zero3(n, layer, 8, zero_init=False)[0] == 1.5 * 8 * 4 * n
     assert zero3(n, layer, 8, cpu_offload_params=False)[1] == 4 * n / 8 + 6 * layer  # zero.Init casts last.
+    for state, nbytes in {"masters": 12, "16bit": 8, "8bit": 6.25}.items():
+        assert zero2(n, 8, cpu_offload=False, optimizer_state=state)[1] == 2 * n + (nbytes - 2) * n / 8
+        assert zero3(n, layer, 8, optimizer_state=state)[0] == 1.5 * nbytes * n
+    with pytest.raises(ValueError, match="optimizer_state must be one of"):
+        zero2(n, optimizer_state="4bit")
 
 
 def rows(text):

@@ -13,7 +13,8 @@ from ranks import run_ranks
 
 import deepspeed
 from deepspeed._planning import cli
-from deepspeed._planning.estimates import Choice
+from deepspeed._planning.estimates import FORMS, Choice
+from deepspeed._planning.job import Cluster, Job
 from deepspeed._planning.models import build_model, load_config
 from deepspeed._planning.trace import trace
 from deepspeed.runtime.config import parse_config
@@ -47,17 +48,67 @@ def written():
     return json.loads(Path("ds_config.json").read_text())
 
 
+def rows_of(text):
+    """By stage and offload, the seconds and the mesh."""
+    found = re.findall(r"^(\d) +(none|optimizer=cpu) +(?:[\d.,]+ +){6}([\d.,]+)  (.+?)  ", text, re.MULTILINE)
+    return {(int(stage), offload): (float(seconds), mesh) for stage, offload, seconds, mesh in found}
+
+
+def test_the_peak_is_what_the_allocator_measures():
+    compare = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/planning.py"))["compare"]
+    llama = {"model_type": "llama", **TINY}
+    tied = llama | {"tie_word_embeddings": True}
+    mixtral = llama | {"model_type": "mixtral", "num_hidden_layers": 2, "num_local_experts": 4}
+    two = Cluster(2)
+    cases = [
+        (llama, Job(two, 2, 96, precision="fp32", tensor=2), Choice(2)),
+        (tied, Job(two, 1, 48, 2, "fp32", checkpointing=True), Choice(1)),
+        (tied, Job(two, 1, 16, form=FORMS["8bit"]), Choice(3, "cpu")),
+        (mixtral, Job(two, 1, 16, precision="fp32", expert=2), Choice(3)),
+    ]
+    for values, job, choice in cases:
+        predicted, measured = compare(values, job, choice)
+        assert predicted == pytest.approx(measured, rel=0.02), job
+
+
+def test_a_slow_network_gets_hybrid_sharding_and_the_time_follows_the_bytes(plan):
+    options = "--gpu_memory 80 --num_gpus 8 --num_nodes 2 --gradient_accumulation_steps 4 --tflops 1 --force"
+    fast = rows_of(plan(f"{options} --network 3200Gb"))
+    # A token meets each weight but the embedding's in 6 operations. Attention has 7 causal products, at half the rate.
+    size = int(WIDE_SIZE.replace(",", ""))
+    compute = 4 * 2048 * (6 * (size - 32000 * 4096) + 2 * 14 * 2048 * 4096) / 1e12
+    assert fast[3, "none"] == (pytest.approx(compute, rel=0.01), "shard 16")
+    assert "shard_size" not in written()["zero_optimization"]
+    slow = rows_of(plan(f"{options} --network 10MB"))
+    # Each node sends the other all gradients once, and only the last backward can hide some of that.
+    wire = 2 * size / (0.88 * 10e6)
+    seconds, mesh = slow[3, "none"]
+    assert mesh == "replicate 2 x shard 8" and wire + compute * 3 / 4 < seconds < wire + compute
+    assert parse_config(written()).zero_config.shard_size == 8
+
+
+def test_a_mixture_on_slow_links_gets_its_experts_divided(plan):
+    mixtral = {"model_type": "mixtral", "num_hidden_layers": 2}
+    text = plan("--gpu_memory 24 --num_gpus 4 --gpu_link 10GB --seq_len 256", mixtral)
+    assert ", expert 4." in text and parse_config(written()).expert_parallel.autoep_size == 4
+
+
 @pytest.mark.parametrize(
-    "workload, choices",
+    "options, expected",
     [
-        (("llama", TINY, "fp32", 2, 96, 1, False), [Choice(2)]),
-        (("llama", TINY | {"tie_word_embeddings": True}, "fp32", 1, 48, 2, True), [Choice(1), Choice(3, "cpu")]),
+        ("--gpu_memory 8GB --seq_len 8", "--optimizer_state 16bit"),
+        ("--gpu_memory 12GB --seq_len 4096 --micro_batch 8 --host_memory 2GB", "--micro_batch"),
+        ("--gpu_memory 12GB --seq_len 32768 --num_gpus 4 --precision fp16", "--sequence_parallel"),
     ],
 )
-def test_the_peak_is_what_the_allocator_measures(workload, choices):
-    compare = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/planning.py"))["compare"]
-    for choice, (predicted, measured) in zip(choices, compare(workload, choices, 2), strict=True):
-        assert 0.99 <= predicted / measured <= (1.15 if choice.stage == 3 else 1.01), choice
+def test_each_listed_change_gives_what_it_promises(plan, options, expected):
+    remedies = re.findall(r"^ +([\d,]+)  (\d) +.+? ([\d.]+)  (--.*)$", plan(options), re.MULTILINE)
+    assert any(expected in more for *_, more in remedies), remedies
+    paces = [int(pace.replace(",", "")) for pace, *_, more in remedies if "--num_nodes" not in more]
+    assert paces == sorted(paces, reverse=True)
+    for _, stage, gib, more in remedies:
+        assert re.search(rf"^{stage} .* {gib} .*recommended", plan(f"{options} {more} --force"), re.MULTILINE), more
+        assert any(parse_config(written()).lean_keys) == ("--optimizer_state" in more)
 
 
 def test_smaller_gpus_get_higher_stages_and_then_offload(plan):
@@ -177,6 +228,12 @@ def test_a_models_own_code_runs_only_when_trusted(plan, monkeypatch, tmp_path):
         ("", {"model_type": "whisper"}, "a.json", "with --activation_memory"),
         ("--num_gpus 0", WIDE, "a.json", "'0' is not a whole number"),
         ("--gpu_memory 81920", WIDE, "a.json", "add the unit"),
+        ("--network 100", WIDE, "a.json", "100Gb, in bits"),
+        ("--precision fp16 --optimizer_state 16bit", WIDE, "a.json", "one of fp32, masters, 8bit"),
+        ("--offload_activations", WIDE, "a.json", "needs --gradient_checkpointing"),
+        ("--num_gpus 4 --tensor_parallel 3", WIDE, "a.json", "must divide --num_gpus"),
+        ("--num_gpus 64 --tensor_parallel 64", WIDE, "a.json", "cannot split"),
+        ("--num_gpus 2 --sequence_parallel 2 --attention eager", WIDE, "a.json", "fused attention"),
         ("--gpu_memory 1GB", WIDE, "a.json", "--reserve"),
     ],
 )
@@ -189,7 +246,7 @@ def test_bad_input_is_named(plan, options, config, source, message):
 def test_other_kinds_of_model_are_traced(kind):
     config = transformers.AutoConfig.for_model(kind, **{**TINY, "num_hidden_layers": 1})
     model = build_model(config, torch.float16)
-    one, two, three = (max(arrival.peak for arrival in trace(model, 64 * batch, 128)) for batch in (1, 2, 3))
+    one, two, three = (trace(model, Job(micro_batch=64 * batch, seq_len=128)).peak for batch in (1, 2, 3))
     assert two - one == pytest.approx(three - two, rel=0.01) and two > 1.9 * one > 64 * 128 * 128 * 2
 
 
@@ -217,7 +274,7 @@ def test_a_head_that_the_file_unties_is_counted(plan):
 def test_eager_attention_keeps_the_scores():
     def peak(attention):
         config = transformers.AutoConfig.for_model("llama", **TINY)
-        return max(arrival.peak for arrival in trace(build_model(config, torch.float32, attention), 1, 4096))
+        return trace(build_model(config, torch.float32, attention), Job(seq_len=4096)).peak
 
     scores = 3 * 4 * 4096**2 * 4  # Layers, heads, pairs of tokens, bytes.
     assert peak("sdpa") < scores / 2 and peak("eager") > scores

@@ -63,15 +63,13 @@ class Dispatch:
 
     @without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.groups is None:
-            raise RuntimeError("this rank has only some of this model's experts; call deepspeed.initialize() first")
         if kwargs:
             args = inspect.signature(type(self._module).forward).bind(None, *args, **kwargs).args[1:]
         tokens, choices, weights = args
         # A route is one of a token's k choices: route r is choice r % k of token r // k.
         experts, routes = choices.flatten().sort(stable=True)
         counts = routes.new_zeros(self._module.num_experts).scatter_add_(0, experts.long(), torch.ones_like(routes))
-        exchange = Exchange(counts, tokens.requires_grad or weights.requires_grad, self.groups.parallel)
+        exchange = self._exchange(counts, tokens.requires_grad or weights.requires_grad)
         sources = routes // choices.shape[-1]  # The token of each row that is sent.
         places = routes.argsort().view(choices.shape)  # The rows of each token.
 
@@ -88,6 +86,11 @@ class Dispatch:
         rows = linear_map(exchange.tracked(tokens), spread, collect)
         rows = self._run_experts(rows, weights, exchange.arriving)
         return linear_map(rows, collect, spread)
+
+    def _exchange(self, counts: Tensor, needs_gradients: bool) -> Exchange:
+        if self.groups is None:
+            raise RuntimeError("this rank has only some of this model's experts; call deepspeed.initialize() first")
+        return Exchange(counts, needs_gradients, self.groups.parallel)
 
     def _run_experts(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Call the module as if it had only this rank's experts, and each row were a token that chose one of them."""

@@ -148,9 +148,7 @@ def _attach(model: nn.Module, layout: Layout, hooks: Hooks) -> None:
     Watch(model, hooks.group, hooks.device)
     for region in layout.regions:
         hooks.add_region(region)
-        region.originals += _change(_head_counts(region, rank))
-        for layer in region.layers:
-            region.originals += _change(_feature_counts(layer, rank, outside=False))
+        resize_attributes(region, rank)
     for layer in layout.loners:
         hooks.add_layer(layer)
         _change(_feature_counts(layer, rank, outside=True))
@@ -162,6 +160,13 @@ def _attach(model: nn.Module, layout: Layout, hooks: Hooks) -> None:
         if any(param in splits for param in module.parameters(recurse=False)):
             entries, key = hook_entry(module.register_load_state_dict_pre_hook(_take_slices))
             entries.move_to_end(key, last=False)  # type: ignore[attr-defined]  # Ahead of ZeRO's, which shards them.
+
+
+def resize_attributes(region: Region, rank: int) -> None:
+    """Make the counts of heads and features that a region's modules keep those of one rank."""
+    region.originals += _change(_head_counts(region, rank))
+    for layer in region.layers:
+        region.originals += _change(_feature_counts(layer, rank, outside=False))
 
 
 def _take_slices(module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
