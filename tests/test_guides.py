@@ -150,6 +150,25 @@ def test_the_how_to_for_trainer_trains_resumes_and_exports():
     run_ranks(compare, world=1, start=False)
 
 
+def test_it_does_not_fit_finds_a_remedy_and_its_changes_leave_the_loss_alone(capfd):
+    import transformers
+
+    _ = transformers.LlamaForCausalLM  # Imported once, ahead of the forks.
+
+    def run_and_show_errors(words, flags):
+        try:
+            run(words, flags)
+        except RankFailed as error:
+            print(error)
+
+    pages = list(zip(follow("does-not-fit.md", run=run_and_show_errors), iter(capfd.readouterr, None), strict=False))
+    assert len(pages) == 4 and "quantized_optimizer_states" in Path("ds_config.json").read_text()
+    for shown, printed in pages[:2]:
+        assert all(shows(printed.out, line) for line in shown), printed.out
+    for [line], printed in pages[2:]:
+        assert losses(printed.out) == pytest.approx(losses(line), abs=0.02), printed.out
+
+
 def test_it_is_slow_finds_the_late_rank_and_then_the_gathers(capfd):
     def run_on_virtual_clocks(words, _):
         """Compute takes no time here, and a piece of a collective takes a millisecond."""
