@@ -108,7 +108,7 @@ def _docstring(cls: type, name: str) -> str:
 def _argument_faults(function: Any, text: str, is_bound: bool) -> Iterator[str]:
     arguments = list(inspect.signature(function).parameters)[is_bound:]
     section = re.search(r"^Args:\n((?: +.*\n?)+)", text, flags=re.MULTILINE)
-    entries = re.findall(r"^    (\S[^:]*): \S", section[1] if section else "", flags=re.MULTILINE)
+    entries = re.findall(r"^    (\S[^:]*):(?: |\n {8})\S", section[1] if section else "", flags=re.MULTILINE)
     described = [name.strip(" *") for entry in entries for name in entry.split(",")]
     if missing := [name for name in arguments if name not in described and name[0] != "_"]:
         yield f"`Args:` lacks {', '.join(missing)}"

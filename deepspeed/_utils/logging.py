@@ -112,7 +112,11 @@ def warn_once(message: str, each_host: bool = False) -> None:
 
 @functools.cache
 def warning_once(*args: Any, **kwargs: Any) -> None:
-    """Upstream's helper for clients: `logger.warning`, the first time that these arguments come up on this rank."""
+    """Upstream's helper for clients: `logger.warning`, the first time that these arguments come up on this rank.
+
+    Args:
+        *args, **kwargs: Those of `logger.warning`.
+    """
     logger.warning(*args, **kwargs)
 
 
