@@ -36,6 +36,9 @@ def run(words, script_flags):
 
     def script(arguments):
         sys.argv = arguments
+        # The logger is as a new process would have it, whatever earlier tests did and whenever it was imported.
+        logger.setLevel(logging.INFO)
+        logger.handlers[0].setStream(sys.stderr)
         runpy.run_path(arguments[0], run_name="__main__")
 
     def rank():
