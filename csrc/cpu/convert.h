@@ -74,6 +74,10 @@ DS_INLINE void widen(float *restrict out, const uint16_t *restrict in, int kind,
         for (; i < count; i++) out[i] = from_bf16(in[i]);
         return;
     }
+#ifdef __AVX512F__ /* A load stalls if it spans two stores that are still under way. */
+    for (; i + 16 <= count; i += 16)
+        _mm512_storeu_ps(out + i, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(in + i))));
+#endif
 #ifdef __F16C__
     for (; i + 8 <= count; i += 8) _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(in + i))));
 #endif
