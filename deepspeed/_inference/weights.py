@@ -1,7 +1,6 @@
 """Gives a model the weights that it will run with: cast, and read from `checkpoint`."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from deepspeed._utils.fp32_names import kept_in_fp32
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.pretrained import load_pretrained
@@ -16,12 +16,10 @@ from deepspeed.checkpoint.pretrained import load_pretrained
 
 def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """What `from_pretrained` would leave so. Other models' code may not expect mixed dtypes."""
-    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype is torch.float16)]
     for module in model.modules():
         if hasattr(module, "base_model_prefix"):
-            kept = "|".join(["inv_freq", *(name for each in lists for name in getattr(module, each, None) or ())])
-            tensors = (*module.named_parameters(), *module.named_buffers())
-            yield from (tensor for name, tensor in tensors if re.search(rf"(^|[._])({kept})($|\.)", name))
+            yield from kept_in_fp32(module, dtype)
+            yield from (buffer for name, buffer in module.named_buffers() if name.endswith("inv_freq"))
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
