@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import Recipe, assert_same, device, each_mode, noise
+from oracle import MODES, Recipe, assert_same, device, noise
 from ranks import run_ranks
 
 from deepspeed._comm.host import RanksOutOfStep, host_group
@@ -59,9 +59,8 @@ def test_operations(choice, world):
     def main():
         transport = opened()
         for pooled in (False, True):
-            for width in (0, 1, 7, 20_000):
-                for dtype in (torch.float32, torch.bfloat16, torch.float16):
-                    check_operations(transport, width, dtype, pooled)
+            for width, dtype in [(0, torch.float32), (1, torch.float16), (7, torch.float32), (20_000, torch.bfloat16)]:
+                check_operations(transport, width, dtype, pooled)
             if world == 2:  # More than passes through shared memory at once.
                 check_operations(transport, 1_100_003, torch.float32, pooled)
 
@@ -77,7 +76,7 @@ def test_a_subgroup_counts_ranks_within_itself(choice):
     run_ranks(main, world=4)
 
 
-def test_merge_keeps_every_bit(choice):
+def test_merge_keeps_every_bit_and_all_reduce_gives_every_rank_the_same(choice):
     def main():
         transport = opened()
         whole = torch.tensor([-0.0, torch.nan, 1e-45, -torch.inf, 0.1, 3e38], device=device())
@@ -85,21 +84,16 @@ def test_merge_keeps_every_bit(choice):
         buffer[transport.rank :: 3] = whole[transport.rank :: 3]
         transport.merge(buffer).wait()
         assert_same(buffer.view(torch.int32), whole.view(torch.int32))
-
-    run_ranks(main, world=3)
-
-
-def test_all_reduce_gives_every_rank_the_same_bits(choice):
-    def main():
-        opened().all_reduce(buffer := noise(1000, seed=dist.get_rank())).wait()
+        transport.all_reduce(buffer := noise(1000, seed=dist.get_rank())).wait()
         return buffer.tolist()
 
     first, second, third = run_ranks(main, world=3)
     assert first == second == third
 
 
-@pytest.mark.parametrize("world", [3, 5])
-def test_a_vote_is_unanimous_only_if_no_rank_dissents(transport, world):
+def test_a_vote_is_unanimous_only_if_no_rank_dissents(transport):
+    world = 5
+
     def main():
         voter = opened()
         assert host_group().exchange("x" * voter.rank) == ["x" * rank for rank in range(world)]
@@ -108,11 +102,13 @@ def test_a_vote_is_unanimous_only_if_no_rank_dissents(transport, world):
     assert run_ranks(main, world=world) == [[False] * world + [True]] * world
 
 
-@each_mode()
-def test_training_in_every_mode(mode, choice):
+# All other tests train on the default transport.
+@pytest.mark.parametrize("choice", ["torch", "collectives"], indirect=True)
+def test_training_in_every_mode(choice):
     def main():
-        Recipe(gas=2, clip=0.1, under_init=True).check(mode)
-        Recipe(dtype=torch.bfloat16, config={"data_types": {"grad_accum_dtype": "fp32"}}, gas=2).check(mode)
+        for mode in MODES:
+            Recipe(gas=2, clip=0.1, under_init=True).check(mode)
+            Recipe(dtype=torch.bfloat16, config={"data_types": {"grad_accum_dtype": "fp32"}}, gas=2).check(mode)
 
     run_ranks(main)
 

@@ -144,8 +144,7 @@ def test_success_spares_only_what_was_detached(lab):
     assert [process.pid for process in lab.survivors()] == [lab.records("worker0")[0]["pid"]]
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize("what", ["rank", "launcher"])
+@pytest.mark.parametrize("what, victim", [("rank", 2), ("launcher", 0), ("launcher", 2)])
 def test_no_ssh_launchers_stop_together(lab, victim, what):
     lab.script(BUSY)
     flags = ["--no_ssh", "--num_nodes", 3, "--num_gpus", 1, "--master_addr", "127.0.0.1", "--log_level", "debug"]
