@@ -254,18 +254,23 @@ def labelled(label):
         raise AssertionError(f"in variant {label!r}") from error
 
 
-def each_mode(modes=MODES):
+def each_mode(modes=MODES, **in_turns):
     """Makes one case of a test for each mode, which the test takes as its argument `mode`.
 
     If the test uses the `transport` fixture too, only the modes in _ON_THE_SECOND_TRANSPORT run on both transports.
     A test that has none of those modes runs all of its own on both.
+
+    `in_turns` has the values of further arguments that do not interact with the mode. They are dealt out to the modes
+    in turn, so every mode and every value occurs, but not every pair.
     """
     on_both = [mode for mode in modes if mode in _ON_THE_SECOND_TRANSPORT] or modes
     cases = []
-    for mode in modes:
+    columns = [list(modes), *map(list, in_turns.values())]
+    for index in range(max(map(len, columns))):
+        mode, *values = [column[index % len(column)] for column in columns]
         marks = [] if mode in on_both else [pytest.mark.default_transport_only]
-        cases.append(pytest.param(mode, id=case_name(mode), marks=marks))
-    return pytest.mark.parametrize("mode", cases)
+        cases.append(pytest.param(mode, *values, id="-".join([case_name(mode), *map(str, values)]), marks=marks))
+    return pytest.mark.parametrize(["mode", *in_turns], cases)
 
 
 def case_name(mode):

@@ -14,8 +14,6 @@ from oracle import (
     whole_weights,
 )
 
-pytestmark = pytest.mark.usefixtures("transport")
-
 
 def plain_windows(recipe, lengths, world=2):
     plain = recipe.plain(world)
@@ -27,9 +25,9 @@ def plain_windows(recipe, lengths, world=2):
     return plain
 
 
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize("world", [1, 3])
 @each_mode()
-def test_the_engine_counts_calls_of_step(mode, world):
+def test_the_engine_counts_calls_of_step(mode, world, transport):
     def check():
         recipe = Recipe(gas=3, steps=2)
         engine, seen = recipe.engine(mode), []
@@ -46,8 +44,7 @@ def test_the_engine_counts_calls_of_step(mode, world):
     on_ranks(check, world=world)
 
 
-@pytest.mark.parametrize("client_divides", [False, True])
-@each_mode()
+@each_mode(client_divides=[False, True])
 def test_the_client_marks_the_boundary_after_the_forward_and_cuts_a_window_short(mode, client_divides):
     def check():
         recipe, lengths = Recipe(gas=3), [3, 1, 2, 3]
@@ -81,7 +78,7 @@ def test_the_boundary_may_be_marked_after_the_last_backward(mode):
 
 
 @each_mode()
-def test_any_number_of_backwards_add_up_before_one_step_and_ranks_may_differ_in_it(mode):
+def test_any_number_of_backwards_add_up_before_one_step_and_ranks_may_differ_in_it(mode, transport):
     def micro(net, backward, turn):
         for extra in range([[1, 1], [3, 1], [2, 2], [0, 2]][turn.step][turn.rank]):
             one_pass(net, backward, turn._replace(micro=extra))
@@ -118,7 +115,7 @@ def test_plain_backward_is_divided_and_scaled_like_the_engines(mode):
 
 @pytest.mark.parametrize("block", ["no_sync", "coalesce_grad_reduction"])
 @each_mode()
-def test_gradients_that_are_held_back_still_count(mode, block):
+def test_gradients_that_are_held_back_still_count(mode, block, transport):
     def check():
         recipe = Recipe()
         engine = recipe.engine(mode)

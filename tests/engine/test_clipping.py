@@ -8,16 +8,13 @@ from oracle import STAGES, Recipe, config_for, each_mode, logged, loss_of, on_ra
 
 import deepspeed
 
-pytestmark = pytest.mark.usefixtures("transport")
-
 
 def steep(net, backward, turn):
     backward(50 * loss_of(net(turn.x)))
 
 
-@pytest.mark.parametrize("world", [2, 3])
-@each_mode(STAGES)
-def test_the_norm_is_that_of_the_whole_batch_before_clipping(mode, world):
+@each_mode(STAGES, world=[2, 3])
+def test_the_norm_is_that_of_the_whole_batch_before_clipping(mode, world, transport):
     def check():
         for clip in (0.0, 0.1, 1000.0):
             recipe = Recipe(clip=clip, gas=2)
@@ -70,9 +67,8 @@ def test_a_gradient_whose_square_overflows_fp32_is_clipped_and_not_skipped(mode)
     on_ranks(check)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@each_mode(STAGES)
-def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_is_named(mode, dtype):
+@each_mode(STAGES, dtype=[torch.float32, torch.bfloat16])
+def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_is_named(mode, dtype, transport):
     def check():
         for value in (math.nan, math.inf):
             recipe = Recipe(dtype=dtype, gas=2)

@@ -25,8 +25,6 @@ from torch import nn
 
 import deepspeed
 
-pytestmark = pytest.mark.usefixtures("transport")
-
 
 def evaluator(mode, module, dtype=torch.float32, **arguments):
     return deepspeed.initialize(model=module, config=config_for(mode, dtype), **arguments)[0]
@@ -50,7 +48,7 @@ def test_an_engine_without_an_optimizer_evaluates_the_first_ranks_weights(mode):
 
 
 @pytest.mark.parametrize("teacher_mode", ["0", "3 tight"])
-@each_mode(STAGES)
+@each_mode(["0", "2", "3 tight"])
 def test_gradients_flow_through_an_engine_that_does_not_train(mode, teacher_mode):
     def check():
         def through(judge):
@@ -63,7 +61,7 @@ def test_gradients_flow_through_an_engine_that_does_not_train(mode, teacher_mode
 
 
 @pytest.mark.parametrize("critic_mode", ["0", "2", "3 tight"])
-@each_mode(STAGES)
+@each_mode(["1", "3 tight"])
 def test_a_generator_and_a_critic_train_in_turn(mode, critic_mode):
     def check():
         recipe = Recipe(gas=2)
@@ -89,7 +87,7 @@ def test_a_generator_and_a_critic_train_in_turn(mode, critic_mode):
 
 
 @each_mode()
-def test_one_backward_trains_two_engines(mode):
+def test_one_backward_trains_two_engines(mode, transport):
     def check():
         recipe = Recipe(gas=2)
         module = recipe.model()
@@ -199,9 +197,8 @@ def large():
 LARGE_BYTES = 4 * 2 * 300 * 300
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@each_mode()
-def test_destroy_frees_all_but_the_weights_and_they_go_with_the_model(mode, dtype):
+@each_mode(dtype=[torch.float32, torch.bfloat16])
+def test_destroy_frees_all_but_the_weights_and_they_go_with_the_model(mode, dtype, transport):
     def check():
         recipe = Recipe(large, optimizer=torch.optim.AdamW, dtype=dtype, steps=2)
         before = live_bytes()

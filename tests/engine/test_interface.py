@@ -159,8 +159,7 @@ def test_the_bucket_size_of_allreduce_gradients_changes_nothing(mode):
     on_ranks(Recipe(micro=micro, gas=2).check, mode)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@each_mode([*STAGES, "3 mixed"])
+@each_mode([*STAGES, "3 mixed"], dtype=[torch.float32, torch.bfloat16])
 def test_load_module_state_dict_sets_the_weights_that_training_goes_on_from(mode, dtype):
     def copy(src, dst):
         for name, param in dst.named_parameters():

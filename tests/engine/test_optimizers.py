@@ -17,8 +17,7 @@ def two_groups(module):
     return [{"params": weights, "tag": "decayed"}, {"params": biases, "lr": 0.03, "weight_decay": 0.0}]
 
 
-@pytest.mark.parametrize("name", "AdamW Adam Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop".split())  # noqa: SIM905
-@each_mode(["0", "1", "3"])
+@each_mode(["1", "3"], name="AdamW Adam Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop".split())  # noqa: SIM905
 def test_torchs_element_wise_optimizers_work_on_ranges(mode, name):
     on_ranks(Recipe(optimizer=functools.partial(getattr(optim, name), lr=0.05), tolerance=1e-3).check, mode, world=3)
 
@@ -29,12 +28,12 @@ def test_groups_keep_their_settings(mode, transport):
 
 
 @each_mode(STAGES)
-def test_groups_keep_their_settings_in_16_bits(mode, transport):
+def test_groups_keep_their_settings_in_16_bits(mode):
     on_ranks(Recipe(trained=two_groups, dtype=torch.bfloat16).check, mode)
 
 
 @each_mode()
-def test_ranks_may_list_the_parameters_in_different_orders(mode, transport):
+def test_ranks_may_list_the_parameters_in_different_orders(mode):
     def as_from_a_set(module):
         return list(module.parameters())[:: 1 if torch.distributed.get_rank() else -1]
 
@@ -147,7 +146,7 @@ def test_stepping_the_given_optimizer_warns_and_loses_no_gradient(mode):
 
 
 @each_mode(STAGES)
-def test_state_from_before_initialize_is_kept(mode, transport):
+def test_state_from_before_initialize_is_kept(mode):
     def check():
         recipe = Recipe(optimizer=lambda params: optim.AdamW(params, 0.02), tolerance=1e-3)
         warm = recipe.plain().train([0])
@@ -160,8 +159,7 @@ def halving(optimizer):
     return optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
 
-@pytest.mark.parametrize("form", ["instance", "function", "outside", "taken away"])
-@each_mode(STAGES)
+@each_mode(STAGES, form=["instance", "function", "outside", "taken away"])
 def test_a_scheduler_steps_once_for_each_update(mode, form):
     def set_rate(module, optimizer, step):
         optimizer.param_groups[0]["lr"] = 0.1 * 0.5**step

@@ -17,8 +17,7 @@ from torch import nn
 
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
-pytestmark = pytest.mark.usefixtures("transport")
-HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+HALVES = [torch.bfloat16, torch.float16]
 
 
 def fp16(**settings):
@@ -29,14 +28,13 @@ def times(factor):
     return lambda net, backward, turn: backward(factor * loss_of(net(turn.x)))
 
 
-@HALVES
-@each_mode()
-def test_16_bit_training_matches_a_loop_with_fp32_masters(mode, dtype):
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@each_mode(STAGES)
+def test_16_bit_training_matches_a_loop_with_fp32_masters(mode, dtype, transport):
     on_ranks(Recipe(dtype=dtype, gas=2).check, mode, world=3)
 
 
-@HALVES
-@each_mode(STAGES)
+@each_mode(STAGES, dtype=HALVES)
 def test_updates_too_small_for_16_bits_add_up_in_the_masters(mode, dtype):
     def check():
         build = lambda: Net(lambda self: self.weight.sum(), weight=nn.Parameter(torch.ones(9)))
@@ -63,8 +61,7 @@ def test_parameters_are_cast_and_buffers_and_integers_are_not(mode):
     on_ranks(check)
 
 
-@HALVES
-@each_mode(STAGES)
+@each_mode(STAGES, dtype=HALVES)
 def test_batch_norm_trains_in_16_bits(mode, dtype):
     def check():
         build = lambda: nn.Sequential(linear(bias=False), nn.BatchNorm1d(WIDTH), nn.Tanh(), linear())
@@ -125,8 +122,7 @@ def test_auto_cast_casts_floating_inputs_at_any_depth(mode):
     on_ranks(check)
 
 
-@HALVES
-@each_mode()
+@each_mode(dtype=HALVES)
 def test_torch_autocast_keeps_fp32_weights_and_matches_a_plain_autocast_loop(mode, dtype):
     def under_autocast(net, backward, turn):
         with torch.autocast(turn.x.device.type, dtype):
@@ -144,7 +140,7 @@ def test_torch_autocast_keeps_fp32_weights_and_matches_a_plain_autocast_loop(mod
 
 
 @each_mode(STAGES)
-def test_gradients_add_up_in_fp32_when_asked_to(mode):
+def test_gradients_add_up_in_fp32_when_asked_to(mode, transport):
     def check():
         build = lambda: Net(lambda self: self.weight.sum(), weight=nn.Parameter(torch.ones(9)))
         recipe = Recipe(build, dtype=torch.bfloat16, gas=4, config={"data_types": {"grad_accum_dtype": "fp32"}})
@@ -158,7 +154,7 @@ def test_gradients_add_up_in_fp32_when_asked_to(mode):
 
 
 @each_mode(STAGES)
-def test_gradients_may_travel_in_another_dtype(mode):
+def test_gradients_may_travel_in_another_dtype(mode, transport):
     def check():
         Recipe(config={"communication_data_type": "bf16"}, tolerance=0.02).check(mode)
         Recipe(config={"communication_data_type": "fp32"}, dtype=torch.bfloat16).check(mode)

@@ -106,8 +106,7 @@ def test_a_load_after_an_interrupted_forward_takes_effect(mode, error, through_e
     on_ranks(check)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@each_mode(["0", "2", "3 tight"])
+@each_mode(["0", "2", "3 tight"], number=[signal.SIGINT, signal.SIGTERM])
 def test_a_signal_in_the_update_is_handled_once_the_update_is_counted(mode, number):
     def check():
         recipe = DEEP.but(steps=1)

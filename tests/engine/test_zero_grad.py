@@ -6,8 +6,6 @@ from oracle import STAGES, Recipe, each_mode, loss_of, on_ranks, one_pass, sgd
 
 from deepspeed._comm.host import RanksOutOfStep
 
-pytestmark = pytest.mark.usefixtures("transport")
-
 
 class FailsInBackward(torch.autograd.Function):
     @staticmethod
@@ -55,7 +53,7 @@ def test_zero_grad_before_every_micro_batch_keeps_the_accumulation(mode, owner):
 
 
 @each_mode()
-def test_dropping_a_batch_whose_backward_one_rank_skipped_is_an_error_that_loses_no_weights(mode):
+def test_dropping_a_batch_whose_backward_one_rank_skipped_is_an_error_that_loses_no_weights(mode, transport):
     def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
@@ -72,7 +70,7 @@ def test_dropping_a_batch_whose_backward_one_rank_skipped_is_an_error_that_loses
 
 @pytest.mark.parametrize("failing", [(0, 1), (1,)], ids=["on every rank", "on one rank"])
 @each_mode()
-def test_training_goes_on_after_a_backward_that_raised(mode, failing):
+def test_training_goes_on_after_a_backward_that_raised(mode, failing, transport):
     def check():
         recipe = Recipe()
         engine = recipe.train(recipe.engine(mode), [0])
@@ -89,9 +87,8 @@ def test_training_goes_on_after_a_backward_that_raised(mode, failing):
     on_ranks(check)
 
 
-@pytest.mark.parametrize("through_engine", [True, False])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
-@each_mode(["2", "3", "3 tight"])
+@each_mode(["2", "3", "3 tight", "3 tight"], through_engine=[True, False])
 def test_training_goes_on_after_a_forward_that_raised(mode, error, through_engine):
     def fail(*_):
         raise error

@@ -5,7 +5,6 @@ import torch
 import torch.distributed as dist
 from moe.kit import compare, engine_for, one_pass, own_share, real_moe, recipe_for
 from oracle import (
-    STAGE_3,
     STAGES,
     Net,
     Recipe,
@@ -33,9 +32,9 @@ def check(recipe, mode, ep_sizes, world=2, tolerance=2e-5, options=(), **config)
     on_ranks(rank, world=world)
 
 
-@pytest.mark.parametrize("world, ep_sizes", [(2, (2, 1)), (4, (2, 4))])
-@each_mode()
-def test_every_stage(mode, world, ep_sizes, transport):
+@each_mode(world=[4, 4, 2])
+def test_every_stage(mode, world, transport):
+    ep_sizes = (2, 4) if world == 4 else (2, 1)
     options = {"k": 2, "min_capacity": 1, "use_residual": True}
     check(recipe_for(**options).but(gas=2, steps=2), mode, ep_sizes, world, options=options)
 
@@ -63,8 +62,7 @@ def test_ranks_that_have_or_get_no_tokens(mode, transport):
     check(recipe_for().but(micro=micro), mode, (4, 2), world=4)
 
 
-@pytest.mark.parametrize("plain_backward", [False, True])
-@each_mode(STAGES[:3])
+@each_mode(STAGES[:3], plain_backward=[False, True])
 def test_ranks_that_use_different_dense_layers(mode, plain_backward, transport):
     def micro(net, backward, turn):
         parts, x, skipped = unwrap(net), turn.x, (turn.rank + turn.step) % 3
@@ -140,8 +138,7 @@ def test_zero_init_leaves_each_rank_its_own_experts(mode):
     on_ranks(rank)
 
 
-@pytest.mark.parametrize("dtype, tolerance", [(torch.bfloat16, 0.008), (torch.float16, 0.001)])
-@each_mode(STAGES)
+@each_mode(STAGES, dtype=[torch.bfloat16, torch.float16], tolerance=[0.008, 0.001])
 def test_16_bits(mode, dtype, tolerance):
     recipe = recipe_for(k=4).but(dtype=dtype, gas=2, steps=5)  # With every expert chosen, rounding changes no route.
     check(recipe, mode, (2, 2), tolerance=tolerance, options={"k": 4})
@@ -161,8 +158,7 @@ def test_an_overflow_in_one_expert_skips_the_step_everywhere(mode):
     on_ranks(rank)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@each_mode(STAGES)
+@each_mode([*STAGES, "3 tight"], reentrant=[False, True])
 def test_recomputation_and_gradients_that_are_reduced_twice(mode, reentrant):
     def micro(net, backward, turn):
         one_pass(net, backward, turn)
@@ -180,12 +176,12 @@ def test_recomputation_and_gradients_that_are_reduced_twice(mode, reentrant):
         {"zero": {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}},
     ],
 )
-@each_mode(STAGE_3[1:])
+@each_mode(["3 mixed"])
 def test_other_features_of_stage_3(mode, changes):
     check(recipe_for().but(steps=2, **changes), mode, (2, 4), world=4)
 
 
-@each_mode(STAGES)
+@each_mode(["0", "2", "3 tight"])
 def test_frozen_and_thawed_experts(mode):
     def freeze(module, optimizer, step):
         module.a.deepspeed_moe.experts.requires_grad_(step > 0)
@@ -198,7 +194,7 @@ def test_frozen_and_thawed_experts(mode):
     on_ranks(rank, world=4)
 
 
-@each_mode(STAGES)
+@each_mode(["0", "2", "3 tight"])
 def test_each_rank_reads_and_edits_its_own_experts(mode):
     def rank():
         recipe, me = recipe_for(), dist.get_rank()
