@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepspeed._comm.streams import Pending
 from deepspeed._config.tensor_parallel import TensorParallelConfig
 from deepspeed._parallel.expert.stacked import Dispatch, stacked_modules
 from deepspeed._parallel.tensor.autotp import resize_attributes
@@ -53,6 +54,9 @@ class _EvenExchange:
 
     def tracked(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def start_there(self, rows: Tensor) -> tuple[Tensor, Pending]:
+        return self.there(rows), Pending()
 
 
 class _Dispatch(Dispatch):

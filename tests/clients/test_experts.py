@@ -254,6 +254,27 @@ def test_lora_whole_tensor_optimizers_and_copies():
     run_ranks(rank)
 
 
+def test_second_derivatives_and_a_rank_that_has_no_tokens():
+    def derivatives(layer):
+        rows = torch.randn(1, 3 * dist.get_rank(), 16, generator=torch.Generator().manual_seed(0))
+        rows = rows.to(layer.gate.weight.device).requires_grad_()
+        _, weights, choices = layer.gate(rows)
+        loss = layer.experts(rows[0], choices, weights).square().sum()
+        [first] = torch.autograd.grad(loss, rows, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), rows)[0]
+
+    def rank():
+        models = [build("mixtral") for _ in range(2)]
+        for model in models:
+            model.set_experts_implementation("eager")
+        engine = start(models[0], 0)
+        found = derivatives(engine.module.model.layers[0].mlp)
+        if dist.get_rank():
+            assert_same(found, derivatives(models[1].model.layers[0].mlp))
+
+    run_ranks(rank)
+
+
 def test_a_layer_waits_for_the_device_once_and_uses_grouped_products():
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

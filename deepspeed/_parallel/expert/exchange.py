@@ -7,6 +7,7 @@ from torch import Tensor
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.grid import Group
 from deepspeed._comm.splits import all_to_all
+from deepspeed._comm.streams import Pending
 
 
 class Exchange:
@@ -43,6 +44,12 @@ class Exchange:
     def there(self, rows: Tensor) -> Tensor:
         """Collective. Send rows that are sorted by expert, and return those that arrive, in the order of `table`."""
         return all_to_all(self.tracked(rows), self._sent, self._received, self._group)
+
+    def start_there(self, rows: Tensor) -> tuple[Tensor, Pending]:
+        """Collective. This is `there` outside autograd. The result has its values once it has been waited for."""
+        arriving = rows.new_empty(sum(self._received), *rows.shape[1:])
+        work = comm.all_to_all_single(arriving, rows, self._received, self._sent, self._group, async_op=True)
+        return arriving, Pending(work.wait, kept=rows)
 
     def back(self, rows: Tensor) -> Tensor:
         """Collective. Return the result for each row that arrived to the rank that it came from."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.experts import ExpertGroups, mark_as_expert, stacks
-from deepspeed._comm.splits import Split, linear_map, splits
+from deepspeed._comm.splits import Split, splits
 from deepspeed._comm.transport import as_bytes
 from deepspeed._config.expert_parallel import ExpertParallelConfig
 from deepspeed._config.training import DeepSpeedConfigError
@@ -30,6 +30,7 @@ from deepspeed._utils.slices import divide
 from deepspeed._utils.torch_internals import hook_entry, set_data, without_dynamo
 
 from .exchange import Exchange
+from .routes import Routes
 from .whole import list_all_experts, take_own_experts
 
 # Each key of the section that describes the router, and the names under which a model's config may have it.
@@ -66,26 +67,10 @@ class Dispatch:
         if kwargs:
             args = inspect.signature(type(self._module).forward).bind(None, *args, **kwargs).args[1:]
         tokens, choices, weights = args
-        # A route is one of a token's k choices: route r is choice r % k of token r // k.
-        experts, routes = choices.flatten().sort(stable=True)
-        counts = routes.new_zeros(self._module.num_experts).scatter_add_(0, experts.long(), torch.ones_like(routes))
-        exchange = self._exchange(counts, tokens.requires_grad or weights.requires_grad)
-        sources = routes // choices.shape[-1]  # The token of each row that is sent.
-        places = routes.argsort().view(choices.shape)  # The rows of each token.
-
-        def spread(tokens: Tensor) -> Tensor:
-            return exchange.there(tokens.index_select(0, sources))
-
-        def collect(rows: Tensor) -> Tensor:
-            # Adding each row into its token would round differently from run to run on a GPU.
-            return F.embedding_bag(places, exchange.back(rows), mode="sum")
-
-        # The weights travel too, so nothing is saved after the experts. A checkpoint's recomputation then ends with
-        # them, and needs no second exchange.
-        weights = exchange.there(weights.flatten().gather(0, routes))
-        rows = linear_map(exchange.tracked(tokens), spread, collect)
-        rows = self._run_experts(rows, weights, exchange.arriving)
-        return linear_map(rows, collect, spread)
+        needs_gradients = tokens.requires_grad or weights.requires_grad
+        routes = Routes(choices, self._module.num_experts, lambda counts: self._exchange(counts, needs_gradients))
+        rows, weights = routes.send(tokens, weights)
+        return routes.bring_back(self._run_experts(rows, weights, routes.exchange.arriving))
 
     def _exchange(self, counts: Tensor, needs_gradients: bool) -> Exchange:
         if self.groups is None:
