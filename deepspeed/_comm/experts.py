@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .collectives import get_world_group
-from .grid import Group, group_of
+from .grid import Group, group_of, when_the_world_ends
 
 _latest: "weakref.WeakKeyDictionary[Group, dict[str, ExpertGroups]]" = weakref.WeakKeyDictionary()
 
@@ -72,6 +72,7 @@ def divide(among: Group, ep_size: int, data_first: bool = False) -> ExpertGroups
     else:
         columns = tuple(tuple(ranks[first::run]) for first in range(run))
         groups = ExpertGroups(parallel=consecutive, replicas=strided, columns=columns)
+    when_the_world_ends(_latest.clear)  # A row or a column may be the world itself, which is then never let go.
     latest_groups()[group_name(ep_size)] = groups
     return groups
 

@@ -9,21 +9,28 @@ With both at size 2, the rows split the model, and each sequence is shared by tw
 is then the `replicas`, and `data` is every second rank of it.
 """
 
+import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from deepspeed._utils.torch_internals import group_timeout
+from deepspeed._utils.torch_internals import before_destroying, group_timeout
 
 from .collectives import get_world_group
 from .host import host_group
 
 Group = dist.ProcessGroup
 _made: "weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group | None]]" = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def when_the_world_ends(forget: Callable[[], None]) -> None:
+    """Have `destroy_process_group()` call `forget`. A group that is still held keeps its threads and sockets."""
+    before_destroying(lambda group: forget() if group is dist.group.WORLD else None)
 
 
 def group_of(ranks: Iterable[int]) -> Group:

@@ -9,10 +9,22 @@ from typing import Any
 
 from . import experts
 from .collectives import get_world_group
-from .grid import Grid, Group
+from .grid import Grid, Group, when_the_world_ends
 
 mpu: Any = None  # Clients may set it themselves. Its getters take precedence over those of `grid`.
 grid: Grid | None = None
+
+
+def _remember(latest: Grid | None, given: Any) -> None:
+    """Set `grid` and `mpu`, for as long as their process groups last."""
+    global grid, mpu
+    grid = latest
+    mpu = given
+    when_the_world_ends(_forget)
+
+
+def _forget() -> None:
+    _remember(None, None if isinstance(mpu, Grid) else mpu)
 
 
 def behind(given: Any) -> Any:

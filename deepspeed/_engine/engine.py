@@ -154,8 +154,8 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     def _join(self, grid: Grid, mpu: Any) -> None:
         self._grid = grid
-        groups.grid = None if grid == Grid.of(None) else grid  # The default would keep a destroyed group alive.
-        self.mpu = groups.mpu = mpu or (grid if grid.model or grid.sequence else None)
+        self.mpu = mpu or (grid if grid.model or grid.sequence else None)
+        groups._remember(None if grid == Grid.of(None) else grid, self.mpu)
         self.data_parallel_group = grid.data
         self.dp_world_size = grid.data.size()
         self.seq_data_parallel_group = grid.replicas

@@ -25,6 +25,7 @@ from deepspeed._comm import addresses, endpoint, watchdog, wire
 from deepspeed._comm.host import RanksOutOfStep, exchange_objects, host_group
 from deepspeed._sharding.explicit import Edit
 from deepspeed._utils.logging import logger
+from deepspeed.moe.layer import MoE
 
 
 def test_plain_values_come_back_as_they_were():
@@ -120,11 +121,12 @@ def test_a_destroyed_process_group_leaves_no_thread_and_no_descriptor():
         for port in ports:
             os.environ["MASTER_PORT"] = str(port)
             deepspeed.init_distributed()
-            model = torch.nn.Linear(4, 4)
+            model = MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2)
             zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
             config = {"train_batch_size": 2, "optimizer": {"type": "SGD"}, "zero_optimization": zero}
+            config["sequence_parallel_size"] = 2 if port == ports[1] else 1
             engine = deepspeed.initialize(model=model, config=config)[0]
-            engine.backward(engine(torch.ones(1, 4, device=engine.device)).sum())
+            engine.backward(engine(torch.ones(1, 4, device=engine.device))[0].sum())
             engine.step()
             dist.barrier()
             del engine, model

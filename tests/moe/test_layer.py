@@ -143,3 +143,12 @@ def test_parameter_groups():
     assert [len(group["params"]) for group in split([{"params": model[1].parameters()}], 100)] == [1, 4, 4]
     with pytest.raises(ValueError, match="params"):
         split(list(model.parameters()))
+
+
+def test_the_last_auxiliary_loss_can_be_trained_on_while_the_output_can():
+    layer = real_moe(1)
+    output = layer(torch.ones(3, WIDTH))[0].add_(1).sum()
+    value = layer.deepspeed_moe.l_aux.item()
+    assert layer.deepspeed_moe.l_aux.requires_grad
+    del output
+    assert not layer.deepspeed_moe.l_aux.requires_grad and layer.deepspeed_moe.l_aux.item() == value

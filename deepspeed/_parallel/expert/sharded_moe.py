@@ -1,5 +1,6 @@
 """Takes tokens to their experts and back. Only routed tokens travel, so memory is linear in their number."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -33,10 +34,12 @@ class MOELayer(nn.Module):
     """
 
     _returns_output_alone = False
+    _aux_value: Tensor | None = None
+    _aux_in_graph: "weakref.ref[Tensor] | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out `l_aux`, since a tensor inside an autograd graph cannot be copied."""
-        return {**super().__getstate__(), "l_aux": None}
+        """Leave out the auxiliary loss's graph, which cannot be copied."""
+        return {**super().__getstate__(), "_aux_in_graph": None}
 
     def __init__(
         self,
@@ -55,6 +58,29 @@ class MOELayer(nn.Module):
             self._returns_output_alone = True
         self.gate = gate
         self.experts = experts
+
+    @property
+    def l_aux(self) -> Tensor | None:
+        """The last forward's auxiliary loss. It can be trained on for as long as that forward's output can."""
+        in_graph = self._aux_in_graph and self._aux_in_graph()
+        return self._aux_value if in_graph is None else in_graph
+
+    @l_aux.setter
+    def l_aux(self, loss: Tensor | None) -> None:
+        self._aux_value = loss
+        self._aux_in_graph = None
+
+    @without_dynamo
+    def _keep_aux_loss(self, loss: Tensor, output: Tensor) -> None:
+        """A graph leads back to the engine and so to this layer, in a cycle that the garbage collector cannot see.
+
+        So the output's graph holds the loss, and the layer does not.
+        """
+        self.l_aux = loss
+        if output.grad_fn is not None:
+            output.grad_fn.metadata["l_aux"] = loss  # type: ignore[index]
+            self._aux_value = loss.detach()
+            self._aux_in_graph = weakref.ref(loss)
 
     def _set_ep_group(self, ep_group: Group) -> None:
         experts = self.experts.deepspeed_experts
@@ -80,7 +106,6 @@ class MOELayer(nn.Module):
         routing = self._route(tokens, used_token)
         length = len(tokens)
         k = routing.k
-        self.l_aux = routing.aux_loss
         self.exp_counts = routing.wanted
         rows = tokens.index_select(0, routing.routes % max(length, 1))
         if groups := self.experts.deepspeed_experts.groups:
@@ -88,6 +113,7 @@ class MOELayer(nn.Module):
         else:
             rows = torch.cat(self.experts(rows.split(routing.kept.tolist())))
         rows = rows * routing.weights.to(rows.dtype)[:, None]
+        self._keep_aux_loss(routing.aux_loss, rows)
         # Each route has a row of its own. Adding into shared rows would round differently from run to run on a GPU.
         output = rows.new_zeros(k * length, rows.shape[-1]).index_copy_(0, routing.routes, rows)
         output = output.view(k, *hidden.shape[:-1], rows.shape[-1])

@@ -213,5 +213,5 @@ class UlyssesSPAttentionHF(nn.Module):
 
         vars(route)["ulysses_core"] = core
         ALL_ATTENTION_FUNCTIONS[name] = without_dynamo(route)
-        groups.mpu = groups.grid = grid
+        groups._remember(grid, grid)
         return grid

@@ -13,4 +13,5 @@ def initialize_sequence_parallel(sequence_parallel_size: int) -> None:
         sequence_parallel_size: The number of consecutive ranks that share each sequence.
     """
     row = neighbours(sequence_parallel_size, "sequence_parallel_size")
-    groups.mpu = groups.grid = Grid.splitting_sequence(row)
+    grid = Grid.splitting_sequence(row)
+    groups._remember(grid, grid)
