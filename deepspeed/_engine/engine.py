@@ -70,7 +70,7 @@ class DeepSpeedEngine(Queries, nn.Module):
 
     Args:
         args, model, optimizer, model_parameters, training_data, lr_scheduler: As in `initialize`.
-        mpu, dist_init_required, collate_fn, config, mesh_param: Likewise.
+        mpu, dist_init_required, collate_fn, config, mesh_param: As in `initialize`.
         config_class: A `DeepSpeedConfig`, which is used if `config` is None.
         mesh_device: A device mesh with the dimensions "data_parallel" and "sequence_parallel", for `mesh_param`.
         dont_change_device: Raise, in place of moving a model that is not on this rank's device.
