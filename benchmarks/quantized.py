@@ -1,9 +1,9 @@
 """Fine-tune a pretrained model at stage 3 with and without ZeRO++, and count the bytes that cross the network.
 
-    unshare -rn sh -c 'ip link set lo up && DS_TRANSPORT=collectives deepspeed --num_gpus 2 benchmarks/quantized.py'
+    unshare -rn sh -c 'ip link set lo up && DS_TRANSPORT=torch deepspeed --num_gpus 2 benchmarks/quantized.py'
 
 The bytes are the kernel's count for the loopback interface, so the ranks need a network namespace of their own, and the
-model must have been downloaded before. The text and the model are those of lean.py.
+model must have been downloaded before. The text is that of lean.py.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def fine_tune(args: argparse.Namespace, text: Text, keys: dict[str, bool]) -> tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="EleutherAI/pythia-14m", help="a folder or a hub id (default: %(default)s)")
+    parser.add_argument("--model", default="distilgpt2", help="a folder or a hub id (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=200, help="default: %(default)s")
     parser.add_argument("--lr", type=float, default=5e-5, help="default: %(default)s")
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
