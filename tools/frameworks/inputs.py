@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
 from PIL import Image
@@ -51,6 +52,11 @@ def write_inputs(folder: Path) -> None:
     _save(transformers.AutoModelForImageTextToText.from_config(both), folder / "llava")
     _write_processor(folder / "llava")
     _write_data(folder)
+
+
+def download(name: str, folder: str) -> None:
+    """Fetches a model with its tokenizer and its settings, but not its copies in other formats."""
+    huggingface_hub.snapshot_download(name, local_dir=folder, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 def _save(model: Any, folder: Path) -> None:

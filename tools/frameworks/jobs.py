@@ -30,7 +30,7 @@ class Job:
 
     def source(self, inputs: Path) -> str:
         """What to give `from_pretrained` for the model as it is before training."""
-        return self.model if "/" in self.model else str(inputs / self.model)
+        return str(inputs / self.model)
 
 
 @dataclass(frozen=True)
@@ -185,6 +185,8 @@ def openrlhf(run: Run) -> Result:
     columns = {"data.input_key": "instruction", "data.output_key": "output"}
     if rewards:
         columns = {"data.prompt_key": "instruction", "data.chosen_key": "output", "data.rejected_key": "rejected"}
+        # It would otherwise take a hundredth of the rows for this, which here is none.
+        columns["eval.dataset"] = str(run.inputs / "text" / "train.json")
     arguments = {
         **columns,
         "data.dataset": run.inputs / "text" / "train.json",

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import exports
 import transformers
-from inputs import RANKS, STEPS, write_inputs
+from inputs import RANKS, STEPS, download, write_inputs
 from jobs import FRAMEWORKS, HALFWAY, JOBS, Job, Result, Run
 
 HERE = Path(__file__).resolve().parent
@@ -116,6 +116,8 @@ def train(job: Job, name: str) -> Result:
 
 def compare(job: Job) -> tuple[list[str], bool]:
     """The cells of the job's row, and whether it passes."""
+    if "/" in job.model:
+        download(job.model, job.source(INPUTS))
     source = job.source(INPUTS)
     start = exports.load(source)
     weights_of = functools.partial(exports.load_export, base=source)
