@@ -90,12 +90,9 @@ class Gpu:
         os.environ["DS_TRANSPORT"] = "collectives"
         timer.time = types.SimpleNamespace(perf_counter=lambda: self.compute.time / 1000)
         streams.time = None  # The host's clock would miss every wait.
-        comm = transport.comm
-        transport.comm = types.SimpleNamespace(
-            all_gather_into_tensor=self._taking(gather_ms, comm.all_gather_into_tensor),
-            reduce_scatter_tensor=self._taking(reduction_ms, comm.reduce_scatter_tensor),
-        )
-        transport.dist = types.SimpleNamespace(**{**vars(dist), "all_reduce": self._taking(0, dist.all_reduce)})
+        times = {transport.ALL_GATHER: gather_ms, transport.REDUCE_SCATTER: reduction_ms, "all_reduce": 0}
+        slowed = {name: self._taking(milliseconds, getattr(dist, name)) for name, milliseconds in times.items()}
+        transport.dist = types.SimpleNamespace(**{**vars(dist), **slowed})
 
     def run(self, milliseconds):
         self._current.time += milliseconds

@@ -24,9 +24,13 @@ _RENAMED = {
 }
 
 
+def torch_name(name: str) -> str:
+    """What the installed torch calls an operation."""
+    return _RENAMED[name] if name in _RENAMED and hasattr(dist, _RENAMED[name]) else name
+
+
 def _logged_operation(name: str) -> Callable[..., Any]:
-    torch_name = _RENAMED[name] if name in _RENAMED and hasattr(dist, _RENAMED[name]) else name
-    return with_upstreams_keywords(name, logged(name, torch_name))
+    return with_upstreams_keywords(name, logged(name, torch_name(name)))
 
 
 _LOGGED = {name: _logged_operation(name) for name in OPERATIONS}

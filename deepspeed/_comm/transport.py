@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from deepspeed._utils.nvtx import is_tracing, label
 
-from . import collectives as comm
+from .collectives import torch_name
 from .host import HostGroup, host_group
 from .logger import comms_logger
 from .pool import Pool
@@ -35,6 +35,8 @@ _OBSERVED = {
     "all_to_all": ("all_to_all_single", "deepspeed.reduce", False),
     "scatter": ("scatter", "deepspeed.broadcast", True),
 }
+ALL_GATHER = torch_name("all_gather_into_tensor")
+REDUCE_SCATTER = torch_name("reduce_scatter_tensor")
 
 
 class _Issuing(threading.local):
@@ -178,7 +180,7 @@ class Transport:
         """Fill in the other ranks' chunks, and this rank's from `own` if it is not in place already."""
         raw = as_bytes(buffer)
         sent = self.chunk(raw) if own is None else as_bytes(own)
-        return self._issue(lambda: [comm.all_gather_into_tensor(raw, sent, self.group, async_op=True)])
+        return self._issue(lambda: [getattr(dist, ALL_GATHER)(raw, sent, self.group, async_op=True)])
 
     @observed
     def reduce_scatter(self, buffer: torch.Tensor, out: torch.Tensor, add: bool) -> Pending:
@@ -186,7 +188,7 @@ class Transport:
         direct = not add and (out.dtype, out.device) == (buffer.dtype, buffer.device)
         total = out if direct else self.chunk(buffer)
         return self._issue(
-            lambda: [comm.reduce_scatter_tensor(_as_real(total), _as_real(buffer), group=self.group, async_op=True)],
+            lambda: [getattr(dist, REDUCE_SCATTER)(_as_real(total), _as_real(buffer), group=self.group, async_op=True)],
             None if direct else lambda: deliver(total, out, add),
         )
 

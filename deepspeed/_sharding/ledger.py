@@ -76,7 +76,7 @@ class Ledger:
         return self._known.get(key)
 
     def lookup(self, key: int) -> Any:
-        thing = self.find(key)
+        thing = self._known.get(key)
         if thing is None:
             raise RanksOutOfStep("another rank uses a parameter that this one lacks; all must build the same model")
         return thing

@@ -220,8 +220,7 @@ def install():
         wrapped = {name: functools.partial(device.collective, getattr(module, name)) for name in names}
         return types.SimpleNamespace(**{**vars(module), **wrapped})
 
-    transport.comm = delayed(transport.comm, "all_gather_into_tensor", "reduce_scatter_tensor")
-    transport.dist = delayed(dist, "all_reduce", "broadcast")
+    transport.dist = delayed(dist, transport.ALL_GATHER, transport.REDUCE_SCATTER, "all_reduce", "broadcast")
     transport.Transport.empty = lambda self, numel, dtype: poisoned(torch.empty(numel, dtype=dtype))
 
     def removable(method, has_work):
