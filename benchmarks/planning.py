@@ -32,6 +32,7 @@ import deepspeed
 from deepspeed._comm import collectives
 from deepspeed._comm.shared_memory import SharedMemoryTransport
 from deepspeed._comm.streams import Pending, Streams, streams_for
+from deepspeed._comm.transport import Transport
 from deepspeed._planning.estimates import FORMS, Choice
 from deepspeed._planning.job import Cluster, Job
 from deepspeed._planning.models import build_model, set_checkpointing
@@ -78,7 +79,7 @@ def like_a_gpu() -> None:
         return Pending(lambda kept=job: None)
 
     Streams.aside = aside
-    SharedMemoryTransport.empty = lambda self, numel, dtype: torch.empty(numel, dtype=dtype)
+    Transport.empty = SharedMemoryTransport.empty = lambda self, numel, dtype: torch.empty(numel, dtype=dtype)
     SharedMemoryTransport.reduce_scatter = in_flight
     streams_for().apart = True
     # The profiler does not see memory that is mapped directly, so offloaded activations are not counted.
@@ -92,13 +93,15 @@ def hide_gloos_threads() -> None:
         memory = torch.frombuffer(bytearray(tensor.nbytes + 8), dtype=torch.uint8)[: tensor.nbytes]
         return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
-    def on_copies(collective: Any, output: Any, *args: Any, **kwargs: Any) -> None:
+    def on_copies(collective: Any, output: Any, *args: Any, **kwargs: Any) -> Pending:
         copies = tree_map_only(torch.Tensor, uncounted, (output, *args))
-        collective(*copies, **kwargs)
+        if work := collective(*copies, **kwargs):
+            work.wait()
         for tensor, result in zip(tree_leaves(output), tree_leaves(copies[0]), strict=True):
             tensor.detach().copy_(result)
+        return Pending()
 
-    for name in ("all_gather", "all_reduce", "all_to_all_single", "broadcast"):
+    for name in ("all_gather", "all_reduce", "all_to_all_single", "broadcast", "scatter"):
         setattr(collectives, name, functools.partial(on_copies, getattr(collectives, name)))
 
 

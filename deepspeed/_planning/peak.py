@@ -63,7 +63,7 @@ class Planner:
         bucket = min(max(self.counts.trained // _FEWEST_BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
         block = block_limit(memory, DTYPES[job.precision]) if memory else None
         self._sizes = Sizes(bucket, self.counts.largest_layer + 2 * bucket, block)
-        self._packings: dict[bool, Packing] = {}
+        self._packings: dict[tuple[bool, bool], Packing] = {}
         self._replays: dict[Choice, Replay] = {}
 
     def config(self, choice: Choice, nvme_path: str | None = None) -> dict[str, Any]:
@@ -154,8 +154,8 @@ class Planner:
     def _replay(self, choice: Choice) -> Replay:
         choice = dataclasses.replace(choice, form=Form())  # The form changes only the resident state.
         if choice not in self._replays:
-            shards = choice.stage == 3
-            if shards not in self._packings:
-                self._packings[shards] = Packing(self._model, self._experts, self.job, self._sizes, shards)
-            self._replays[choice] = Replay(self.trace, self._packings[shards], self.job, choice)
+            kind = choice.stage == 3, choice.params == "none"  # Nothing else changes the packing.
+            if kind not in self._packings:
+                self._packings[kind] = Packing(self._model, self._experts, self.job, self._sizes, choice)
+            self._replays[choice] = Replay(self.trace, self._packings[kind], self.job, choice)
         return self._replays[choice]

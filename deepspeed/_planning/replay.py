@@ -48,15 +48,16 @@ class Part:
 class Packing:
     """How the core would pack a model: what is gathered together, what stays whole, and what is reduced together."""
 
-    def __init__(self, model: nn.Module, experts: Collection[Tensor], job: Job, sizes: Sizes, shards: bool) -> None:
+    def __init__(self, model: nn.Module, experts: Collection[Tensor], job: Job, sizes: Sizes, choice: Choice) -> None:
         self._model = model
         self._experts = experts
         self.sizes = sizes
         params: list[Tensor] = list(model.parameters())
         self.groups: list[list[Part]] = []
-        if shards:
+        if choice.stage == 3:
             threshold = DeepSpeedZeroConfig().param_persistence_threshold
-            unshared = experts if job.expert == job.replicas else ()
+            # An expert that no other rank has needs no gather, unless it comes from the host.
+            unshared = experts if job.expert == job.replicas and choice.params == "none" else ()
             whole = {param: None for param in params if param.numel() <= threshold or param in unshared}
             blocks = find_blocks(model, {param: param.numel() for param in params}, sizes.block or sys.maxsize)
             self.groups = self._pack([param for param in params if param not in whole], blocks)

@@ -65,6 +65,7 @@ def test_the_peak_is_what_the_allocator_measures():
         (tied, Job(two, 1, 48, 2, "fp32", checkpointing=True), Choice(1)),
         (tied, Job(two, 1, 16, form=FORMS["8bit"]), Choice(3, "cpu")),
         (mixtral, Job(two, 1, 16, precision="fp32", expert=2), Choice(3)),
+        (mixtral, Job(two, 1, 16, precision="fp32", expert=2), Choice(3, "cpu", "cpu")),
     ]
     for values, job, choice in cases:
         predicted, measured = compare(values, job, choice)
