@@ -254,6 +254,31 @@ def test_lora_whole_tensor_optimizers_and_copies():
     run_ranks(rank)
 
 
+def test_16_bits_offload_and_generation():
+    def rank():
+        me = dist.get_rank()
+        whole = build("glm4_moe")
+        whole.model.layers[1].mlp.gate.weight.data *= 100  # So that rounding changes no route.
+        (sum(loss_of(whole, 0, each) for each in range(2)) / 2).backward()
+        norm = torch.nn.utils.get_total_norm([param.grad for param in whole.parameters()]).item()
+        offload = {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+        for stage, zero, section in (
+            (3, offload, {"bf16": {"enabled": True}}),
+            (2, {}, {"fp16": {"enabled": True, "initial_scale_power": 4}}),
+            (1, {}, {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}),
+        ):
+            engine = train(start(copy.deepcopy(whole), stage, zero=zero, **section), [0])
+            assert engine.get_global_grad_norm() == pytest.approx(norm, rel=0.05)
+
+        prompt = tokens(1, seed=me)[:, : 3 + me]
+        options = {"max_new_tokens": 2 + 3 * me, "do_sample": False}
+        engine = start(copy.deepcopy(whole), 3)
+        found = engine.module.eval().generate(prompt.to(engine.device), synced_gpus=True, **options)
+        assert torch.equal(found.cpu(), whole.eval().generate(prompt, **options))
+
+    run_ranks(rank)
+
+
 def test_second_derivatives_and_a_rank_that_has_no_tokens():
     def derivatives(layer):
         rows = torch.randn(1, 3 * dist.get_rank(), 16, generator=torch.Generator().manual_seed(0))
