@@ -62,7 +62,7 @@ class MOELayer(nn.Module):
     @property
     def l_aux(self) -> Tensor | None:
         """The last forward's auxiliary loss. It can be trained on for as long as that forward's output can."""
-        in_graph = self._aux_in_graph and self._aux_in_graph()
+        in_graph = self._aux_in_graph() if self._aux_in_graph else None
         return self._aux_value if in_graph is None else in_graph
 
     @l_aux.setter
