@@ -20,6 +20,13 @@ def test_initialisers_that_read_shapes_load_under_stage_3(tmp_path, family):
     run(family, tmp_path, test)
 
 
+def test_experts_whose_conversion_reads_shapes_load_under_stage_3(tmp_path):
+    def test(expected):
+        check("qwen3_vl_moe", tmp_path, expected, tensor_parallel=False, expert_parallel=True)
+
+    run("qwen3_vl_moe", tmp_path, test)
+
+
 @pytest.mark.filterwarnings("error:.*whole activations")
 @pytest.mark.parametrize(
     "family, halved",
