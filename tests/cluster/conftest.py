@@ -32,6 +32,8 @@ class Cluster(Lab):
         self.env["PATH"] = f"{folder / 'bin'}:{PATH}"
         self.env["HOME"] = "/run/home"
         self.env["PYTHONDONTWRITEBYTECODE"] = "1"
+        # OpenMPI's daemons would try the card that leads nowhere first, for two minutes.
+        self.env["OMPI_MCA_oob_tcp_if_include"] = self.env["PRTE_MCA_prte_if_include"] = "eth0"
         del self.env["GLOO_SOCKET_IFNAME"]
         self.mock("deepspeed", "from deepspeed.launcher.runner import main; sys.exit(main())")
         self.mock("ds_report", "from deepspeed.env_report import cli_main; cli_main()")
