@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from deepspeed._comm import collectives as comm
+from deepspeed._comm.experts import stacks
 from deepspeed._comm.grid import Grid
 from deepspeed._comm.host import RanksOutOfStep, host_group
-from deepspeed._comm.splits import Split, slice_of, splits
+from deepspeed._comm.splits import Split, splits
 from deepspeed._comm.transport import as_bytes
 from deepspeed._config.tensor_parallel import TensorParallelConfig
 from deepspeed._config.training import DeepSpeedConfigError, parse_config
@@ -70,7 +71,8 @@ def _check_sizes(configured: int, asked: int) -> None:
 def wanted_for(model: nn.Module, section: TensorParallelConfig) -> TensorParallelConfig:
     """The config's section, completed by what `tp_model_init` or an earlier engine has settled."""
     request = next((_requests[module] for module in model.modules() if module in _requests), None)
-    if earlier := next((splits[param].group for param in model.parameters() if slice_of(param, shape_of(param))), None):
+    split = (param for param in model.parameters() if param in splits and param not in stacks)
+    if earlier := next((splits[param].group for param in split), None):
         request = TensorParallelConfig.model_validate({"autotp_size": earlier.size(), "tp": {"tp_group": earlier}})
     if request is None:
         return section
