@@ -23,6 +23,7 @@ class Job:
     settings: dict[str, Any] = field(default_factory=dict)  # In the framework's own terms.
     model: str = "llama"  # One of those that `inputs` writes, or a name on the hub.
     tensor_parallel: int = 1
+    upstream_stage: int | None = None  # The stage to compare with, if upstream cannot do the job at this one.
 
     @property
     def label(self) -> str:
@@ -216,7 +217,8 @@ def openrlhf(run: Run) -> Result:
 def arctic_training(run: Run) -> Result:
     source = {
         "type": "huggingface_instruct",
-        "name_or_path": run.inputs / "text",
+        "name_or_path": "json",
+        "kwargs": {"data_files": run.inputs / "text" / "train.json"},
         "role_mapping": {"user": "instruction", "assistant": "output"},
     }
     saves = {"save_end_of_training": True}
@@ -229,7 +231,7 @@ def arctic_training(run: Run) -> Result:
         "deepspeed": {"zero_optimization": _zero(run.job)},
         "model": {"name_or_path": run.model, "dtype": run.job.precision},
         "optimizer": {"lr": LEARNING_RATE},
-        "data": {"sources": [source], "max_length": 256, "num_proc": 1, "dl_num_workers": 0, "cache_dir": run.folder},
+        "data": {"sources": [source], "max_length": 256, "num_proc": 1, "dl_num_workers": 1, "cache_dir": run.folder},
         "checkpoint": [
             {"type": "deepspeed", "output_dir": run.folder / "checkpoints", "auto_resume": True, **saves},
             {"type": "huggingface", "output_dir": run.output, **saves},
@@ -280,5 +282,6 @@ JOBS = [
     Job("arctic-training", "full", 2, "bf16"),
     Job("arctic-training", "sequence-parallel", 3, "bf16", {"sequence_parallel_size": 2, "micro_batch_size": 1}),
     Job("sentence-transformers", "pretrained", 2, "fp32", {"learning_rate": 1e-4}, model=_MINI_LM),
-    Job("sentence-transformers", "pretrained", 3, "fp32", {"learning_rate": 1e-4}, model=_MINI_LM),
+    # At stage 3 upstream's export holds empty tensors.
+    Job("sentence-transformers", "pretrained", 3, "fp32", {"learning_rate": 1e-4}, model=_MINI_LM, upstream_stage=2),
 ]

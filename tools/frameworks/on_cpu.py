@@ -35,7 +35,27 @@ def _llama_factory() -> None:
     _absent("torchaudio")
 
 
-PATCHES = {"openrlhf": _openrlhf, "llama-factory": _llama_factory}
+def _axolotl() -> None:
+    from transformers import TrainingArguments
+
+    finish = TrainingArguments.__post_init__
+
+    def on_cpu_ranks(arguments: TrainingArguments) -> None:
+        """Axolotl does not pass these on, and without them Accelerate counts one process."""
+        arguments.use_cpu = True
+        arguments.ddp_backend = "gloo"
+        finish(arguments)
+
+    mock.patch.object(TrainingArguments, "__post_init__", on_cpu_ranks).start()
+    # One of its modules defines kernels as it is imported. No other library may take the stand-in for triton.
+    names = ("triton", "triton.language")
+    _absent(*names)
+    importlib.import_module("axolotl.monkeypatch.trainer.utils")
+    for name in names:
+        del sys.modules[name]
+
+
+PATCHES = {"openrlhf": _openrlhf, "llama-factory": _llama_factory, "axolotl": _axolotl}
 
 if __name__ == "__main__":
     framework = sys.argv.pop(1)

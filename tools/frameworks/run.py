@@ -4,6 +4,7 @@ Each job runs three times on two CPU ranks: here, here again from its halfway ch
 """
 
 import argparse
+import dataclasses
 import functools
 import os
 import shutil
@@ -127,7 +128,7 @@ def compare(job: Job) -> tuple[list[str], bool]:
     if list(second_half.losses) != list(range(HALFWAY + 1, STEPS + 1)):
         raise ValueError(f"the resumed run took the steps {list(second_half.losses)}")
     resumed = exports.distance(weights_of(second_half.export), weights, start)
-    upstream = train(job, "upstream")
+    upstream = train(dataclasses.replace(job, stage=job.upstream_stage or job.stage), "upstream")
     if not list(ours.losses) == list(upstream.losses) == list(range(1, STEPS + 1)):
         raise ValueError(f"the steps differ: {list(ours.losses)} here, and {list(upstream.losses)} upstream")
     losses = max(abs(loss / upstream.losses[step] - 1) for step, loss in ours.losses.items())
