@@ -3,9 +3,12 @@
 import sys
 
 import pytest
+from cluster.hosts import PROGRAMS
 from training_script import prepare
 
-OPENMPI = "--allow-run-as-root --bind-to none --host node2:2,node1:1 -x MASTER_ADDR -x PYTHONPATH -x DS_ACCELERATOR"
+# With any other mapping, OpenMPI 4 puts rank 0 on the host of mpirun.
+OPENMPI = "--allow-run-as-root --bind-to none --map-by seq --host node2,node2,node1"
+OPENMPI += " -x MASTER_ADDR -x PYTHONPATH -x DS_ACCELERATOR"
 HYDRA = "-machinefile machines"
 
 
@@ -35,7 +38,8 @@ def test_under_mpirun(lab, starter, options):
     lab.write("machines", "node2:2\nnode1:1\n")
     lab.env["MASTER_ADDR"] = "node2"
     lab.let_ssh_find_the_port()
-    lab.spawn("mpirun", "-n", 3, *options.split(), sys.executable, "train.py").finish()
+    mpirun = PROGRAMS / starter / "bin/mpirun"  # OpenMPI 4 finds its daemon on the other host by this path.
+    lab.spawn(mpirun, "-n", 3, *options.split(), sys.executable, "train.py").finish()
     check(world=3)
 
 
