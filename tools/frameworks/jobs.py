@@ -265,6 +265,7 @@ FRAMEWORKS = {
 _REWARD = {"stage": "rm", "finetuning_type": "lora", "dataset": "pairs"}
 _PICTURES = {"dataset": "pictures", "template": "llava", "freeze_vision_tower": False}
 _ADAPTER = {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
+_ADAPTER |= dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False)  # These need CUDA.
 _MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 JOBS = [
     Job("llama-factory", "full", 2, "fp32"),
