@@ -24,6 +24,7 @@ class Job:
     model: str = "llama"  # One of those that `inputs` writes, or a name on the hub.
     tensor_parallel: int = 1
     upstream_stage: int | None = None  # The stage to compare with, if upstream cannot do the job at this one.
+    untiled_upstream: bool = False  # Upstream computes the loss in one piece, since its tiled loss is wrong.
 
     @property
     def label(self) -> str:
@@ -162,6 +163,7 @@ def axolotl(run: Run) -> Result:
         "sequence_len": 256,
         "optimizer": "adamw_torch",
         "warmup_steps": 0,
+        "seed": 42,  # It otherwise shuffles the data anew in every run.
         **run.job.settings,
     }
     run.launch("axolotl.cli.train", write_json(run.folder / "job.yaml", arguments))
@@ -266,6 +268,7 @@ _REWARD = {"stage": "rm", "finetuning_type": "lora", "dataset": "pairs"}
 _PICTURES = {"dataset": "pictures", "template": "llava", "freeze_vision_tower": False}
 _ADAPTER = {"adapter": "lora", "lora_r": 8, "lora_alpha": 16, "lora_target_linear": True}
 _ADAPTER |= dict.fromkeys(("lora_mlp_kernel", "lora_qkv_kernel", "lora_o_kernel"), False)  # These need CUDA.
+_SPLIT_SEQUENCES = {"sequence_parallel_size": 2, "micro_batch_size": 1}
 _MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 JOBS = [
     Job("llama-factory", "full", 2, "fp32"),
@@ -281,7 +284,7 @@ JOBS = [
     Job("axolotl", "lora", 2, "fp32", _ADAPTER),
     Job("axolotl", "full", 3, "fp32"),
     Job("arctic-training", "full", 2, "bf16"),
-    Job("arctic-training", "sequence-parallel", 3, "bf16", {"sequence_parallel_size": 2, "micro_batch_size": 1}),
+    Job("arctic-training", "sequence-parallel", 3, "bf16", _SPLIT_SEQUENCES, untiled_upstream=True),
     Job("sentence-transformers", "pretrained", 2, "fp32", {"learning_rate": 1e-4}, model=_MINI_LM),
     # At stage 3 upstream's export holds empty tensors.
     Job("sentence-transformers", "pretrained", 3, "fp32", {"learning_rate": 1e-4}, model=_MINI_LM, upstream_stage=2),

@@ -47,6 +47,8 @@ def _axolotl() -> None:
         finish(arguments)
 
     mock.patch.object(TrainingArguments, "__post_init__", on_cpu_ranks).start()
+    # Below stage 3 it asks for the model on the GPU that has the rank's number.
+    mock.patch("transformers.modeling_utils.check_and_set_device_map", return_value=None).start()
     # One of its modules defines kernels as it is imported. No other library may take the stand-in for triton.
     names = ("triton", "triton.language")
     _absent(*names)
@@ -69,4 +71,5 @@ if __name__ == "__main__":
 
         # Accelerate makes this call only if it finds a GPU, and upstream's zero.Init counts one rank without it.
         deepspeed.init_distributed("gloo")
+    torch.manual_seed(0)  # Some frameworks make their adapters before they set a seed.
     runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -71,13 +71,15 @@ def _free_port() -> int:
 class Commands:
     """Runs the commands of one training, with this checkout or upstream as `deepspeed`."""
 
-    def __init__(self, framework: str, folder: Path, upstream: bool) -> None:
-        self._framework = framework
+    def __init__(self, job: Job, folder: Path, upstream: bool) -> None:
+        self._framework = job.framework
         self._folder = folder
-        self._python_path = "" if upstream else str(ROOT)
+        self._python_path = str(ROOT)
+        if upstream:
+            self._python_path = str(HERE / "untiled") if job.untiled_upstream else ""
         # Upstream's builds are kept apart, since it repeats them whenever another installation has used the folder.
         self._builds = {"TORCH_EXTENSIONS_DIR": str(ROOT / ".venv-frameworks" / "builds")} if upstream else {}
-        self._programs = environment_of(framework) / "bin"
+        self._programs = environment_of(job.framework) / "bin"
 
     def launch(self, module: str, *arguments: str) -> None:
         """Our launcher starts the ranks, upstream's too."""
@@ -110,7 +112,7 @@ def train(job: Job, name: str) -> Result:
     folder = OUTPUT / job.label.replace(" ", "_") / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    commands = Commands(job.framework, folder, upstream=name == "upstream")
+    commands = Commands(job, folder, upstream=name == "upstream")
     resumes = folder.with_name("ours") if name == "resumed" else None
     return FRAMEWORKS[job.framework].train(Run(job, INPUTS, folder, resumes, commands.launch, commands.call))
 
