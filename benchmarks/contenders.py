@@ -83,7 +83,9 @@ def prepare(name: str, work: Workload, model: Model, device: torch.device) -> tu
         return step, engine.destroy
     if stage is not None:
         engine = _engine(name, stage, work, model, device)
-        step = _generate(engine, work) if work.task == "generate" else functools.partial(engine_step, engine)
+        step = functools.partial(engine_step, engine, micro=work.case.micro if work.case else 1)
+        if work.task == "generate":
+            step = _generate(engine, work)
         return step, engine.destroy
     if name == "fsdp2":
         _shard(model, work, device)
@@ -127,8 +129,8 @@ def _engine(name: str, stage: int, work: Workload, model: Model, device: torch.d
     )[0]
 
 
-def engine_step(engine: Any, ids: Tensor) -> Tensor:
-    for _ in range(engine.gradient_accumulation_steps()):
+def engine_step(engine: Any, ids: Tensor, micro: int = 1) -> Tensor:
+    for _ in range(micro):
         loss = engine(ids[:, :-1], ids[:, 1:])
         engine.backward(loss)
         engine.step()

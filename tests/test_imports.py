@@ -73,7 +73,7 @@ def test_the_rest_of_the_product_imports_only_the_facade_of_the_core():
         if not fnmatch(importer, "deepspeed._sharding*")
         if any(fnmatch(each, "deepspeed._sharding.*") for each in imported)
     }
-    assert users == {"deepspeed._planning.peak"}
+    assert users == {"deepspeed._planning.peak", "deepspeed._planning.replay"}
 
 
 def test_an_import_for_an_annotation_is_counted():
