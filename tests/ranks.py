@@ -66,6 +66,7 @@ def _rank_main(function, args, rank, world, port, pipe, start, timeout):
     os.environ.update(WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     parent = os.getppid()
     torch.set_num_threads(1)  # torch rebuilds a thread pool after a fork, and two threads must not both do that.
+    torch._dynamo.convert_frame.FRAME_COUNTER = 0  # The package is more careful in a process that has compiled.
     try:
         if start:
             backend = "gloo"

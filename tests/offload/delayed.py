@@ -213,8 +213,6 @@ def install():
     device, cpu = Device(), torch.device("cpu")
     streams._by_device[cpu] = Streams(cpu, device)
     os.environ["DS_TRANSPORT"] = "collectives"
-    if tracer := sys.modules.get("torch._dynamo.convert_frame"):
-        tracer.FRAME_COUNTER = 0  # A rank inherits what earlier tests compiled, which would switch the overlap off.
 
     def delayed(module, *names):
         wrapped = {name: functools.partial(device.collective, getattr(module, name)) for name in names}

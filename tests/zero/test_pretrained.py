@@ -92,7 +92,7 @@ def test_every_kind_of_model(tmp_path):
             kit.assert_same(state_of(empty(loading_itself, skip_init=skip_init)), state)
         model = empty(dtype="bf16")
         load_pretrained(model, path)
-        kit.assert_same(state_of(model), {n: t if n in ("shift", "order") else t.bfloat16() for n, t in state.items()})
+        kit.assert_same(state_of(model), {n: t if n == "order" else t.bfloat16() for n, t in state.items()})
 
     run_ranks(body)
 
