@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from deepspeed._utils.torch_internals import before_compiling, has_compiled, plain_tensor_ops, replace_inner_function
 
-from .dispatch import Detached, Placeholder, data_of, meta_like, standing_for, use
+from .dispatch import Detached, Placeholder, data_of, meta_like, standing_for, true_shapes, use
 from .parameter import Variant, original_of
 from .saved_weights import without_handles
 
@@ -42,6 +43,10 @@ def install() -> None:
 @functools.cache
 def _install_once() -> None:
     replace_inner_function(torch.autograd.graph.disable_saved_tensors_hooks, without_handles)
+    # Pruning counts the elements to remove, and would find none in a placeholder.
+    pruning: Any = prune.BasePruningMethod
+    pruning.apply = classmethod(true_shapes()(pruning.apply.__func__))
+    prune.global_unstructured = true_shapes()(prune.global_unstructured)
     for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
         scripted.__call__ = _patched(scripted.__call__, _call_with_all_values)  # type: ignore[method-assign]
 

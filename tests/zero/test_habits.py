@@ -25,7 +25,7 @@ from oracle import (
     whole_weights,
 )
 from torch import nn
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, prune
 
 import deepspeed
 from deepspeed._comm.host import RanksOutOfStep
@@ -245,3 +245,13 @@ def test_clipping_by_a_given_norm_works_and_clipping_what_has_a_grad_says_what_t
         assert dist.get_rank() or any("Give all the parameters" in message for message in messages)
 
     on_ranks(check)
+
+
+@each_mode(["3", "3 tight"])
+def test_pruning_between_steps_removes_what_it_does_in_pytorch(mode):
+    def before_step(module, optimizer, step):
+        if step == 1:
+            prune.l1_unstructured(module[0], "weight", 0.3)
+            prune.global_unstructured([(module[2], "weight"), (module[4], "weight")], prune.L1Unstructured, amount=0.3)
+
+    on_ranks(Recipe(before_step=before_step).check, mode)
