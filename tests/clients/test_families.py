@@ -20,6 +20,15 @@ def test_initialisers_that_read_shapes_load_under_stage_3(tmp_path, family):
     run(family, tmp_path, test)
 
 
+def test_names_that_transformers_would_spoil_load_under_stage_3(tmp_path):
+    """Its renaming of published files also matches the model's own name for the shared experts."""
+
+    def test(expected):
+        check("laguna", tmp_path, expected, tensor_parallel=False)
+
+    run("laguna", tmp_path, test)
+
+
 def test_experts_whose_conversion_reads_shapes_load_under_stage_3(tmp_path):
     def test(expected):
         check("qwen3_vl_moe", tmp_path, expected, tensor_parallel=False, expert_parallel=True)
@@ -33,18 +42,19 @@ def test_experts_whose_conversion_reads_shapes_load_under_stage_3(tmp_path):
     [
         ("bert", "bert.encoder.layer.0.output.dense.weight"),  # It has no plan, and is split by its names.
         ("modernbert", "model.layers.0.attn.Wqkv.weight"),  # So is this one, whose layers are fused.
+        ("funnel", "funnel.encoder.blocks.0.0.ffn.linear_1.weight"),  # Only its MLPs have known names.
         ("llama4_text", "model.layers.0.feed_forward.experts.gate_up_proj"),  # Its experts are transposed.
     ],
 )
 def test_a_family_computes_on_split_activations(tmp_path, family, halved):
     def test(expected):
         model = check(family, tmp_path, expected, tensor_parallel=True)
-        assert 2 * model.get_parameter(halved).numel() == expected[1][halved].numel()
+        assert 2 * model.get_parameter(halved).numel() == expected.before[halved].numel()
 
     run(family, tmp_path, test)
 
 
-@pytest.mark.parametrize("family", ["bloom", "codegen"], ids=["by-names", "by-its-plan"])
+@pytest.mark.parametrize("family", ["bloom", "codegen", "fsmt"], ids=["by-names", "by-its-plan", "by-an-assertion"])
 def test_attention_that_cannot_be_split_runs_on_whole_activations(tmp_path, family):
     def test(expected):
         with pytest.warns(UserWarning, match="(attention|attn) and its like") as caught:

@@ -167,6 +167,21 @@ def test_patterns_split_any_module():
     on_ranks(one, world=4)
 
 
+def test_names_choose_the_layers_when_the_plan_names_none_that_the_model_has():
+    def build():
+        net = Net(lambda self, x: self.fc2(self.fc1(x).tanh()), fc1=nn.Linear(WIDTH, 8), fc2=nn.Linear(8, WIDTH))
+        net.tp_plan = {"dense.up": "colwise", "dense.down": "rowwise"}
+        return net
+
+    def one():
+        model = build()
+        split(Recipe(), 2).engine("1", model)
+        assert shape_of(model.fc1.weight) == (4, WIDTH)
+        check(split(Recipe(build=build), 2), "1")
+
+    run_ranks(one)
+
+
 def test_tp_model_init_alone_is_enough_and_the_first_ranks_weights_win():
     def main():
         recipe = language_recipe("llama")

@@ -83,8 +83,8 @@ def prove(region: Region, hooks: Any, args: tuple, kwargs: dict) -> None:
         del weights
         try:
             found = run()
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise CannotSplit(region.name, f"its forward fails on split layers ({error}). {_WAY_OUT}") from error
+        except Exception as error:  # The same input has just run on whole layers, so the split is the cause.
+            raise CannotSplit(region.name, f"its forward fails on split layers ({error!r}). {_WAY_OUT}") from error
     coarse = outputs[0].element_size() < 4 or (found.is_cuda and torch.get_float32_matmul_precision() != "highest")
     if found.shape != expected.shape or (found - expected).norm() > (0.05 if coarse else 1e-3) * expected.norm():
         raise CannotSplit(region.name, f"it computes something else once its layers are split. {_WAY_OUT}")

@@ -65,6 +65,7 @@ _KNOWN_REGIONS = (
     "ffn ffn_output",
     "lin1 lin2",
     "layer_1 layer_2",
+    "linear_1 linear_2",
     "w1 w3 w2",
     "wi wo",
     "wi_0 wi_1 wo",
@@ -182,6 +183,16 @@ def _ends(model: nn.Module, getter: str) -> list[nn.Module]:
     return found
 
 
+def _covers_blocks(plan: dict[str, str], model: nn.Module, ends: list[nn.Module]) -> bool:
+    """Whether the plan names a row layer that this model has, apart from its embedding and its output layer.
+
+    A family has one plan, which may name only layers that a config leaves out, such as dense MLPs among experts.
+    """
+    rows = [pattern for pattern, style in plan.items() if "rowwise" in style and "embedding" not in style]
+    names = (name for name, target in _targets(model) if not any(target is each for each in ends))
+    return any(re.fullmatch(pattern, name) for name in names for pattern in rows)
+
+
 def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]:
     """By the name of a module or of a bare parameter, in the model's order."""
     given = config.partition_config
@@ -190,8 +201,7 @@ def rules_for(model: nn.Module, config: TensorParallelConfig) -> dict[str, Rule]
     plan = {} if config.preset_model else _own_plan(model)
     heads = _ends(model, "get_output_embeddings")
     inputs = _ends(model, "get_input_embeddings")
-    # A plan without a row layer covers only the embedding or the output layer.
-    by_name = not any("rowwise" in style and "embedding" not in style for style in plan.values())
+    by_name = not _covers_blocks(plan, model, [*heads, *inputs])
     # In latent attention all heads share a part of one layer's output, so that attention stays whole.
     latent = [pattern.rpartition(r"\.")[0] for pattern, style in plan.items() if style == "mla_kv_a_proj"]
     weights = [[getattr(each, "weight", None) for each in ends if each is not None] for ends in (heads, inputs)]
