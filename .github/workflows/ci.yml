@@ -38,7 +38,7 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "2.6" }
-          - { python: "3.14", torch: "2.13" }
+          - { python: "3.14", torch: "2.14" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -27,7 +27,9 @@ LONGEST_WAIT_SECONDS = 86_400.0
 _SECRET_BYTES = 16
 # A frame begins with its channel's number, the sender's rank there, and the length of what follows.
 _HEADER = struct.Struct("<qqq")
-_QUESTION = -1  # This takes the place of the sender's rank.
+# These take the place of the sender's rank. A notice is a question that gets no answer.
+_QUESTION = -1
+NOTICE = -2
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -129,6 +131,9 @@ class _Server:
         if source == _QUESTION:
             answer = _answer(channel, _read_exactly(stream, length))
             link.sendall(_HEADER.pack(number, source, len(answer)) + answer)
+            return
+        if source == NOTICE:
+            _answer(channel, _read_exactly(stream, length))
             return
         channel.arriving.add(source)
         try:

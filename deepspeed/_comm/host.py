@@ -27,7 +27,7 @@ from deepspeed._utils.torch_internals import default_store, group_timeout
 from . import wire
 from .addresses import SETTINGS
 from .collectives import get_world_group
-from .endpoint import Address, Endpoint, Refusal
+from .endpoint import NOTICE, Address, Endpoint, Refusal
 from .watchdog import Progress, watch
 
 _ROLL_CALL_SECONDS = 2.5
@@ -60,6 +60,11 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "little") >> 1
 
 
+def ring_distances(size: int) -> list[int]:
+    """Sending to the ranks this far ahead, in turn, takes news from each of `size` ranks to all."""
+    return [2**power for power in range(max(size - 1, 0).bit_length())]
+
+
 class HostGroup:
     """The ranks of a process group, on the host channel. Making one is collective, but among those ranks only."""
 
@@ -80,7 +85,7 @@ class HostGroup:
         made = _made.setdefault(world, collections.Counter())
         made[group.group_name] += 1
         self._name = f"deepspeed/{group.group_name}/{self.ranks[0]}/{made[group.group_name]}"
-        self._distances = [] if self.alone else [2**power for power in range((self.size - 1).bit_length())]
+        self._distances = [] if self.alone else ring_distances(self.size)
         if not self.alone:
             if world not in _endpoints:
                 _endpoints[world] = Endpoint()
@@ -157,6 +162,12 @@ class HostGroup:
         """Raises OSError if the rank is gone or silent, and `Refusal` if its answer raised."""
         question = (topic, *arguments)
         return self._endpoint.ask(self._addresses[rank], self._number, question, seconds or self._seconds)
+
+    def tell(self, rank: int, topic: str, *arguments: Any) -> None:
+        """Like `ask`, but cheap, since no answer comes. It is lost if the rank is gone."""
+        with contextlib.suppress(OSError):
+            message = wire.encode((topic, *arguments))
+            self._endpoint.send(self._addresses[rank], self._number, NOTICE, message, self._seconds)
 
     def _send(self, message: bytes, to: int) -> None:
         if self.failure:

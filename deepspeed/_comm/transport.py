@@ -134,6 +134,9 @@ class Transport:
             raise RuntimeError("the process group of this model has been destroyed")
         return group
 
+    def group_if_alive(self) -> dist.ProcessGroup | None:
+        return self._group()
+
     def is_on(self, group: dist.ProcessGroup) -> bool:
         return self._group() is group
 

@@ -414,14 +414,17 @@ class Bucket:
                 for record in self.records:
                     set_grad(record.param, None)
 
-    def drop(self, record: ShardedParameter) -> bool:
-        """Between passes, forget one reduced gradient. Return whether there was one."""
+    def drop(self, record: ShardedParameter, set_to_none: bool = True) -> bool:
+        """Between passes, forget one reduced gradient, or make it zero. Return whether there was one."""
         grad = None if self.in_place else self.gradient(record)
-        if grad is not None and self._sparse_totals.pop(record, None) is None:
-            self._transport.streams.finish()
-            grad.zero_()
+        if grad is None:
+            return False
+        self._transport.streams.finish()
+        grad.zero_()
+        if set_to_none:
+            self._sparse_totals.pop(record, None)
             self.used &= ~(1 << self._bits[record])
-        return grad is not None
+        return True
 
     def release(self, record: ShardedParameter) -> None:
         """Between passes, let a parameter go to another bucket. Zeros travel in its place."""

@@ -5,11 +5,13 @@ it needs each. All else is decided by *agreements* on the host, in which each ra
 only once it has issued the plan up to its next fence or its end, so at an agreement all ranks have issued the same
 collectives, and they can choose the next. The first line that applies decides:
 
-    a whole group is at a fence    its ranks go into the program's collective, and all pass that fence of the plan
+    someone's partners have come   it goes on into the program's operation, and all pass that fence of the plan
+    a whole group is at a fence    its ranks do the same
     someone needs a task           all run it, or pass a fence behind which it lies; then they report again
     nobody is in the open pass     it closes, and its plan learns from the ranks' traces
     someone begins a pass          it opens, and the others follow its plan as spectators, adding zeros
     some could go on alone         they do, since they may be what a fence is waiting for
+    someone still awaits partners  it goes on, and the backend decides what becomes of its operation
     all are at one barrier         they go on; if the barriers differ, all raise
 
 Ranks that behave alike pay two agreements for a pass and one for a fence, each an exchange of one number. The order of
@@ -22,7 +24,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -34,36 +35,33 @@ from deepspeed._comm.transport import Transport
 from deepspeed._comm.watchdog import Progress
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.signals import signals_held_back
-from deepspeed._utils.torch_internals import after_backward, group_timeout, in_backward, unrecorded
+from deepspeed._utils.torch_internals import after_backward, in_backward, unrecorded
 
-from . import claims, fences
+from . import claims, distributed_patches, fences
 from .bucket import Bucket
 from .explicit import STILL_RUNNING, ExplicitGathers
-from .fences import Fence
 from .group import ParameterGroup
 from .ledger import Ledger
 from .parameter import ShardedParameter
-from .plan import FENCE, Task
+from .plan import Task
 from .prefetch import Prefetcher
+from .program_waits import ON_OUR_GROUP, IsOver, ProgramWaits
 from .reports import Pass, Planner, Report
 from .runner import Runner
 from .usage import Usage
 
 # A signal for the whole job reaches its ranks within this time.
 _SIGNAL_SKEW_SECONDS = 1.0
+# The pauses in which a message that is on its way gets through, before the ranks conclude that it will not.
+_GRACE_SECONDS = (0.002, 0.01, 0.05, 0.2)
 _EDIT_ALIKE = "Make the same edit on every rank. For an embedding's `max_norm`, renormalise all rows after each step."
 _SET_ALIKE = (
     f"{_EDIT_ALIKE} An edit on one rank belongs inside `deepspeed.zero.GatheredParameters(params, modifier_rank=0)`. "
     + STILL_RUNNING
 )
-_ON_OUR_GROUP = "a collective of the program's own"
-_ON_ANOTHER_GROUP = "a collective of the program's own, on another process group"
 
 
 class Coordinator:
-    # The coordinator whose engine this process has used last, and the thread that did.
-    _latest: ClassVar[tuple[int, int]] = (0, 0)
-
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.ledger = Ledger(transport)
@@ -71,6 +69,7 @@ class Coordinator:
         self.prefetcher = Prefetcher(self.ledger, self.usage)
         self.explicit = ExplicitGathers(self.ledger)
         self.runner = Runner(self.ledger, self.prefetcher)
+        self.waits = ProgramWaits(self.ledger, self.runner, self._agree, self.recover)
         # For each planner's key, a number that stands for the single gradients that the program has dropped since it
         # last cleared them all.
         self.drops: collections.Counter[int] = collections.Counter()
@@ -78,9 +77,6 @@ class Coordinator:
         self.calls: list[Callable[[], None]] = []
         self._reports: list[Report] = []
         self._backward_ends: list[Callable[[bool], None]] = []
-        self._fences: weakref.WeakKeyDictionary[dist.ProcessGroup, Fence | None] = weakref.WeakKeyDictionary()
-        self._home_thread: int | None = None  # The thread whose collectives get fences between passes.
-        self._agreeing = False
         self._signals_in_pass = signals_held_back()
         self._place = "the start"
         self._last_place = "the start"
@@ -92,7 +88,7 @@ class Coordinator:
         """Begin a pass, unless one is open on this rank already."""
         if self.ledger.depth == 0:
             self.explicit.finish()
-            self.note_use()
+            self.waits.note_use()
             if self.ledger.shard_views and not kind.backward:
                 self.ledger.note_shard_views()
             # A handler that ran in the middle of a step of the plan would leave this rank out of step.
@@ -112,12 +108,18 @@ class Coordinator:
             return
         try:
             self.usage.reshard_all()
+            lost = self.ledger.take_late_edits()
             if failed:
                 self.runner.trace = None
             else:
                 self.finish_pass()
         finally:
             self._signals_in_pass.__exit__()
+        if lost and not failed:
+            raise RuntimeError(
+                f"the forward edited {lost[0]} through a slice or a detach() after ZeRO-3 had partitioned it again, so "
+                "the edit is lost. Edit the parameter itself under torch.no_grad(), or its `.data`"
+            )
 
     def finish_pass(self) -> None:
         """Wait for the end of the open pass, if this rank has left it."""
@@ -214,44 +216,13 @@ class Coordinator:
         if self.ledger.unpublished:
             self.pause("a read of small parameters whose ds_tensor was used")
 
-    # The program's own collectives.
+    # The program's own collectives and messages.
 
     def fence_collectives(self) -> None:
-        """Put a fence before the program's collectives from now on. All ranks call this at the same point."""
-        self._home_thread = threading.get_ident()
+        """Serve the other ranks during the program's waits from now on. All ranks call this at the same point."""
+        self.waits.home_thread = threading.get_ident()
         if not self.transport.host.alone:
-            fences.install(_before_collective)
-
-    def note_use(self) -> None:
-        if not in_backward():  # Autograd may run on a thread of its own.
-            Coordinator._latest = id(self), threading.get_ident()
-
-    def fence(self, group: dist.ProcessGroup, description: str) -> None:
-        """Serve the other ranks until those that take part in a collective on `group` have all reached it."""
-        host = self.transport.host
-        if self._home_thread is None or self._agreeing or host.failure or host.has_left or host.alone:
-            return
-        if group not in self._fences:
-            self._fences[group] = Fence.of(group, host.ranks)
-        fence = self._fences[group]
-        has_all_members = description != fences.MESSAGES
-        if fence is None or not self._needs_fence(covers_all=has_all_members and fence.size == host.size):
-            return
-        if self.ledger.depth and self.runner.trace is not None:
-            self.runner.reach(FENCE)
-        place = _ON_OUR_GROUP if has_all_members and group is self.transport.group else _ON_ANOTHER_GROUP
-        with host.waiting_at_least(group_timeout(group)):
-            self._agree(Report(place, description, fence=fence, defers=True))
-
-    def _needs_fence(self, covers_all: bool) -> bool:
-        """Between passes, ranks outside a collective's group may never come to an agreement, so they are not asked."""
-        latest, thread = Coordinator._latest
-        if in_backward():
-            return covers_all or self.ledger.depth > 0 or latest == id(self)
-        if threading.get_ident() not in (thread, self._home_thread):
-            return False
-        self.recover()
-        return covers_all or self.ledger.depth > 0
+            distributed_patches.watch(self.waits, order=self.transport.host.ranks)
 
     # Barriers.
 
@@ -263,7 +234,7 @@ class Coordinator:
     def barrier(self, place: str, detail: Hashable = None) -> None:
         """Wait until every rank is here, and serve those that are not."""
         self.recover()
-        self.note_use()
+        self.waits.note_use()
         self.ledger.wait_for_weights()
         self._agree(Report(place, detail))
 
@@ -295,23 +266,29 @@ class Coordinator:
     # Agreements.
 
     @unrecorded
-    def _agree(self, wish: Report) -> None:
-        """Take part in agreements until one grants this rank's wish."""
+    def _agree(self, wish: Report, is_over: IsOver | None = None) -> bool:
+        """Take part in agreements until one grants this rank's wish, and return whether one has.
+
+        is_over: for a wish that `awaits`, whether the partners have come. This returns once no pass is open.
+        """
         self._place = wish.place
         Progress.place = f"waiting at {wish.place}"
         granted = False
         with signals_held_back():
             try:
                 while not granted:
-                    self._agreeing = True
+                    self.waits.is_agreeing = True
                     self.runner.run_to_fence()
-                    granted = self._act(self._exchange(wish), wish)
+                    granted = self._act(self._exchange(wish), wish, is_over)
+                    if wish.awaits and self.runner.plan is None:
+                        break
             finally:
-                self._agreeing = False
+                self.waits.is_agreeing = False
         self._last_place = wish.place
         self._place = f"a collective after {wish.place}"
         Progress.place = f"past {wish.place}"
         Progress.count += 1
+        return granted
 
     def _exchange(self, wish: Report) -> list[Report]:
         """All ranks' reports, or one that stands for all."""
@@ -332,6 +309,7 @@ class Coordinator:
             stale=self.ledger.stale,
             has_failed_update=self.ledger.has_failed_update,
         )
+        self.waits.arrivals.agreements += 1
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
         self._reports = reports
         self.ledger.note_agreement()
@@ -353,11 +331,11 @@ class Coordinator:
             self.ledger.stale = False
         claims.check(self.ledger, [report.loaded for report in reports], "load_state_dict() or an edit set", _SET_ALIKE)
 
-    def _act(self, reports: list[Report], wish: Report) -> bool:
+    def _act(self, reports: list[Report], wish: Report, is_over: IsOver | None) -> bool:
         """Do what the table at the top of this file says, and return whether that grants this rank's wish."""
-        at_fence = any([report.fence for report in reports])
-        if at_fence and (released := self._complete_fences(reports)):
-            if all([report.place == _ON_OUR_GROUP for report in reports]) and not self._check_same_place(reports):
+        at_fence = any([report.fence or report.awaits for report in reports])
+        if at_fence and (released := self._released(reports, is_over)):
+            if all([report.place == ON_OUR_GROUP for report in reports]) and not self._check_same_place(reports):
                 return False
             self.runner.pass_fence()
             return self.transport.rank in released
@@ -383,7 +361,7 @@ class Coordinator:
         if any(report.pauses for report in reports):
             return wish.pauses
         if at_fence:
-            return self._break_tie(reports, wish)
+            return self._break_tie(reports, wish, is_over)
         return self._check_same_place(reports)
 
     def _check_updates(self, reports: list[Report]) -> None:
@@ -404,13 +382,20 @@ class Coordinator:
                 record.buffer.quantized = False
                 self.prefetcher.drop_all()
 
-    def _complete_fences(self, reports: list[Report]) -> Container[int]:
-        if len(reports) == 1:
+    def _released(self, reports: list[Report], is_over: IsOver | None) -> Container[int]:
+        """The ranks for which all that they wait for have come."""
+        if any([report.awaits for report in reports]) and (released := self._done_waiting(is_over)):
+            return released
+        if len(reports) == 1 and reports[0].fence:
             return range(self.transport.size)
         return fences.complete([report.fence for report in reports])
 
-    def _break_tie(self, reports: list[Report], wish: Report) -> bool:
-        """Some ranks are at a fence, and others of its group are not."""
+    def _done_waiting(self, is_over: IsOver | None) -> set[int]:
+        """Collective."""
+        return {rank for rank, flag in enumerate(self.transport.flags(bool(is_over and is_over()))) if flag}
+
+    def _break_tie(self, reports: list[Report], wish: Report, is_over: IsOver | None) -> bool:
+        """Some ranks are at a fence or wait for a message, and their partners are somewhere else."""
 
         def may_catch_up(report: Report) -> bool:
             # A rank that begins a pass joins the open one. No rank may leave a backward before its gradients are final.
@@ -418,13 +403,20 @@ class Coordinator:
 
         if any(map(may_catch_up, reports)):
             return may_catch_up(wish)
-        if any(report.place == _ON_OUR_GROUP for report in reports):
+        awaiting = [report for report in reports if report.awaits]
+        if not awaiting and any(report.place == ON_OUR_GROUP for report in reports):
             return self._check_same_place(reports)
         if self._handle_signals(0):
             return False
-        # Ranks may issue asynchronous collectives on other groups in any order.
         self.runner.pass_fence()
-        return wish.fence == min(report.fence for report in reports if report.fence)
+        if not awaiting:  # Ranks may issue asynchronous collectives on other groups in any order.
+            return wish.fence == min(report.fence for report in reports if report.fence)
+        for seconds in _GRACE_SECONDS:
+            time.sleep(seconds)
+            if released := self._done_waiting(is_over):
+                return self.transport.rank in released
+        # The partner may be another thread, or the backend may not block at all.
+        return wish.awaits or (wish.place, wish.fence) in [(report.place, report.fence) for report in awaiting]
 
     def _handle_signals(self, seconds: float) -> bool:
         """Collective. Wait a little for a signal, run the handlers that are due, and return whether any rank had one.
@@ -437,7 +429,7 @@ class Coordinator:
         is_due = bool(signals_held_back.held) and threading.current_thread() is threading.main_thread()
         if not any(self.transport.flags(is_due)):
             return False
-        self._agreeing = False
+        self.waits.is_agreeing = False
         if is_due:
             signals_held_back.deliver()
         return True
@@ -464,11 +456,6 @@ def coordinator_for(group: dist.ProcessGroup | None, device: torch.device) -> Co
     if group not in _coordinators:
         _coordinators[group] = Coordinator(open_transport(group, device))
     return _coordinators[group]
-
-
-def _before_collective(group: dist.ProcessGroup, description: str) -> None:
-    for coordinator in sorted(_coordinators.values(), key=lambda each: each.transport.host.ranks):
-        coordinator.fence(group, description)
 
 
 def coordinator_of(ledger: Ledger) -> Coordinator:

@@ -60,6 +60,8 @@ _METADATA = frozenset(
     is_neg is_pinned is_shared is_signed new new_empty new_full new_ones new_tensor new_zeros
     result_type""".split()  # noqa: SIM905
 )
+# The beginnings of the names, in _METADATA, for which torch would heed the mark on a blank.
+_READ_A_BLANK = ("is_neg", "is_pinned", "new")
 _SIZES = frozenset({"__len__", "dim", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"})
 _STRIDES = frozenset({"is_contiguous", "storage_offset", "stride"})
 _VALUE_PROPERTIES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real"})
@@ -194,6 +196,13 @@ class Placeholder(_Stage3):
             builders[-1].adopt_copy(copy, record.name)
         return copy
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's own asks no class. `register_parametrization` calls it."""
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            raise sharded_error(self._ds_record, "pointed at other memory")
+        _assign(self, args[0])  # type: ignore[arg-type]
+        return self
+
     @property
     def ds_status(self) -> ZeroParamStatus:
         if self._ds_record.state in (State.SHARDED, State.PENDING):
@@ -302,7 +311,7 @@ def _as_probe(value: Any) -> Any:
     return value if record is None else _empty_like(record)
 
 
-def _in_pass(record: ShardedParameter) -> bool:
+def in_pass(record: ShardedParameter) -> bool:
     return record.ledger.depth > 0 or in_backward()
 
 
@@ -335,6 +344,8 @@ def _route(func: Any, args: tuple, kwargs: dict) -> Any:
         return _call_on_object(record, name, func, args, kwargs)
     if name in _METADATA:
         args = tuple(_as_probe(each) if isinstance(each, Detached) else each for each in args)
+        if name.startswith(_READ_A_BLANK) and isinstance(args[0], Placeholder):
+            args = (_as_probe(args[0]), *args[1:])
         with plain_tensor_ops():
             return func(*args, **kwargs)
     if record is None:
@@ -385,22 +396,22 @@ def _call_on_full(record: ShardedParameter, name: str, func: Any, args: tuple, k
 
 def _call_on_placeholder(record: ShardedParameter, name: str, func: Any, args: tuple, kwargs: dict) -> Any:
     first = args[0]
-    in_pass = _in_pass(record)
-    at_work = in_pass or bool(record.ledger.builders) or _shapes_are_true.get()
+    is_in_pass = in_pass(record)
+    at_work = is_in_pass or bool(record.ledger.builders) or _shapes_are_true.get()
     is_entry = getattr(first, "has_true_shape", False)
     if name in _SIZES or (name in _STRIDES and (is_entry or not at_work)):
         like = meta_like(record) if at_work or is_entry else _empty_like(record)
         return func(like, *args[1:], **kwargs)
-    if name in ("data", "detach") and not in_pass:
+    if name in ("data", "detach") and not is_in_pass:
         return Detached.of(record, is_entry or name == "detach")
-    if name == "untyped_storage" and is_entry and not in_pass:
+    if name == "untyped_storage" and is_entry and not is_in_pass:
         return _DistantStorage(first)
     if name in ("data_ptr", "storage", "_typed_storage") and is_entry:
         first.addressed = use(data_of, (first,), {})
         return func(first.addressed)
     if name == "data_ptr" and not record.ledger.depth:
-        with plain_tensor_ops():
-            return func(_as_probe(first) if isinstance(first, Detached) else record.param)
+        with plain_tensor_ops():  # The blank's address only tells one parameter from another.
+            return 0 if isinstance(first, Detached) else record.param.untyped_storage().data_ptr()
     if name == "copy_" and standing_for(args[1]) is record:
         return first
     if name in CONVERSIONS and kwargs.get("memory_format") not in (torch.channels_last, torch.channels_last_3d):
@@ -476,7 +487,13 @@ def use(func: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     with using(dict.fromkeys(found.values()), alone=not (edits or trains)):
         stand_ins = {index: stand_in_for(leaves[index], record) for index, record in found.items()}
         args, kwargs = tree_unflatten([stand_ins.get(index, value) for index, value in enumerate(leaves)], structure)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            record = found[min(found)]
+            if not in_pass(record) and any([not other.numel() for other in others]):
+                raise sharded_error(record, "used by code that takes its shape of (0,) for true") from error
+            raise
         for index, stand_in in stand_ins.items():
             if result is stand_in:
                 result = leaves[index]

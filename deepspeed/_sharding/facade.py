@@ -125,6 +125,7 @@ class Sharding:
         then: gets whether the update was applied. No signal handler runs in the middle of this call, so
             one that saves a checkpoint finds a whole number of steps.
         """
+        habits.notice_reads_of_grad(False)
         with signals_held_back():
             self._states.reload()
             self._passes.end_forward()
@@ -146,11 +147,11 @@ class Sharding:
             if beyond_optimizer:
                 self.reducer.clear_unoptimized()
 
-    def drop_gradient(self, record: ShardedParameter) -> None:
+    def drop_gradient(self, record: ShardedParameter, set_to_none: bool) -> None:
         """This is `zero_grad` for one parameter. A hook that clears `.grad` inside a pass means only what is there."""
         self._recover()
         if self.window.may_be_cleared and not self.coordinator.ledger.depth and not in_backward():
-            self.reducer.drop(record)
+            self.reducer.drop(record, set_to_none)
 
     def forget_failure(self) -> None:
         """Drop what a backward that raised has left in the buckets, where torch's `zero_grad` cannot reach it."""

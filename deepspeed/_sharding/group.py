@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm.streams import Pending
-from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops
+from deepspeed._utils.torch_internals import in_backward, making_aliases, plain_tensor_ops
 
 from .buffer import FlatBuffer
 from .claims import checksum
@@ -123,8 +123,11 @@ class ParameterGroup:
 
     def reshard(self, records: Sequence[ShardedParameter] | None = None) -> None:
         """Take away the aliases of some members, or of all. Edits that the model made go to the shards."""
+        records = list(self._linked) if records is None else records
         with plain_tensor_ops():
-            for record in list(self._linked) if records is None else records:
+            if records and records[0].ledger.depth and not in_backward():
+                records[0].ledger.watch_for_late_edits(records)
+            for record in records:
                 linked_to = self._linked.pop(record)
                 edited = record.unlink()
                 if edited is not None:

@@ -6,6 +6,7 @@ here is exactly torch's for parameters that no engine trains.
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -35,14 +36,14 @@ def watch(updater: Any) -> None:
 
 @functools.cache
 def _install() -> None:
-    nn.Parameter.grad = property(get_grad, _assign_grad, functools.partial(_assign_grad, value=None))  # type: ignore[assignment]
+    notice_reads_of_grad(False)
     zero_grad = nn.Module.zero_grad
 
     @functools.wraps(zero_grad)
     def zero_all_grads(module: nn.Module, set_to_none: bool = True) -> None:
         zero_grad(module, set_to_none)
         for param in module.parameters():
-            _drop(param)
+            _drop(param, set_to_none)
 
     nn.Module.zero_grad = zero_all_grads  # type: ignore[assignment,method-assign]
     replace_inner_function(clip_grad.clip_grad_norm_, _clip_grad_norm)
@@ -51,15 +52,40 @@ def _install() -> None:
     replace_inner_function(nn.utils.get_total_norm, _total_norm)
 
 
+def notice_reads_of_grad(is_on: bool) -> None:
+    """That costs a call for each read, so it is on only from the end of a backward until the next one or the update."""
+    nn.Parameter.grad = _NOTICING_GRAD if is_on else _GRAD  # type: ignore[assignment]
+
+
+def _read_grad(param: Tensor) -> Tensor | None:
+    """A loop such as `if p.grad is not None: p.grad.mul_(x)` does nothing here, as upstream, but not in silence."""
+    grad = get_grad(param)
+    record = record_of(param) if grad is None else None
+    trainer: Any = record and record.trainer
+    # The caller's module decides only whether to warn. torch's functions that matter have replacements here.
+    if trainer and not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "deepspeed.")):
+        bucket = trainer.reducer.bucket_of.get(record)
+        if bucket and bucket.gradient(record) is not None:
+            warn_once(
+                "the program has read a `.grad` that is None because ZeRO has moved the gradient. To read or change "
+                "it, use safe_get_full_grad() and safe_set_full_grad() of deepspeed.utils; to drop it, zero_grad()"
+            )
+    return grad
+
+
 def _assign_grad(param: Tensor, value: Tensor | None) -> None:
     set_grad(param, value)
     if value is None and "_ds_record" in param.__dict__:
         _drop(param)
 
 
-def _drop(param: Tensor) -> None:
+_GRAD = property(get_grad, _assign_grad, functools.partial(_assign_grad, value=None))
+_NOTICING_GRAD = _GRAD.getter(_read_grad)
+
+
+def _drop(param: Tensor, set_to_none: bool = True) -> None:
     if (record := record_of(param)) and record.trainer:
-        record.trainer.drop_gradient(record)
+        record.trainer.drop_gradient(record, set_to_none)
 
 
 def _record_behind(master: Tensor) -> ShardedParameter | None:
@@ -187,7 +213,7 @@ def _clip_grad_value(
 
 
 class _SideOptimizerCheck(StepWarning):
-    """A hook on all optimizers, for one that is no engine's and would find None where a gradient has been sharded."""
+    """A hook on all optimizers, for one that is no engine's and would find a gradient sharded or scaled."""
 
     def __init__(self) -> None:
         pass
@@ -203,8 +229,14 @@ class _SideOptimizerCheck(StepWarning):
                         "this optimizer to an initialize() of its own, or keep the parameter whole by raising "
                         f"stage3_param_persistence_threshold to {record.numel}."
                     )
+                trainer: Any = record.trainer
+                if trainer and trainer.window.scaler.cur_scale != 1 and get_grad(record.param) is not None:
+                    warn_once(
+                        "an optimizer beside the engine's gets gradients that are multiplied by fp16's loss scale. "
+                        "Divide them by engine.optimizer.cur_scale, and skip the step if they are not finite"
+                    )
 
 
 @functools.cache
-def refuse_side_optimizers() -> None:
+def check_side_optimizers() -> None:
     register_optimizer_step_pre_hook(_SideOptimizerCheck())

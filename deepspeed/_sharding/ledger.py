@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._comm.streams import Pending
 from deepspeed._comm.transport import Transport
-from deepspeed._utils.torch_internals import referent
+from deepspeed._utils.torch_internals import referent, version_of, version_witnesses
 
 # The agreements so far, and since the last of them the writes to all shards and those to one parameter's.
 Stamp = tuple[int, int, int]
@@ -59,6 +59,9 @@ class Ledger:
         self.has_read_alone = False  # It has done so since the last agreement.
         self.has_failed_update = False  # This rank's optimizer has raised, and the others have not been told.
         self.is_rewriting = False
+        # An entry for each group that the open forward has resharded. It has the records, tensors that share their
+        # aliases' version counters, and the versions at that moment.
+        self._ended: list[tuple[Sequence[Any], list[torch.Tensor], list[int]]] = []
         self._agreements = 0
         self._rewrites = 0
         self._writes: collections.Counter[int] = collections.Counter()
@@ -119,6 +122,21 @@ class Ledger:
                 self.unpublished.add(record.key)
             if alive := [reference for reference in references if referent(reference) is not None]:
                 self.shard_views[record] = alive
+
+    def watch_for_late_edits(self, records: Sequence[Any]) -> None:
+        """Their aliases are about to end, while the forward may still have views. Call under plain operations."""
+        witnesses = version_witnesses([record.alias for record in records])
+        self._ended.append((records, witnesses, list(map(version_of, witnesses))))
+
+    def take_late_edits(self) -> list[str]:
+        """The names of the parameters that were edited through such a view, which has reached no shard."""
+        ended = self._ended
+        self._ended = []
+        names = []
+        for records, witnesses, versions in ended:
+            if (now := list(map(version_of, witnesses))) != versions:
+                names += [record.name for record, old, new in zip(records, versions, now, strict=True) if old != new]
+        return names
 
     def wait_for_weights(self) -> None:
         """Wait for the gathers that followed an update."""

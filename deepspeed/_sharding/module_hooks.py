@@ -98,7 +98,6 @@ class ForwardHooks:
         self._begin_pass(self._name)
         self._owns_pass = True
         self._handling = sys.exc_info()[1]
-        torch_patches.enter_forward()
         if torch.is_grad_enabled() and not self._policy.stays_gathered:
             self._has_handles = start_handles(self._coordinator.ledger, self._policy)
 
@@ -124,8 +123,6 @@ class ForwardHooks:
                 table.move_to_end(key, last=last)
         if self._has_handles:
             stop_handles()
-        if self._owns_pass:
-            torch_patches.leave_forward()
         self._lifted = []
         self._owns_pass = False
         self._has_handles = False
@@ -159,6 +156,7 @@ class ModelHooks:
         """Hook every module that has a sharded parameter in it or below it, since any of them may be called first."""
         self.detach()
         torch_patches.install()
+        torch_patches.install_for_forwards()
         remembered = remembered_ids(self._root)
         done: dict[nn.Module, tuple[list[ParameterGroup], list[ForwardHooks]]] = {}
 

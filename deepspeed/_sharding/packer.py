@@ -22,7 +22,7 @@ from .buffer import FlatBuffer
 from .coordinator import Coordinator, coordinator_for
 from .copies import cut_copies_alike
 from .group import ParameterGroup, Policy
-from .habits import refuse_side_optimizers
+from .habits import check_side_optimizers
 from .lone_reads import offer_shards
 from .mesh import PERSISTENT, STAGES, Mesh, Placement, Stage
 from .packing import block_limit, find_blocks, group_by_module, merged_size
@@ -110,6 +110,8 @@ class Packer:
         self._coordinator.flush("the packing of new or unfrozen parameters")
         self._coordinator.compare("config and parameters", self._describe(params))
         self._find_experts()
+        if any(map(self._is_outside_optimizer, params)):
+            check_side_optimizers()
 
     def place(self, params: dict[Tensor, str]) -> Members:
         """Collective, after `begin`. Return the new buffers."""
@@ -177,8 +179,6 @@ class Packer:
         every_size: dict[Tensor, int] = {param: numel_of(param) for param in plain_parameters(self._module)}
         self._blocks = find_blocks(self._module, every_size, self._block_limit())
         sizes = {param: numel_of(param) for param in params if param not in small}
-        if any(map(self._is_outside_optimizer, sizes)):
-            refuse_side_optimizers()
         limit = merged_size(zero.reduce_bucket_size, zero.prefetch_bucket_size, zero.max_live_parameters)
         for group in group_by_module(self._module, sizes, limit, self.is_whole):
             members = self._make_buffers({param: params[param] for param in group}, self._stage)

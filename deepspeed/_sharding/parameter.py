@@ -2,7 +2,7 @@
 
 The client's `Parameter` keeps its identity for good. It is the leaf that gradients reach, and the `ds_*` attributes
 that clients read are derived from its record. While it is sharded it is a *placeholder*: it has a class that sends
-every use to dispatch.py, and its data is one NaN in the true shape, since autograd checks the shape of a gradient.
+every use to dispatch.py, and its data is a blank (blanks.py).
 
 A forward never computes with a sharded `Parameter`. It computes with an *alias*, a tensor on the gathered memory whose
 gradient flows to the `Parameter`. Resharding lets go of the alias and leaves its memory alone. So whoever still holds
@@ -43,6 +43,7 @@ from deepspeed._utils.torch_internals import (
     unrecorded,
 )
 
+from .blanks import make_blank
 from .buffer import FlatBuffer
 from .claims import checksum
 from .ledger import Ledger
@@ -90,7 +91,7 @@ class Trainer(Protocol):
 
     def rehook(self, record: "ShardedParameter") -> None: ...
 
-    def drop_gradient(self, record: "ShardedParameter") -> None: ...
+    def drop_gradient(self, record: "ShardedParameter", set_to_none: bool) -> None: ...
 
     def yields(self, record: "ShardedParameter", is_wanted: bool) -> bool: ...
 
@@ -335,10 +336,7 @@ class ShardedParameter:
         if self.retained:
             return
         if self._blank is None:
-            # It is NaN, so that code which gets past the placeholder's class cannot compute anything that looks right.
-            value = torch.nan if self.dtype.is_floating_point else 0
-            with making_aliases():
-                self._blank = torch.full((), value, dtype=self.dtype, device=self.ledger.device).expand(self.shape)
+            self._blank = make_blank(self)
         set_data(self.param, self._blank)
 
     def persist(self) -> None:

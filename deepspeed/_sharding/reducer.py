@@ -22,6 +22,7 @@ from deepspeed._utils.torch_internals import making_aliases, plain_tensor_ops, s
 
 from .bucket import Bucket, InFlight, Settings
 from .buffer import FlatBuffer
+from .habits import notice_reads_of_grad
 from .layout import runs
 from .mesh import STAGES, Placement
 from .offload.placement import Offload
@@ -133,9 +134,9 @@ class Reducer:
         param = record.param
         with making_aliases():
             trainable = param.requires_grad
-            param.requires_grad_()
+            param.requires_grad = True  # The method would refuse inside a transform of `torch.func`.
             node = torch.autograd.graph.get_gradient_edge(param).node
-            param.requires_grad_(trainable)
+            param.requires_grad = trainable
         # The parameter holds its node only weakly, so the node is kept here.
         self._hooks[record] = (
             node,
@@ -217,7 +218,8 @@ class Reducer:
             self._coordinator.at_end_of_backward(self._end)
 
     def _begin(self, flush: bool = False) -> None:
-        self._coordinator.note_use()
+        notice_reads_of_grad(False)
+        self._coordinator.waits.note_use()
         self._coordinator.ledger.wait_for_weights()
         self._reducing = flush or self._window.reduces_now(self._every_backward)
         if self._reducing or self._gathers:
@@ -242,6 +244,7 @@ class Reducer:
             self._filling.clear()
             if self._reducing or self._gathers:
                 self._coordinator.leave(failed)
+        notice_reads_of_grad(True)
 
     def _send_the_rest(self) -> None:
         for bucket in reversed(self.buckets):
@@ -299,6 +302,7 @@ class Reducer:
                 "zero_grad() or `grad = None` dropped different gradients on different ranks, so all have been "
                 f"dropped. To skip a batch, let all ranks skip its backward, or all run it. Reductions kept:{counts}"
             )
+        notice_reads_of_grad(False)
         self.unread = False
         found: dict[ShardedParameter, Tensor] = {}
         for bucket in self.buckets:
@@ -318,10 +322,10 @@ class Reducer:
         for bucket in self.buckets:
             bucket.clear(free)
 
-    def drop(self, record: ShardedParameter) -> None:
-        """Forget one parameter's reduced gradient."""
+    def drop(self, record: ShardedParameter, set_to_none: bool) -> None:
+        """Forget one parameter's reduced gradient, or make it zero."""
         self._coordinator.finish_pass()
-        if self.bucket_of[record].drop(record):
+        if self.bucket_of[record].drop(record, set_to_none):
             self._coordinator.drops[self._passes.key] += digest(record.key)
 
     def clear_unoptimized(self) -> None:

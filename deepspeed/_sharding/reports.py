@@ -35,6 +35,7 @@ class Report(NamedTuple):
     begins: tuple[int, Pass] | None = None  # The planner and the kind of the pass that the rank wants to begin.
     ends: bool = False  # It waits for the end of the open pass.
     fence: Fence | None = None
+    awaits: bool = False  # It waits only for its partners in an operation, which need not come to an agreement.
     pauses: bool = False  # It waits until no rank has work, but the others need not be at the same place.
     defers: bool = False  # If all say so, edits wait for a later agreement. The others may have yet to make theirs.
     needs: tuple[int, ...] = ()  # The keys of the parameters, groups and buckets that it waits for.

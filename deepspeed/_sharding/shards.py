@@ -1,5 +1,6 @@
 """`param.ds_tensor`: this rank's range of a stage-3 parameter, which the program may read, write to or assign."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -28,6 +29,7 @@ class Shard(Tensor):
 
     @staticmethod
     def of(record: ShardedParameter) -> "Shard":
+        _intercept_assignments()
         shard = make_subclass(Shard, record.shard.detach())
         shard.record = record
         return shard
@@ -96,6 +98,29 @@ class Shard(Tensor):
                 leaves[index]._note_use(view)
         args, kwargs = tree_unflatten([views.get(index, leaf) for index, leaf in enumerate(leaves)], structure)
         return func(*args, **kwargs)
+
+
+@functools.cache
+def _intercept_assignments() -> None:
+    """A persistent parameter keeps its own class, so only `Parameter` itself can see `param.ds_tensor = values`."""
+
+    def get(param: Tensor) -> Any:
+        if "ds_tensor" not in vars(param):
+            raise AttributeError(f"'{type(param).__name__}' object has no attribute 'ds_tensor'")
+        return vars(param)["ds_tensor"]
+
+    def assign(param: Tensor, values: Any) -> None:
+        shard = vars(param).get("ds_tensor")
+        if isinstance(shard, Shard) and shard.record.param is param:
+            shard.assign(values)
+        else:
+            vars(param)["ds_tensor"] = values
+
+    def delete(param: Tensor) -> None:
+        get(param)
+        del vars(param)["ds_tensor"]
+
+    torch.nn.Parameter.ds_tensor = property(get, assign, delete)  # type: ignore[attr-defined]
 
 
 def _move(record: ShardedParameter, to_host: bool) -> None:

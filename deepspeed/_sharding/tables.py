@@ -51,6 +51,10 @@ class Tables(TorchFunctionMode):
         arguments = tree_leaves((args, kwargs))
         if func is Tensor.float or any(isinstance(each, torch.dtype) for each in arguments):
             self._following.pop(result, None)
+        elif func in (Tensor.to, Tensor.type_as) and any(map(torch.is_tensor, arguments[1:])):
+            self._following.pop(result, None)
+            if self._inherits(arguments[1:]):  # The other tensor gives its dtype.
+                self._following[result] = True
         elif getattr(func, "__name__", "") in _FACTORIES or self._inherits(arguments):
             self._following[result] = True
         return result

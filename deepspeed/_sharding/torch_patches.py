@@ -5,25 +5,55 @@ parameter first needs them, and most of them stay, because a parameter can outli
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.optim.swa_utils import AveragedModel
 from torch.utils._pytree import tree_leaves
 
-from deepspeed._utils.torch_internals import before_compiling, has_compiled, plain_tensor_ops, replace_inner_function
+from deepspeed._utils.torch_internals import (
+    PICKLING_METHOD,
+    around_custom_functions,
+    before_transforms,
+    before_unreadable_operands,
+    making_aliases,
+    replace_code,
+    replace_inner_function,
+    unrecorded,
+    without_dynamo,
+)
 
-from .dispatch import Detached, Placeholder, data_of, meta_like, standing_for, true_shapes, use
-from .parameter import Variant, original_of
+from .access import using
+from .blanks import record_under
+from .dispatch import Detached, Placeholder, data_of, in_pass, meta_like, standing_for, true_shapes, use
+from .parameter import Variant, original_of, records_of, sharded_error
 from .saved_weights import without_handles
 
 # These look at the shape first, and would skip or refuse a placeholder, whose shape is (0,).
 _INITIALISERS = ("dirac_", "eye_", "kaiming_normal_", "orthogonal_", "sparse_", "trunc_normal_")
+# These size their work by the shape.
+_SIZING_METHODS = (
+    (nn.Embedding, "from_pretrained"),
+    (nn.EmbeddingBag, "from_pretrained"),
+    (parametrize.ParametrizationList, "__init__"),
+    (prune.BasePruningMethod, "apply"),
+    (SpectralNorm, "apply"),
+)
+_SIZING_FUNCTIONS = (
+    nn.utils.vector_to_parameters,
+    parametrizations.orthogonal,
+    parametrizations.spectral_norm,
+    prune.global_unstructured,
+)
 # Older torches give these the placeholder's one element, and its true shape, so they would reach past its memory.
 _COLLECTIVES = ("all_reduce", "broadcast", "reduce")
+_MOST_GROUPS_FOR_A_FUNCTION = 4
 
 
 def install() -> None:
@@ -41,58 +71,75 @@ def install() -> None:
 
 
 @functools.cache
-def _install_once() -> None:
+def _install_once() -> object:
+    """The cache keeps the result alive, and with it the kernels."""
     replace_inner_function(torch.autograd.graph.disable_saved_tensors_hooks, without_handles)
-    # Pruning counts the elements to remove, and would find none in a placeholder.
-    pruning: Any = prune.BasePruningMethod
-    pruning.apply = classmethod(true_shapes()(pruning.apply.__func__))
-    prune.global_unstructured = true_shapes()(prune.global_unstructured)
+    for holder, name in _SIZING_METHODS:
+        _patch(holder, name, _call_with_true_shapes)
+    for function in _SIZING_FUNCTIONS:
+        replace_code(function, _call_with_true_shapes)
+    _patch(torch.Tensor, PICKLING_METHOD, _pickle_values)
+    replace_code(torch.Tensor.__deepcopy__, _copy_values)  # Subclasses know this function by its identity.
+    _patch(AveragedModel, "update_parameters", _average)
+    before_transforms(_values_for_a_transform)
     for scripted in (torch.jit.ScriptFunction, torch.ScriptMethod):
         scripted.__call__ = _patched(scripted.__call__, _call_with_all_values)  # type: ignore[method-assign]
+    return before_unreadable_operands(_values_for_a_blank)
 
 
-class _Constructor:
-    """Stands for `torch.tensor` or its like during a forward. torch's tables of functions take it for the original."""
-
-    def __init__(self, original: Callable[..., Any]) -> None:
-        self.original = original
-        functools.update_wrapper(self, original)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], Placeholder | Detached):
-            return use(self.original, args, kwargs)
-        return self.original(*args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.original
-
-    def __hash__(self) -> int:
-        return hash(self.original)
+@functools.cache
+def install_for_forwards() -> None:
+    """This imports the compiler, which is slow, so it is left until a model gets its hooks."""
+    around_custom_functions(_apply_with_values)
 
 
-_constructors = {name: _Constructor(getattr(torch, name)) for name in ("as_tensor", "asarray", "tensor")}
+def _values_for_a_blank(operand: Any, problem: str | None) -> Any:
+    record = record_under(operand)
+    if record is None:
+        return operand
+    if problem:
+        raise sharded_error(record, problem)
+    return use(data_of, (record.param,), {})
 
 
-def enter_forward() -> None:
-    """torch's compilers know these functions by identity, so only a forward that is not compiled has them patched."""
-    if not has_compiled():
-        before_compiling(leave_forward)
-        for name, constructor in _constructors.items():
-            if getattr(torch, name) is constructor.original:
-                setattr(torch, name, constructor)
+def _own_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def leave_forward(*_: Any) -> None:
-    for name, constructor in _constructors.items():
-        if getattr(torch, name) is constructor:
-            setattr(torch, name, constructor.original)
+def _pickle_values(original: Callable[..., Any], tensor: torch.Tensor, protocol: int) -> Any:
+    """After `other.data = param` a plain tensor lies on a blank, and torch would save that storage's NaN."""
+    return original(_own_values(tensor) if record_under(tensor) else tensor, protocol)
+
+
+def _copy_values(original: Callable[..., Any], tensor: torch.Tensor, memo: dict) -> Any:
+    """torch would copy the blank's storage too."""
+    return _own_values(tensor) if record_under(tensor) else original(tensor, memo)
+
+
+def _apply_with_values(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An autograd function may pass its arguments to a kernel, which needs their values in memory."""
+    for arg in args:
+        if isinstance(arg, Placeholder):
+            return _apply_unsharded(apply, args, kwargs)
+    return apply(*args, **kwargs)
+
+
+@without_dynamo
+def _apply_unsharded(apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """A function that gets the weights of many groups, as a reversible network's does, calls their modules itself."""
+    records = records_of(arg for arg in args if isinstance(arg, Placeholder) and in_pass(arg._ds_record))
+    is_few = len({record.group for record in records}) <= _MOST_GROUPS_FOR_A_FUNCTION
+    with using(records if is_few else ()):
+        return apply(*args, **kwargs)
 
 
 def _patch(holder: Any, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(holder, name)
+    entry = inspect.getattr_static(holder, name)
+    is_wrapped = isinstance(entry, classmethod | staticmethod)
+    original = entry.__func__ if is_wrapped else entry
     if getattr(original, "ds_replacement", None) is not replacement:
         patched = _patched(original, replacement)
-        setattr(holder, name, staticmethod(patched) if isinstance(holder, type) else patched)
+        setattr(holder, name, type(entry)(patched) if is_wrapped else patched)
 
 
 def _patched(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,6 +163,24 @@ def _call_with_values(original: Callable[..., Any], tensor: Any, *args: Any, **k
     return original(tensor, *args, **kwargs)
 
 
+def _call_with_true_shapes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with true_shapes():
+        return original(*args, **kwargs)
+
+
+def _average(original: Callable[..., None], average: nn.Module, model: nn.Module) -> None:
+    """It sorts the weights by device in C++, which finds none under a `Detached`."""
+    with using(records_of([*average.parameters(), *model.parameters()])):
+        original(average, model)
+
+
+def _values_for_a_transform(value: Any) -> Any:
+    """`torch.func` wraps its inputs in C++, and sizes a Jacobian by their shapes."""
+    if isinstance(value, Placeholder | Detached):
+        return unrecorded(use)(lambda values: values.view_as(values), (value,), {})
+    return value
+
+
 def _calculate_fans(original: Callable[..., Any], tensor: Any) -> Any:
     record = standing_for(tensor)
     return original(meta_like(record) if record else tensor)
@@ -134,7 +199,7 @@ def _gradient_edge(original: Callable[..., Any], tensor: Any) -> Any:
     """A hook on the edge's node must outlast the alias."""
     if not isinstance(tensor, Variant):
         return original(tensor)
-    with plain_tensor_ops():
+    with making_aliases():
         return original(original_of(tensor))
 
 

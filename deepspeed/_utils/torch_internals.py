@@ -4,8 +4,11 @@ import contextlib
 import ctypes
 import datetime
 import functools
+import itertools
 import sys
 import threading
+import types
+import warnings
 import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any, TypeVar
@@ -14,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -35,7 +39,13 @@ has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
 # Inside `making_aliases`, autograd passes the gradient of the result on as it is, but does not count it as a view: it
 # has a version of its own, and does not refer to its source. This is the operator without its Python wrapper.
 differentiable_alias: Callable[[torch.Tensor], torch.Tensor] = torch.ops.aten.alias.default._op
+_UNREADABLE = torch._C.DispatchKey.Negative
 _VIEW_TRACKING = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+# The beginnings of the names of operators that take only the geometry of a tensor, or give the same tensor again.
+_NEED_NO_VALUES = ("_has_", "_new_", "alias", "detach", "empty", "full_like", "is_", "requires_grad_", "size", "stride")
+version_of: Callable[[torch.Tensor], int] = vars(torch._C.TensorBase)["_version"].__get__
+PICKLING_METHOD = "_reduce_ex_internal"  # The method of a tensor in which every way of pickling it ends.
+END_OF_COALESCING = "_end_coalescing"  # The method of a process group that gives the one work of a batch.
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -55,14 +65,17 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 _ALIAS_GUARDS: tuple[Callable[[], Any], ...] = (
     functools.partial(torch._C._InferenceMode, False),
-    functools.partial(torch._C._ExcludeDispatchKeyGuard, _VIEW_TRACKING),
+    functools.partial(torch._C._ExcludeDispatchKeyGuard, _VIEW_TRACKING | torch._C.DispatchKeySet(_UNREADABLE)),
     plain_tensor_ops,
     torch._C._DisableFuncTorch,
 )
 
 
 class making_aliases:
-    """A context for the core's own tensors. Autograd records, and no subclass or `torch.func` transform sees them."""
+    """A context for the core's own tensors. Autograd records, and no subclass or `torch.func` transform sees them.
+
+    A view of an unreadable tensor is just that here, and fetches nothing.
+    """
 
     def __enter__(self) -> None:
         self._guards: list[Any] = []
@@ -232,23 +245,144 @@ def before_functional_collectives(callback: Callable[[dist.ProcessGroup, str], N
         return operator.redispatch(keys & below, *args, **kwargs)
 
     library = torch.library.Library("_c10d_functional", "IMPL")
-    for schema in torch._C._jit_get_all_schemas():
-        space, _, name = schema.name.partition("::")
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition("::")
         if space == "_c10d_functional" and name.startswith(("all_", "broadcast", "reduce_")):
             operator = getattr(torch.ops._c10d_functional, name).default
-            place = [argument.name for argument in schema.arguments].index("group_name")
+            place = [argument.name for argument in operator._schema.arguments].index("group_name")
             library.impl(name, functools.partial(call, operator, place), key.name, with_keyset=True)
     return library
 
 
-def before_batches_of_messages(callback: Callable[[dist.ProcessGroup], None]) -> None:
-    """Have `batch_isend_irecv` call this with its group first, under whichever name it was imported."""
+def mark_unreadable(tensor: torch.Tensor, message: str) -> None:
+    """Make operators pass it to the callback of `before_unreadable_operands`, and a request for its address raise.
+
+    The mark is torch's bit for a negation that is still to be done, the only dispatch key that Python can set and that
+    an assignment to `.data` carries along. Only builds with CUDA let us choose the error's message.
+    """
+    if tensor.device.type == "meta":  # It has no values to misread, and `.data` would refuse it with another key.
+        return
+    torch._C._set_neg(tensor, True)
+    if explain := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+        explain(tensor.untyped_storage()._cdata, message)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def before_unreadable_operands(replace: Callable[[Any, str | None], Any]) -> object:
+    """Operators use `replace(argument, problem)` for each argument, if one is unreadable. Keep the result.
+
+    torch clones a negated operand, except for views and for the few operators that are registered for that key, among
+    them `clone`. So those are the ones to take over. `problem` says why other memory cannot stand in, if it cannot.
+    """
+    below = torch._C._dispatch_keyset_full_after(_UNREADABLE)
+
+    def call(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        problems = {id(each): "written by a kernel" for each in written_arguments(operator, args, kwargs)}
+        if operator is torch.ops.aten.as_strided.default:
+            problems[id(args[0])] = "read by its strides"
+        # A kernel runs with autograd's keys switched off, and leaving inference mode switches them on.
+        with torch.inference_mode(False), torch.no_grad():
+            operands = [replace(each, problems.get(id(each))) for each in args]
+        if operator is torch.ops.aten._reshape_alias.default and operands[0] is not args[0]:
+            return operands[0].reshape(operands[1])  # The strides were worked out for the unreadable tensor.
+        if operator is torch.ops.aten.copy_.default:
+            operands[1] = torch.as_tensor(operands[1])  # A scalar has been unwrapped on its way here.
+        return operator.redispatch(keys & below, *operands, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    # An assignment to `.data` calls this, and in inference mode it gets as far as our key.
+    library.impl("_has_compatible_shallow_copy_type", torch.library.fallthrough_kernel, _UNREADABLE.name)
+    views = [name for name in _aten_names_at("ADInplaceOrView") if _makes_a_view(name)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch says that a kernel is replaced.
+        for name in {*_aten_names_at(_UNREADABLE.name), *views}:
+            if not name.startswith(_NEED_NO_VALUES):
+                packet, _, overload = name.partition(".")
+                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                library.impl(name, functools.partial(call, operator), _UNREADABLE.name, with_keyset=True)
+    return library
+
+
+def _aten_names_at(key: str) -> list[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def _makes_a_view(name: str) -> bool:
+    packet, _, overload = name.partition(".")
+    if packet.endswith("_") or "out" in overload:  # These write. They are the most, and a schema is slow to look up.
+        return False
+    first = torch._C._get_schema(f"aten::{packet}", overload).arguments[0]
+    return first.alias_info is not None and not first.alias_info.is_write
+
+
+def around_custom_functions(replacement: Callable[..., Any]) -> None:
+    """Have `apply` of each autograd function go through `replacement(original, *args)`.
+
+    Up to torch 2.13 `apply` calls that of a base class, so this also reaches a bound method that was taken earlier.
+    """
+    in_cpp = vars(torch._C._FunctionBase)["apply"]
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return replacement(in_cpp.__get__(None, cls), *args, **kwargs)
+
+    never_compile(apply)
+    never_compile(replacement)
+    function: Any = torch.autograd.Function
+    holder = function if vars(function)["apply"] is in_cpp else function.__base__
+    holder.apply = classmethod(apply)
+
+
+def replace_code(function: Any, replacement: Callable[..., Any]) -> None:
+    """Change a plain function itself, and so reach code that has imported it by name already.
+
+    `replacement` gets the function that it replaces as its first argument.
+    """
+    original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__wrapped__ = original
+    function.__code__ = _call_keyword.__code__
+    function.__defaults__ = None
+    function.__kwdefaults__ = {"_target": functools.partial(replacement, original)}
+
+
+def _call_keyword(*args: Any, _target: Callable[..., Any], **kwargs: Any) -> Any:
+    return _target(*args, **kwargs)
+
+
+def before_transforms(replace: Callable[[Any], Any]) -> None:
+    """Have the gradient transforms of `torch.func` use `replace(value)` for each of their inputs."""
+    transforms: Any = torch._functorch.eager_transforms
+
+    def call(original: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(inputs if torch.compiler.is_compiling() else tree_map(replace, inputs), *args, **kwargs)
+
+    for name in ("_slice_argnums", "_wrap_all_tensors"):
+        setattr(transforms, name, functools.partial(call, getattr(transforms, name)))
+
+
+def version_witnesses(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Empty tensors whose versions go on moving with those of the given ones and their views."""
+    witnesses = list(map(torch.Tensor.detach, tensors))
+    list(map(set_data, witnesses, itertools.repeat(_empty_on(witnesses[0].device))))
+    return witnesses
+
+
+@functools.cache
+def _empty_on(device: torch.device) -> torch.Tensor:
+    with making_aliases():
+        return torch.empty(0, device=device)
+
+
+def before_batches_of_messages(callback: Callable[[dist.ProcessGroup, torch.Tensor], None]) -> None:
+    """Have `batch_isend_irecv` call this with its group and a tensor first, under whichever name it was imported."""
     c10d: Any = dist.distributed_c10d
     check = c10d._check_p2p_op_list
 
     def check_and_call(operations: Any) -> None:
         check(operations)
-        callback(operations[0].group or c10d._get_default_group())
+        callback(operations[0].group or c10d._get_default_group(), operations[0].tensor)
 
     c10d._check_p2p_op_list = check_and_call
 

@@ -192,3 +192,32 @@ def test_default_store_is_shared_and_group_timeout_is_each_groups_own():
         return internals.default_store().get(f"from {1 - dist.get_rank()}"), timeouts
 
     assert run_ranks(main, timeout=33) == [(b"hello", [33, 44])] * 2
+
+
+def test_a_witness_follows_the_version_of_a_view_and_holds_no_memory():
+    values = torch.ones(4)
+    [witness] = internals.version_witnesses([values])
+    before = internals.version_of(witness)
+    values[1:].detach().mul_(2)
+    assert (internals.version_of(witness), witness.untyped_storage().nbytes()) == (before + 1, 0)
+
+
+def test_replacing_a_functions_code_reaches_its_other_names():
+    def scaled(value, factor=2, *, shift=1):
+        return value * factor + shift
+
+    imported_earlier = scaled
+    internals.replace_code(scaled, lambda original, *args, **kwargs: -original(*args, **kwargs))
+    assert (imported_earlier(3), imported_earlier(3, 4, shift=0)) == (-7, -12)
+
+
+@apart
+def test_every_kind_of_operator_asks_for_an_unreadable_operand():
+    values = torch.arange(6.0).view(2, 3)
+    unreadable = torch.full((), torch.nan).expand(2, 3)
+    internals.mark_unreadable(unreadable, "no address")
+    _kernels = internals.before_unreadable_operands(lambda each, _: values if each is unreadable else each)
+    for read in (torch.sum, torch.clone, torch.flatten, torch.t, lambda each: each[:, 1:]):
+        assert torch.equal(read(unreadable), read(values))
+    with pytest.raises(RuntimeError, match=r"no address|Cannot access data pointer"):
+        unreadable.data_ptr()

@@ -81,6 +81,8 @@ TABLES = [
     (lambda: torch.full((3,), 0.1).unsqueeze(0) * torch.arange(3), BF16),
     (lambda: torch.tensor([0.1]) * torch.rand(()), BF16),
     (lambda: torch.arange(5000.0).sin(), BF16),
+    (lambda: torch.linspace(0, 1, 3).type_as(torch.zeros(1)), BF16),
+    (lambda: torch.zeros(3).to(torch.rand(1)), FP32),
     (lambda: torch.ones(3, dtype=FP32), FP32),
     (lambda: torch.ones(3).float() / 3, FP32),
     (lambda: 1 / 10000 ** (torch.arange(0, 8, 2).float() / 8), FP32),

@@ -231,22 +231,29 @@ COPIES = {
     "module deepcopy": lambda module: copy.deepcopy(module)[0].weight,
     "module saved": lambda module: saved(module)[0].weight,
     "parameter saved": lambda module: saved(module[0].weight),
+    "assigned as data, and saved": lambda module: saved(assigned(module[0].weight)),
+    "assigned as data, and copied": lambda module: copy.deepcopy(assigned(module[0].weight)),
     "detached": lambda module: module[0].weight.detach() + 0,
-    "assigned to data": lambda module: assigned(module[0].weight.data),
-    "torch.tensor of data": lambda module: torch.tensor(module[0].weight.data),
 }
 
 
 @pytest.mark.parametrize("name", COPIES)
-def test_a_copy_has_the_values_or_the_error_says_what_to_do(name):
+def test_a_copy_has_the_values(name):
     def check():
         engine = Recipe().engine("3")
-        try:
-            result = COPIES[name](engine.module)
-        except RuntimeError as error:
-            assert "GatheredParameters" in str(error) or (name == "assigned to data" and "incompatible" in str(error))
-        else:
-            assert_same(result.detach(), Recipe().model()[0].weight.detach())
+        assert_same(COPIES[name](engine.module).detach(), Recipe().model()[0].weight.detach())
+        Recipe().compare(Recipe().train(engine))
+
+    on_ranks(check)
+
+
+def test_the_copies_that_torch_makes_of_data_without_asking_raise():
+    def check():
+        engine = Recipe().engine("3")
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            assigned(engine.module[0].weight.data)
+        with pytest.raises(RuntimeError, match="GatheredParameters"):
+            torch.tensor(engine.module[0].weight.data)
         Recipe().compare(Recipe().train(engine))
 
     on_ranks(check)

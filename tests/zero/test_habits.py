@@ -58,6 +58,7 @@ HABITS = {
     "value": lambda module, optimizer: clip_grad_value_(module.parameters(), 0.01),
     "None": drop_one,
     "a part's zero_grad": lambda module, optimizer: module[2].zero_grad(),
+    "one that leaves zeros, which still decay": lambda module, optimizer: module[2].zero_grad(set_to_none=False),
 }
 
 
@@ -206,11 +207,9 @@ def test_functions_that_never_ask_a_tensors_class_get_a_childs_values():
             "torch.asarray": lambda self, x: self.b(x @ torch.asarray(self.a.weight, copy=True, requires_grad=False)),
             "torch.func.grad": with_slope,
         }
-        constructor = torch.tensor
         for name, forward in forwards.items():
             with labelled(name):
                 Recipe(lambda forward=forward: Net(forward, a=linear(), b=linear())).check("3 tight")
-        assert torch.tensor is constructor
 
     on_ranks(check)
 
@@ -255,3 +254,116 @@ def test_pruning_between_steps_removes_what_it_does_in_pytorch(mode):
             prune.global_unstructured([(module[2], "weight"), (module[4], "weight")], prune.L1Unstructured, amount=0.3)
 
     on_ranks(Recipe(before_step=before_step).check, mode)
+
+
+def halve_as_a_vector(model):
+    nn.utils.vector_to_parameters(0.5 * nn.utils.parameters_to_vector(model.parameters()), model.parameters())
+    return model
+
+
+def average(model):
+    averaged = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.7))
+    averaged.update_parameters(model)
+    averaged.update_parameters(halve_as_a_vector(model))
+    return averaged
+
+
+def parametrize_first(apply):
+    def change(model):
+        torch.manual_seed(1)
+        apply(model[0])
+        return model
+
+    return change
+
+
+def functional_gradient(transform, prepare):
+    def change(model):
+        def total(params, x):
+            return torch.func.functional_call(model, params, (x,)).sum()
+
+        params = {name: prepare(param) for name, param in model.named_parameters()}
+        return lambda x: transform(total)(params, x)
+
+    return change
+
+
+UTILITIES = {
+    "vector_to_parameters": halve_as_a_vector,
+    "AveragedModel": average,
+    "Embedding.from_pretrained": lambda model: lambda x: nn.Embedding.from_pretrained(model[0].weight)(x.argmax(1)),
+    "a parametrization": parametrize_first(
+        lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    ),
+    "one with an inverse": parametrize_first(nn.utils.parametrizations.orthogonal),
+    "parametrizations.spectral_norm": parametrize_first(nn.utils.parametrizations.spectral_norm),
+    "spectral_norm": parametrize_first(nn.utils.spectral_norm),
+    "per-sample gradients": functional_gradient(
+        lambda total: torch.func.vmap(torch.func.grad(total), (None, 0)), torch.Tensor.detach
+    ),
+    "jacrev": functional_gradient(torch.func.jacrev, lambda param: param),
+}
+
+
+def test_torchs_utilities_work_on_a_sharded_model():
+    def check():
+        x = noise(4, WIDTH)
+        for name, change in UTILITIES.items():
+            with labelled(name):
+                assert_same(change(Recipe().engine("3 tight").module)(x), change(Recipe().model())(x), atol=1e-5)
+
+    on_ranks(check)
+
+
+def test_code_that_believes_the_empty_shape_is_told_so():
+    def check():
+        weight = Recipe().engine("3").module[0].weight
+        with pytest.raises(RuntimeError, match=r"0.weight .* takes its shape of \(0,\) for true .*GatheredParameters"):
+            noise(50)[: weight.numel()].view_as(weight)
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.detach, lambda weight: weight[1:]], ids=["detach", "slice"])
+def test_an_edit_through_a_view_that_has_outlived_its_gather_raises(view):
+    def forward(self, x):
+        with torch.no_grad():
+            early = view(self.a.weight)
+            x = self.c(self.b(x))
+            early.mul_(0.5)
+        return self.a(x)
+
+    def check():
+        engine = Recipe(lambda: Net(forward, a=linear(), b=linear(), c=linear())).engine("3 tight")
+        with pytest.raises(RuntimeError, match="edited a.weight through a slice or a detach"):
+            engine(noise(4, WIDTH))
+
+    on_ranks(check)
+
+
+@each_mode(STAGES)
+def test_reading_a_gradient_that_has_moved_says_what_to_use(mode):
+    def check():
+        recipe = Recipe()
+        with logged() as messages:
+            engine = recipe.train(recipe.engine(mode))
+            assert all(param.grad is None for param in engine.parameters())
+            engine.backward(loss_of(engine(noise(4, WIDTH))))
+            nn.utils.clip_grad_norm_(engine.parameters(), 1.0)
+            assert not any("safe_get_full_grad" in message for message in messages)
+            assert (engine.module[0].weight.grad is None) == (mode != "0")
+        assert any("safe_get_full_grad" in message for message in messages) == (mode != "0" and dist.get_rank() == 0)
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_optimizer_beside_the_engine_is_told_of_the_loss_scale(dtype):
+    def check():
+        engine = Recipe(dtype=dtype, trained=lambda module: module[0].parameters()).engine("2")
+        engine.backward(loss_of(engine(noise(4, WIDTH).to(dtype))))
+        with logged() as messages:
+            torch.optim.SGD(engine.module[2].parameters()).step()
+        assert any("loss scale" in message for message in messages) == (dtype is torch.float16 and dist.get_rank() == 0)
+
+    on_ranks(check)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from offload import delayed
 from offload.kit import needs_cpu
-from oracle import WIDTH, Net, Recipe, assert_same, config_for, linear, noise, sgd
+from oracle import STAGE_3, WIDTH, Net, Recipe, assert_same, config_for, each_mode, labelled, linear, noise, sgd
 from ranks import run_ranks
 from storages import live_bytes
 from torch import nn
@@ -273,5 +274,166 @@ def test_the_addresses_of_several_weights_stay_valid_together():
         with torch.no_grad():
             for _ in range(3):
                 assert_same(engine(x), recipe.model()(x), atol=1e-5)
+
+    run_ranks(check)
+
+
+# Code that meets a placeholder without asking its class.
+
+
+def unasked(function):
+    """As C++ calls torch's operators."""
+
+    def call(*args):
+        with torch._C.DisableTorchFunction():
+            return function(*args)
+
+    return call
+
+
+UNASKED_READS = {
+    **READS,
+    "as_tensor": functools.partial(torch.as_tensor, dtype=torch.float64),
+    "Tensor": torch.Tensor,
+    "Variable": torch.autograd.Variable,
+    "a sum": unasked(lambda param: param + 0),
+    "a transposed view": unasked(lambda param: param.t().contiguous().t()),
+    "a subclass": lambda param: torch.Tensor._make_subclass(nn.Parameter, param),
+    "reshaped": unasked(lambda param: param.flatten().flip(0).flip(0).unflatten(0, (WIDTH, WIDTH))),
+    "halves": unasked(lambda param: torch.cat([param[:2], param[2:]])),
+    "negated twice": unasked(lambda param: -torch._neg_view(param)),
+    "rows": unasked(lambda param: torch.stack(param.unbind())),
+    "a copy": unasked(lambda param: torch.empty(WIDTH, WIDTH, device=param.device).copy_(param)),
+}
+
+
+@needs_cpu
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_one_rank_can_hand_a_weight_to_any_function_between_passes(context):
+    def check():
+        warnings.simplefilter("ignore")
+        recipe = Recipe()
+        engine = recipe.train(recipe.engine("3 tight"), [0])
+        expected = recipe.plain().train([0]).module[0].weight.detach()
+        for name, read in UNASKED_READS.items() if dist.get_rank() == 0 else ():
+            with labelled(name), context():
+                assert_same(read(engine.module[0].weight).detach().float() + 0, expected, atol=1e-6)
+        recipe.compare(recipe.train(engine, [1, 2]))
+
+    run_ranks(check)
+
+
+def by_address(tensor):
+    with torch._C.DisableTorchFunction():
+        memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+        return torch.frombuffer(memory, dtype=torch.float32).view(tensor.shape).clone()
+
+
+class ByAddress(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, one, other):
+        ctx.save_for_backward(x, one, other)
+        return x @ (by_address(one) + by_address(other))
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, one, other = ctx.saved_tensors
+        return grad @ (by_address(one) + by_address(other)).t(), x.t() @ grad, x.t() @ grad
+
+
+@needs_cpu
+@each_mode(STAGE_3)
+def test_kernels_get_the_weights_of_other_blocks_even_after_compiling(mode):
+    forwards = {
+        "operators": unasked(lambda x, one, other: F.linear(x, one) @ other[:, :WIDTH].double().float()),
+        "as_tensor": lambda x, one, other: (x.double() @ torch.as_tensor(one, dtype=torch.float64)).float() @ other,
+        "addresses": lambda *args: ByAddress.apply(*args),
+    }
+    if torch.__version__ < "2.14":
+        forwards["taken before the engine was made"] = ByAddress.apply
+
+    def check():
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        for name, call in forwards.items():
+
+            def forward(self, x, call=call):
+                return self.c(call(self.c(x), self.a.weight, self.b.weight))
+
+            with labelled(name):
+                Recipe(lambda forward=forward: Net(forward, a=linear(), b=linear(), c=linear())).check(mode)
+
+    run_ranks(check)
+
+
+def test_a_kernel_cannot_write_to_a_placeholder_or_have_its_address():
+    def check():
+        recipe = Recipe()
+        engine = recipe.engine("3")
+        weight = engine.module[0].weight
+        with pytest.raises(RuntimeError, match=r"0.weight .* cannot be written by a kernel"), torch.no_grad():
+            unasked(torch.Tensor.mul_)(weight, 2)
+        with pytest.raises(RuntimeError, match=r"0.weight .* cannot be read by its strides"):
+            unasked(lambda weight: weight.as_strided(weight.shape, weight.stride()))(weight)
+        with pytest.raises(RuntimeError, match="address of 0.weight|Cannot access data pointer"):
+            by_address(weight)
+        recipe.compare(recipe.train(engine))
+
+    run_ranks(check)
+
+
+def test_a_tensor_that_is_truly_negated_works_as_ever():
+    def outcomes():
+        number = torch.tensor([[1 + 2j, 3 - 4j]], requires_grad=True)
+        negated = number.conj().imag
+        assert negated.is_neg()
+        (negated.t() @ negated.clone()).sum().backward()
+        with torch.no_grad():
+            target = torch.zeros(2, dtype=torch.cfloat).conj().imag.copy_(negated[0]).neg_()
+            filled = torch.zeros(2, dtype=torch.cfloat).conj().imag.copy_(2.0).clone()
+        return (
+            negated.detach().resolve_neg(),
+            nn.Parameter(negated).reshape(2).tolist(),
+            number.grad,
+            target.clone(),
+            filled,
+        )
+
+    def check():
+        expected = outcomes()
+        Recipe().engine("3")
+        assert_same(outcomes(), expected)
+
+    run_ranks(check)
+
+
+class Recomputed(torch.autograd.Function):
+    """It keeps the parameters that it is given on its context, as the checkpointing of diffusion models does."""
+
+    @staticmethod
+    def forward(ctx, layer, x, *params):
+        ctx.kept = layer, x, params
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        layer, x, params = ctx.kept
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return None, *torch.autograd.grad(layer(x), (x, *params), grad)
+
+
+def test_a_function_that_keeps_its_parameters_keeps_no_values():
+    def forward(self, x):
+        for layer in self.layers:
+            x = Recomputed.apply(layer, x, *layer.parameters())
+        return x
+
+    def check():
+        Recipe(lambda: Net(forward, layers=nn.ModuleList(linear() for _ in range(3)))).check("3 tight")
+        wide = Recipe(lambda: Net(forward, layers=nn.ModuleList(nn.Linear(256, 256) for _ in range(12))))
+        engine = wide.engine("3 tight")
+        before = live_bytes()
+        output = engine(noise(1, 256))
+        assert output.requires_grad and live_bytes() - before < 3 * 4 * 256**2
 
     run_ranks(check)

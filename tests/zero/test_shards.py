@@ -162,3 +162,15 @@ def test_one_rank_can_still_read_alone_after_all_have_logged_their_shards(tmp_pa
             time.sleep(0.01)
 
     on_ranks(check)
+
+
+@each_mode(STAGE_3)
+def test_assigning_ds_tensor_itself_takes_effect_for_small_parameters_too(mode):
+    def halve(module, optimizer, step):
+        for param in module.parameters():
+            if hasattr(param, "ds_tensor"):
+                param.ds_tensor = param.ds_tensor * 0.5
+            else:
+                param.data.mul_(0.5)
+
+    on_ranks(Recipe(before_step=halve).check, mode)
