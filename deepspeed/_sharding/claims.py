@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepspeed._utils.logging import warn_once
+
 from .ledger import Ledger
 
 Claims = tuple[tuple[int, int], ...]  # Pairs of a parameter's key and a checksum.
@@ -50,9 +52,12 @@ def check(ledger: Ledger, reported: Sequence[Claims], what: str, remedy: str) ->
             who = (
                 "differently on different ranks" if len(claimed) == len(holders) else f"only on rank(s) {list(claimed)}"
             )
-            raise RuntimeError(
-                f"{what} {record.name} {who}, each of which keeps just its own part under ZeRO. {remedy}"
-            )
+            if not record.buffer.replicated:
+                raise RuntimeError(
+                    f"{what} {record.name} {who}, each of which keeps just its own part under ZeRO. {remedy}"
+                )
+            # Each rank can keep its own values, as under DDP and upstream, and a program may rely on that.
+            warn_once(f"{what} {record.name} {who}, so the ranks now train different weights. {remedy}")
 
 
 def _holds(record: Any, claimed: set[int]) -> bool:

@@ -174,9 +174,15 @@ class Model:
         """Have the next agreement check that no persistent parameter was edited on only some of the ranks."""
         with plain_tensor_ops():
             for record in self.persistent(among):
-                if record.param._version != record.version and not record.buffer.replicated:
+                if record.param._version != record.version and record.buffer.optimized:
                     record.version = record.param._version
                     self._ledger.loaded[record.key] = checksum(record.values())
+
+    def note_update(self) -> None:
+        """At stage 0 the optimizer may write to the parameters themselves, which is no edit."""
+        with plain_tensor_ops():
+            for record in self.persistent():
+                record.version = record.param._version
 
     def reclaim(self, among: Iterable[ShardedParameter] | None = None) -> None:
         """Take back the persistent parameters whose `.data` the program has replaced."""

@@ -190,6 +190,27 @@ def test_edits_that_differ_by_rank_raise_and_equal_ones_are_kept(mode):
     on_ranks(check)
 
 
+def test_at_stage_0_edits_that_differ_by_rank_are_kept_with_a_warning():
+    def train(rows):
+        def forward(self, x):
+            return self.out(self.table(torch.tensor(rows, device=x.device)) + x[0])
+
+        recipe = Recipe(lambda: Net(forward, table=nn.Embedding(9, WIDTH, max_norm=1.0), out=linear()))
+        with logged() as messages:
+            engine = recipe.train(recipe.engine("0"))
+        return engine, [message for message in messages if "different weights" in message]
+
+    def check():
+        rank = dist.get_rank()
+        assert train([0, 1])[1] == []
+        engine, warned = train([rank])
+        assert [message.count("table.weight") for message in warned] == ([] if rank else [1])
+        lengths = engine.module.table.weight.norm(dim=1)
+        assert lengths[rank] < 1.1 < lengths[1 - rank]
+
+    on_ranks(check)
+
+
 def product(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
     return x @ weights[0].T @ weights[1].T
 

@@ -345,6 +345,8 @@ class Updater:
             with self._own_methods.lifted() if self._own_methods else contextlib.nullcontext():
                 self._apply_in_step(grads, clipping / scale)
             self.is_torn = False
+            if not self._sharded:
+                self.model.note_update()
         self.reducer.clear()
         self.scaler.update_scale(self.overflow)
         return not self.overflow
