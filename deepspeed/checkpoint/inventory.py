@@ -180,6 +180,11 @@ class Inventory:
     def slices(self) -> dict[str, Slice]:
         return {key: part for each in self.parameters if (part := each.slice) for key in each.keys}
 
+    def keys_by_path(self) -> dict[str, list[str]]:
+        """The keys of each parameter, by the name that `named_parameters` gives it."""
+        keys = {id(each.param): each.keys for each in self.parameters}
+        return {self._renumbered(path, 1): keys.get(id(param), []) for path, param in self.module.named_parameters()}
+
     def frozen_keys(self) -> set[str]:
         frozen = {key for each in self.parameters if not each.param.requires_grad for key in each.keys}
         quantized = {

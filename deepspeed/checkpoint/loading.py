@@ -16,6 +16,7 @@ from deepspeed.checkpoint.folder import PathLike, nothing_to_load
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.newest import find_newest_tag
 from deepspeed.checkpoint.optimizer_state import OptimizerLoad
+from deepspeed.checkpoint.placeholders import accepting_placeholders
 from deepspeed.checkpoint.reading import manifest_bytes, open_with
 from deepspeed.checkpoint.snapshot import group_names
 from deepspeed.checkpoint.stacks import with_own_experts
@@ -53,6 +54,8 @@ def load_checkpoint(
         all_groups = load.meet_other_stages(team, groups) if team.stages > 1 else None
 
         def check() -> None:
+            named = {name: each for each in load.parameters for name in each.keys or [each.name]}
+            slices = {name: part for name, each in named.items() if (part := each.slice)}
             reader = Reader(
                 rank=team.replicas.index(team.rank),
                 world=len(team.replicas),
@@ -60,10 +63,11 @@ def load_checkpoint(
                 parts=team.width,
                 allow_pickle=load_client_state,
                 groups=groups,
-                slices=load.inventory.slices() if training.is_tensor_parallel else None,
+                slices=slices if training.is_tensor_parallel else None,
                 stage=team.stage,
                 stages=team.stages,
-                shapes={key: each.shape for each in load.inventory.parameters for key in each.keys},
+                shapes={name: each.shape for name, each in named.items()},
+                keys_by_path=load.inventory.keys_by_path(),
                 tied_layers=_tied_layers(training.module),
                 groups_of_all_stages=all_groups,
             )
@@ -196,7 +200,8 @@ class _Load:
         if any(key not in self.inventory.entries for key in state.extra):  # Format 1 has a quantized weight as a value.
             self._take_inventory(whole=state.extra)
         self.state = with_own_experts(state, self.parameters)
-        self.speaks = reader.rank == 0 and reader.part == 0 and reader.stage == 0
+        self.is_first_replica = reader.rank == 0 and reader.part == 0
+        self.speaks = self.is_first_replica and reader.stage == 0
         state.verify_files(reader.rank, reader.world)
         trained = {name: torch.Size(each.tensor.shape) for name, each in state.parameters.items() if each.trained}
         self.client_state = {
@@ -226,9 +231,9 @@ class _Load:
             self._check_names(tensors, strict)
         for parameter in self.parameters:
             self._match(parameter, tensors)
-        absent = [each.name for each in self.parameters if each.record in self.masters and each not in self.saved_names]
-        if absent and self.speaks and not self.custom:
-            logger.warning(f"Trained, but not in {state.path.parent}, so left as they are: {listed(absent)}")
+        self.nests_placeholders = state.has_clients_form and not state.placeholders.isdisjoint(state.extra)
+        if self.speaks:
+            self._warn_of_absent()
         for parameter, source in (self.sources | self.unlisted).items():
             source.verify(*parameter.span)
         if self.custom:
@@ -239,6 +244,16 @@ class _Load:
             wanted = inventory.buffers.keys() | inventory.extra.keys()
             self.rest = {key: tensor.read() for key, tensor in tensors.items() if key in wanted}
             self.rest |= {key: read() for key, read in state.extra.items() if key in wanted}
+
+    def _warn_of_absent(self) -> None:
+        absent = [each for each in self.parameters if each not in self.saved_names]
+        trained = [each.name for each in absent if each.record in self.masters]
+        folder = self.state.path.parent
+        if self.nests_placeholders:  # The module's loader finds a key for each of them, so it cannot tell.
+            if absent:
+                logger.warning(f"Not in {folder}, so left as they are: {listed(each.name for each in absent)}")
+        elif trained and not (self.custom or self.state.has_clients_form):
+            logger.warning(f"Trained, but not in {folder}, so left as they are: {listed(trained)}")
 
     def _check_names(self, tensors: dict[str, StoredTensor], strict: bool) -> None:
         saved = dict.fromkeys(self.state.keys)
@@ -265,19 +280,37 @@ class _Load:
         if key := next((key for key in reversed(parameter.keys) if key in tensors), None):
             if tensors[key].shape == parameter.shape:
                 self.sources[parameter], self.saved_names[parameter] = tensors[key], self.state.aliases.get(key, key)
-        elif saved := self.state.unlisted.get(parameter.name):
+            return
+        saved = self.state.unlisted.get(parameter.name)
+        if saved is None and not parameter.keys and parameter.name in self.inventory.entries:
+            saved = self.state.parameters.get(parameter.name)  # The state dict lists a copy of it.
+        if saved:
             if saved.tensor.shape != parameter.shape:
                 shapes = f"{list(saved.tensor.shape)} in the checkpoint, and {list(parameter.shape)} here"
-                raise CheckpointError(f"The optimizer's parameter {parameter.name} has the shape {shapes}")
+                raise CheckpointError(f"The parameter {parameter.name} has the shape {shapes}")
             self.unlisted[parameter] = saved.tensor
             self.saved_names[parameter] = parameter.name
 
     def check_optimizer(self) -> None:
         saved = self.state.optimizer()
-        if saved is not None:
-            self.optimizer = OptimizerLoad(self.training.updater, saved, self.saved_names)
-        elif self.speaks:
-            logger.warning(f"{self.state.path.parent} holds no optimizer state, so the optimizer keeps its own")
+        if saved is None:
+            if self.speaks:
+                logger.warning(f"{self.state.path.parent} holds no optimizer state, so the optimizer keeps its own")
+            return
+        grouped = {name for names, _ in saved.groups for name in names}
+        trained = [each for each in self.parameters if each.record in self.masters]
+        for each in trained:  # Upstream's stage 0 has moments even for a weight that it saves under no name.
+            if each not in self.saved_names and each.name in grouped and not self.state.parameter(each.name):
+                self.saved_names[each] = each.name
+        used = set(self.saved_names.values())
+        afresh = [each.name for each in trained if self.saved_names.get(each) not in grouped]
+        unused = [name for name in saved.state if name not in used and not self._is_elsewhere(name)]
+        if afresh and unused and self.is_first_replica:
+            logger.warning(
+                f"The optimizer starts afresh for {listed(afresh)}. {self.state.path.parent} has state for "
+                f"{listed(unused)}, which no parameter here is called: if they are the same, restore those names"
+            )
+        self.optimizer = OptimizerLoad(self.training.updater, saved, self.saved_names)
 
     def check_scheduler(self) -> None:
         if self.training.scheduler is not None:
@@ -317,13 +350,18 @@ class _Load:
             parameter.record.mark_written()
 
     def write_rest(self) -> None:
-        self.inventory.load_rest(self.rest)
+        with self._loader_context():
+            self.inventory.load_rest(self.rest)
+
+    def _loader_context(self) -> contextlib.AbstractContextManager[None]:
+        return accepting_placeholders(self.training.module) if self.nests_placeholders else contextlib.nullcontext()
 
     def call(self, custom_load_fn: Callable[..., Any]) -> None:
-        """The client's loader gets whole tensors on both sides, on every rank."""
+        """The client's loader gets whole tensors on both sides, on every rank, unless it is given no values."""
         module = self.training.module
         sharded = [each.param for each in self.inventory.parameters if not each.is_whole]
-        with GatheredParameters(sharded) if sharded else contextlib.nullcontext():
+        gathers = bool(sharded) and not self.nests_placeholders
+        with GatheredParameters(sharded) if gathers else contextlib.nullcontext(), self._loader_context():
             custom_load_fn(src=self.rest, dst=module)
         self.training.sharding.flush("load_checkpoint()")
         self.training.sharding.adopt_edits()

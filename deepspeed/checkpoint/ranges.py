@@ -95,7 +95,7 @@ class Ranges:
         rank = part.ranks[position]
         buffers, extra = self._replica(part, rank, reader)
         restore = self._restorer(part.stored, reader)
-        slices = {name: record.slice for name, record in part.parameters.items() if record.slice}
+        slices = {name: record.slice for name, record in (part.unlisted | part.parameters).items() if record.slice}
         return SavedState(
             path=self.state_file(index, position),
             format=f"{schema.FORMAT} {manifest.version}",

@@ -10,6 +10,7 @@ from deepspeed.checkpoint.filesystem import current_bytes, names_in
 from deepspeed.checkpoint.folder import UPSTREAM_FILE
 from deepspeed.checkpoint.manifest import MANIFEST, Manifest
 from deepspeed.checkpoint.ranges import Ranges
+from deepspeed.checkpoint.renaming import under_keys
 from deepspeed.checkpoint.resplit import needs_padding, resplit, resplit_by_patterns
 from deepspeed.checkpoint.stages import join_stages
 from deepspeed.checkpoint.state import Reader, SavedState
@@ -53,7 +54,7 @@ def _fitted(source: Source, reader: Reader) -> SavedState:
         return [own if index == reader.part % width else _all_stages(source, reader, index) for index in range(width)]
 
     if reader.slices is not None:
-        kept = {key: part for key, part in reader.slices.items() if key in own.parameters}
+        kept = {key: part for key, part in reader.slices.items() if key in own.parameters or key in own.unlisted}
         is_alike = kept.items() <= own.slices.items() if reader.stages > 1 else kept == own.slices
         if width == 1 or (own.joinable and not (reader.parts == width and is_alike)):
             return resplit(parts(), reader.slices)
@@ -77,6 +78,7 @@ def _fitted(source: Source, reader: Reader) -> SavedState:
 
 def _all_stages(source: Source, reader: Reader, index: int) -> SavedState:
     stages = [source.open(reader, stage * source.width + index) for stage in range(source.stages)]
+    stages = [under_keys(stage, reader.keys_by_path) for stage in stages]
     own = reader.stage if reader.stages == len(stages) else 0
     return join_stages(stages, own, reader.groups) if len(stages) > 1 else stages[0]
 

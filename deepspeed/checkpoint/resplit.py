@@ -8,7 +8,7 @@ import torch
 
 from deepspeed._utils.slices import Slice
 from deepspeed.checkpoint.errors import CheckpointError
-from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameterState, SavedState
+from deepspeed.checkpoint.state import Reader, SavedOptimizer, SavedParameter, SavedParameterState, SavedState
 from deepspeed.checkpoint.stored import StoredTensor
 
 
@@ -78,8 +78,9 @@ def resplit_by_patterns(parts: Sequence[SavedState], reader: Reader) -> SavedSta
     wanted = {}
     padded = set()
     shapes = {parts[0].aliases.get(key, key): shape for key, shape in reader.shapes.items()}
-    for name in parts[0].parameters:
-        slices = patterns.slices(name, [part.parameters[name].tensor.shape for part in parts])
+    weights = [part.unlisted | part.parameters for part in parts]
+    for name in weights[0]:
+        slices = patterns.slices(name, [each[name].tensor.shape for each in weights])
         if slices is None:
             continue
         for own, each in zip(saved, slices, strict=True):
@@ -130,11 +131,15 @@ def resplit(parts: Sequence[SavedState], wanted: Mapping[str, Slice], padded: Co
         states = {name: state(name, [each.state[name] for each in saved]) for name in saved[0].state}
         return dataclasses.replace(saved[0], state=states)
 
-    def weight(name: str, index: int) -> StoredTensor:
-        return parts[index].parameters[name].tensor
+    def weights(tables: list[dict[str, SavedParameter]]) -> dict[str, SavedParameter]:
+        def weight(name: str, index: int) -> StoredTensor:
+            return tables[index][name].tensor
 
-    parameters = {
-        name: dataclasses.replace(saved, tensor=convert(name, functools.partial(weight, name)))
-        for name, saved in first.parameters.items()
-    }
-    return dataclasses.replace(first, parameters=parameters, optimizer=optimizer, slices={}, parts=1)
+        return {
+            name: dataclasses.replace(saved, tensor=convert(name, functools.partial(weight, name)))
+            for name, saved in tables[0].items()
+        }
+
+    parameters = weights([part.parameters for part in parts])
+    unlisted = weights([part.unlisted for part in parts])
+    return dataclasses.replace(first, parameters=parameters, unlisted=unlisted, optimizer=optimizer, slices={}, parts=1)

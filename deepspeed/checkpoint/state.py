@@ -65,7 +65,10 @@ class SavedState:
     client_state: Callable[[], dict[str, Any]]
     # Checks what reading ranges does not. Ranks divide the work: the arguments are a rank and their number.
     verify_files: Callable[[int, int], None]
+    # The weights that the state dict lacks, or has under other keys. Their names are paths in the module tree.
     unlisted: dict[str, SavedParameter] = field(default_factory=dict)
+    copies: Callable[[], set[str]] = set  # Finds the keys that only repeat weights in `unlisted`.
+    placeholders: frozenset[str] = frozenset()  # The keys under which upstream's stage 3 saved parameters as empty.
     excluded: list[str] = field(default_factory=list)
     slices: dict[str, Slice] = field(default_factory=dict)  # Of the parameters that tensor parallelism had split.
     joinable: bool = False  # The parts of a stage differ only in their slices.
@@ -76,7 +79,9 @@ class SavedState:
     @property
     def has_clients_form(self) -> bool:
         """Whether the client swapped `state_dict` for the save, as Megatron does. Only the module knows that form."""
-        return bool(self.unlisted) and all(re.match(EXPERT_KEY, name) for name in self.parameters)
+        is_nested = any(not key.endswith("_extra_state") for key in self.extra)
+        lacks_trained = any(each.trained for each in self.unlisted.values())
+        return (is_nested or lacks_trained) and all(re.match(EXPERT_KEY, name) for name in self.parameters)
 
     def parameter(self, key: str) -> SavedParameter | None:
         return self.parameters.get(self.aliases.get(key, key))
@@ -100,6 +105,7 @@ class Reader:
     stage: int = 0  # Of a pipeline. `part` and `parts` count within a stage.
     stages: int = 1
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of its parameters.
+    keys_by_path: dict[str, list[str]] = field(default_factory=dict)  # See `Inventory.keys_by_path`.
     # A pipeline tells these two, which upstream's files leave out: how the keys of each tied layer begin, and the
     # names in each group over all stages.
     tied_layers: dict[int, str] | None = None

@@ -45,8 +45,9 @@ def lazy_state_dict(
 ) -> dict[str, Any]:
     """Floating-point tensors take `dtype`; None keeps the dtypes of the module. Tied names share one entry.
 
-    for_module: give exactly what the module had listed, for its own loader. Otherwise the trained weights that it had
-    not listed are added, and an entry that needs pickle, where that is not allowed, is left out.
+    for_module: give exactly what the module had listed, for its own loader. Otherwise the weights that it had not
+    listed are added in place of any copies of them, and an entry that needs pickle, where that is not allowed, is left
+    out.
     """
 
     def lazy(tensor: StoredTensor, own: torch.dtype) -> LazyTensor:
@@ -66,9 +67,16 @@ def lazy_state_dict(
         logger.warning(f"Only pickle can restore these entries, so they are left out: {listed(pickled)}")
     names = {key: state.aliases.get(key, key) for key in state.keys}
     result = OrderedDict((key, entries[name]) for key, name in names.items() if name in entries)
-    if not for_module:
-        for name, parameter in state.unlisted.items():
+    if for_module:
+        return result
+    copies = state.copies()
+    result = OrderedDict((key, entry) for key, entry in result.items() if names[key] not in copies)
+    for name, parameter in state.unlisted.items():
+        if parameter.trained or not exclude_frozen:
             result.setdefault(name, lazy(parameter.tensor, parameter.dtype))
+    for alias, name in state.aliases.items():
+        if name in result:
+            result.setdefault(alias, result[name])
     return result
 
 

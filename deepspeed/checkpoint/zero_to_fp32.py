@@ -12,14 +12,17 @@ from deepspeed.checkpoint import manifest, weights
 from deepspeed.checkpoint.cli import reporting_errors
 from deepspeed.checkpoint.filesystem import names_in
 from deepspeed.checkpoint.folder import PathLike, find_folder
+from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.ranges import Ranges
 from deepspeed.checkpoint.reading import manifest_bytes, open_checkpoint
 from deepspeed.checkpoint.state import Reader
 from deepspeed.checkpoint.upstream.names import model_file
 
 
-def _lazy_weights(checkpoint_dir: PathLike, tag: str | None, exclude_frozen: bool, dtype: torch.dtype) -> dict:
-    state = open_checkpoint(find_folder(checkpoint_dir, tag), Reader())
+def _lazy_weights(
+    checkpoint_dir: PathLike, tag: str | None, exclude_frozen: bool, dtype: torch.dtype, reader: Reader | None = None
+) -> dict:
+    state = open_checkpoint(find_folder(checkpoint_dir, tag), reader or Reader())
     state.verify_files(0, 1)
     return weights.lazy_state_dict(state, dtype, exclude_frozen)
 
@@ -96,7 +99,8 @@ def load_state_dict_from_zero_checkpoint(
         checkpoint_dir: The folder that `save_checkpoint` was given, or a tag folder in it. It may be upstream's.
         tag: By default, the one that `latest` names.
     """
-    state_dict = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    reader = Reader(keys_by_path=Inventory(model).keys_by_path())
+    state_dict = weights.materialize(_lazy_weights(checkpoint_dir, tag, False, torch.float32, reader))
     model.cpu().load_state_dict(state_dict, strict=False)
     return model
 

@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import forms
 import kit
 import torch
 import torch.distributed as dist
@@ -55,10 +56,11 @@ if __name__ == "__main__":
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # Its compilation takes minutes, and gloo will do.
     deepspeed.init_distributed("gloo")
     jobs = Path(sys.argv[1])
+    actions = {"save": save, "load": load, "named": named, "to_fp32": to_fp32, "form": forms.save_and_go_on}
     records = {}
     for name, (action, arguments) in json.loads(jobs.read_text()).items():
         print(f"job {name}", flush=True)
-        records[name] = {"save": save, "load": load, "named": named, "to_fp32": to_fp32}[action](**arguments)
+        records[name] = actions[action](**arguments)
     if dist.get_rank() == 0:
         torch.save(records, jobs.with_suffix(".pt"))
     dist.barrier()

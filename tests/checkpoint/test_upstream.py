@@ -4,14 +4,14 @@ import shutil
 
 import pytest
 import torch
-from checkpoint import kit, peer
+from checkpoint import forms, kit, peer
 from ranks import run_ranks
 
 from deepspeed.checkpoint import CheckpointError, ds_to_universal
 from deepspeed.checkpoint.cli import main as ds_checkpoint
 from deepspeed.checkpoint.torchfile import TorchFile
 from deepspeed.ops.adam import DeepSpeedCPUAdam
-from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint, load_state_dict_from_zero_checkpoint
 
 pytestmark = peer.needs_peer
 
@@ -71,6 +71,10 @@ def exchange(tmp_path_factory):
     for name in "2-fp32", "3-fp32":
         jobs[f"fp32 {name}"] = "to_fp32", {"folder": root / f"export {name}"}
     jobs["later"] = "save", {"folder": root / "later", "engine": {"stage": 3}, "step": 3}
+    for name, run in forms.RUNS.items():
+        jobs[name] = "form", {"folder": root / name, **run}
+        if name in ("Wrapped-2", "Wrapped-3", "Nested-3", "OnlyTrained-2", "OnlyTrained-3"):
+            jobs[f"fp32 {name}"] = "to_fp32", {"folder": root / name}
     return root, peer.run_jobs(root, jobs)
 
 
@@ -174,3 +178,77 @@ def test_weights_load_without_upstreams_optimizer_files_and_its_tag_can_be_reuse
 
     run_ranks(body)
     assert not list(folder.glob("global_step2/mp_rank_*"))
+
+
+def assert_goes_on(exchange, name, **changes):
+    """From other first weights, the run has the losses that upstream had after its save."""
+    root, records = exchange
+    engine = forms.make_engine(**{**forms.RUNS[name], "seed": 1, **changes})
+    with kit.warnings() as warnings:
+        engine.load_checkpoint(root / name)
+    assert forms.losses(engine) == pytest.approx(records[name], rel=1e-5), (name, changes)
+    assert not warnings, (name, changes)
+
+
+def test_keys_that_are_not_the_parameters_names(exchange):
+    def body():
+        for stage in 1, 2, 3:
+            assert_goes_on(exchange, f"Wrapped-{stage}")
+            assert_goes_on(exchange, f"Wrapped-{stage}", model="Plain", stage=0)
+            assert_goes_on(exchange, f"Prefixed-{stage}")
+
+    run_ranks(body)
+
+
+def test_megatrons_nested_state_dict(exchange):
+    def body():
+        for saved, stage in (0, 0), (0, 3), (2, 2), (3, 3), (3, 1):
+            assert_goes_on(exchange, f"Nested-{saved}", stage=stage)
+
+    run_ranks(body)
+
+
+def test_the_weights_of_a_nested_state_dict_load_without_the_optimizers_files(exchange, tmp_path):
+    root, records = exchange
+    folder = shutil.copytree(root / "Nested-2", tmp_path / "copy", ignore=shutil.ignore_patterns("*optim_states.pt"))
+
+    def body():
+        engine = forms.make_engine("Nested", 2, seed=1)
+        engine.load_checkpoint(folder, load_optimizer_states=False)
+        return forms.losses(engine, 1)
+
+    assert run_ranks(body, world=1)[0] == pytest.approx(records["Nested-2"][:1], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Wrapped-2", "Wrapped-3", "Nested-3"])
+def test_the_converter_gives_each_weight_once_under_upstreams_name(exchange, name):
+    root, records = exchange
+    got = get_fp32_state_dict_from_zero_checkpoint(root / name)
+    got.pop("language_model" if name == "Nested-3" else "block.shift")  # It has the buffer, which upstream loses.
+    kit.assert_same(got, records[f"fp32 {name}"])
+
+
+def test_the_converter_fills_a_model_whose_keys_are_not_its_parameters_names(exchange):
+    root, records = exchange
+    model = load_state_dict_from_zero_checkpoint(forms.Wrapped(), root / "Wrapped-3")
+    kit.assert_same(dict(model.named_parameters(remove_duplicate=False)), records["fp32 Wrapped-3"])
+
+
+def test_optimizer_state_that_finds_no_parameter_is_named(exchange):
+    class Moved(forms.Prefixed):
+        """It has the keys that were saved, from a module tree that has changed."""
+
+        def __init__(self):
+            super().__init__()
+            self.output = self._modules.pop("head")
+
+        def state_dict(self, *args, **options):
+            return {key.replace("output", "head"): t for key, t in super().state_dict(*args, **options).items()}
+
+    def body():
+        forms.MODELS["Moved"] = Moved
+        with kit.warnings() as warnings:
+            forms.make_engine("Moved", 2).load_checkpoint(exchange[0] / "Prefixed-2")
+        return "".join(warnings)
+
+    assert "has state for head.bias" in run_ranks(body, world=1)[0]

@@ -136,11 +136,16 @@ class _Export:
     def model_content(self, rank: int = 0, weights: bool = True) -> dict[str, Any]:
         state = self.state
         module = self._module(weights and self.stage < 3)
-        frozen = {name: parameter for name, parameter in state.parameters.items() if not parameter.trained}
-        fragments = {name: module[name] for name in frozen}
-        if self.stage == 3:
-            fragments = {name: flat.piece(p.tensor, rank, self.world, p.dtype) for name, p in frozen.items()}
+        frozen = {name: parameter for name, parameter in self.flats.parameters.items() if not parameter.trained}
         has_frozen = self.stage >= 2 and bool(frozen)
+        fragments = {}
+        for name, each in frozen.items() if has_frozen else ():
+            if self.stage == 3:
+                fragments[name] = flat.piece(each.tensor, rank, self.world, each.dtype)
+            elif name in state.parameters:
+                fragments[name] = module[name]
+            else:
+                fragments[name] = each.tensor.read(each.dtype)
         return {
             "module": module,
             "buffer_names": [name for name in state.buffers if not name.endswith("_extra_state")],
@@ -197,7 +202,10 @@ class _Export:
         state = self.state
         entries = {name: read() for name, read in state.extra.items()}
         entries |= {name: tensor.read() for name, tensor in state.buffers.items()}
-        for name, parameter in state.parameters.items():
+        named = {state.aliases.get(key, key) for key in state.keys}.difference(entries)
+        for name, parameter in (state.unlisted | state.parameters).items():
+            if name not in named:
+                continue
             entries[name] = parameter.tensor.read(parameter.dtype) if weights else torch.empty(0, dtype=parameter.dtype)
         return OrderedDict((key, entries[state.aliases.get(key, key)]) for key in state.keys)
 

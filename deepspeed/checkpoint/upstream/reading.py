@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from deepspeed.checkpoint import UNIVERSAL_CHECKPOINT_INFO
 from deepspeed.checkpoint.errors import CheckpointError, missing
 from deepspeed.checkpoint.filesystem import names_in
@@ -16,10 +18,12 @@ from deepspeed.checkpoint.state import COUNTERS, Reader, SavedOptimizer, SavedPa
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.torchfile import Opaque, TorchFile
 from deepspeed.checkpoint.upstream import experts, layouts, pipeline
+from deepspeed.checkpoint.upstream.copies import find_copies
 from deepspeed.checkpoint.upstream.layouts import Flat, Trained
 from deepspeed.checkpoint.upstream.names import (
     ENGINE_KEYS,
     EXPERT_FILE,
+    EXPERT_KEY,
     EXPERT_OPTIMIZER_FILE,
     LAYER_FILE,
     MASTER,
@@ -173,11 +177,19 @@ class Upstream:
             return None
         tensors = _tensors(module)
         groups = self.reader.groups
+        # The module's entries may be nested, or lack some weights. Only the reader then knows the shapes.
+        stand_ins = {}
         if self.stages > 1 or self.reader.stages > 1:
             groups = self._groups_of_stage(list(tensors))
+        else:
+            lacking = (name for name in self.reader.shapes if name not in tensors and not re.match(EXPERT_KEY, name))
+            stand_ins = {name: StoredTensor(self.reader.shapes[name], torch.float32) for name in lacking}
         placement = self._placement(module)
         own = experts.count_experts(name for names in self.reader.groups for name in names)
-        return placement.from_positions([files[rank] for rank in range(len(files))], tensors, groups, own)
+        ordered = [files[rank] for rank in range(len(files))]
+        trained = placement.from_positions(ordered, tensors | stand_ins, groups, own)
+        trained.masters = {name: each for name, each in trained.masters.items() if each is not stand_ins.get(name)}
+        return trained
 
     def _groups_of_stage(self, names: list[str]) -> list[list[str]]:
         own = self.reader.groups or []
@@ -289,14 +301,23 @@ class Upstream:
         module, trained = part
         tensors = _tensors(module)
         is_buffer = self._buffer_test(index)
+        masters = trained.masters if trained else {}
         buffers = {key: tensors.pop(key) for key in list(tensors) if is_buffer(key)}
+        if self.sharded and not self.universal:  # A buffer whose key is not its path shows by having values.
+            buffers |= {key: tensors.pop(key) for key in list(tensors) if tensors[key].numel and key not in masters}
         aliases = content.get("shared_params") or _same_storage(tensors)
         parameters = self._parameters(index, tensors, aliases, trained)
-        aliases = {alias: name for alias, name in aliases.items() if name in parameters and alias not in parameters}
+        unlisted = self._unlisted(index, module, masters)
+        weights = unlisted | parameters
+        aliases = {alias: name for alias, name in aliases.items() if name in weights and alias not in weights}
         extra = {key: entry.read for key, entry in module.items() if not isinstance(entry.content, StoredTensor)}
-        masters = trained.masters if trained else {}
+        by_path = {
+            name: weights[aliases.get(name, name)].tensor for name in (*unlisted, *aliases) if name not in module
+        }
+        known = {*masters, *aliases, *(content.get("frozen_param_shapes") or ())}
+        unknown = {key: entry.content for key, entry in module.items() if key not in known and not is_buffer(key)}
         info = content.get(UNIVERSAL_CHECKPOINT_INFO)
-        shapes = {name: parameter.tensor.shape for name, parameter in parameters.items()}
+        shapes = {name: parameter.tensor.shape for name, parameter in weights.items()}
         slices = saved_slices(info, index % self.width, shapes) if self.width > 1 else None
         return SavedState(
             path=own.path,
@@ -310,7 +331,9 @@ class Upstream:
             keys=[key for key in module if any(key in kind for kind in (parameters, aliases, buffers, extra))],
             parameters=parameters,
             aliases=aliases,
-            unlisted={name: SavedParameter(t, t.dtype, True) for name, t in masters.items() if name not in module},
+            unlisted=unlisted,
+            copies=lambda: find_copies(unknown, by_path),
+            placeholders=frozenset(module.keys() - buffers.keys() if self.sharded else ()),
             buffers=buffers,
             extra=extra,
             slices=slices or {},
@@ -352,6 +375,21 @@ class Upstream:
             elif not self.sharded:  # At stage 3 the entry is only a placeholder, and upstream saved no values.
                 parameters[name] = SavedParameter(tensor, tensor.dtype, trained is None)
         return parameters
+
+    def _unlisted(
+        self, part: int, module: dict[str, _Entry], masters: dict[str, StoredTensor]
+    ) -> dict[str, SavedParameter]:
+        """The weights that were saved under a path which is no key of the module's state dict."""
+        unlisted = {name: SavedParameter(t, t.dtype, True) for name, t in masters.items() if name not in module}
+        content = self._model_file(part).content
+        for name, shape in (content.get("frozen_param_shapes") or {}).items():
+            # A frozen expert has the writer's own number here, which need not be its global one.
+            if name in module or name in masters or re.match(EXPERT_KEY, name):
+                continue
+            tensor = self._frozen(part, name, shape) if self.sharded else content["frozen_param_fragments"][name]
+            if isinstance(tensor, StoredTensor):
+                unlisted[name] = SavedParameter(tensor, tensor.dtype, False)
+        return unlisted
 
     def _frozen(self, part: int, name: str, shape: tuple[int, ...]) -> StoredTensor:
         folder = self.folder / UNIVERSAL_FOLDER
