@@ -79,7 +79,7 @@ def _fitted(source: Source, reader: Reader) -> SavedState:
 def _all_stages(source: Source, reader: Reader, index: int) -> SavedState:
     stages = [source.open(reader, stage * source.width + index) for stage in range(source.stages)]
     stages = [under_keys(stage, reader.keys_by_path) for stage in stages]
-    own = reader.stage if reader.stages == len(stages) else 0
+    own = reader.stage if reader.stages == len(stages) else None
     return join_stages(stages, own, reader.groups) if len(stages) > 1 else stages[0]
 
 

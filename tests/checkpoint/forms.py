@@ -104,6 +104,7 @@ RUNS = {
         f"{model}-{stage}": {"model": model, "stage": stage} for model in ("Wrapped", "Prefixed") for stage in (1, 2, 3)
     },
     **{f"Nested-{stage}": {"model": "Nested", "stage": stage} for stage in (0, 2, 3)},
+    **{f"pipeline-{stage}": {"model": "pipeline", "stage": stage} for stage in (0, 1)},
 }
 
 

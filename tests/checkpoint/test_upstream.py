@@ -252,3 +252,12 @@ def test_optimizer_state_that_finds_no_parameter_is_named(exchange):
         return "".join(warnings)
 
     assert "has state for head.bias" in run_ranks(body, world=1)[0]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_tied_layer_gets_the_copies_that_were_trained(exchange, stages):
+    def body():
+        for name in "pipeline-0", "pipeline-1":
+            assert_goes_on(exchange, name, stages=stages)
+
+    run_ranks(body)

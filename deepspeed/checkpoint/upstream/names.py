@@ -3,6 +3,7 @@
 UNIVERSAL_FOLDER = "zero"
 UNIVERSAL_OPTIMIZER = "optimizer_state.pt"
 MASTER = "fp32"
+TIED = "tied_modules."  # The beginning of the names in a pipeline's tied layers.
 EXPERT_KEY = r"(.*deepspeed_experts\.)(\d+)\."  # The beginning of a key of an expert: its list, and its number.
 # These match the names of files, and capture the numbers in them.
 LAYER_FILE = r"layer_(\d+)(?:-(.+))?-model_states\.pt"

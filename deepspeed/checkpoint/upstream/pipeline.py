@@ -13,8 +13,8 @@ import torch
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.torchfile import TorchFile
 from deepspeed.checkpoint.upstream.layouts import Misfit, Shapes, Trained
+from deepspeed.checkpoint.upstream.names import TIED
 
-TIED = "tied_modules."
 _COMPARED_ELEMENTS = 4096
 
 Layer = Mapping[str, object]  # The content of a layer's file.

@@ -27,6 +27,7 @@ from deepspeed.checkpoint.upstream.names import (
     EXPERT_OPTIMIZER_FILE,
     LAYER_FILE,
     MASTER,
+    TIED,
     UNIVERSAL_FOLDER,
     model_file,
     optimizer_file,
@@ -244,6 +245,7 @@ class Upstream:
         has_zero = self._has_sharded_optimizer(column)
         stages = [self._trained(part, by_index) if has_zero else None for part in parts]
         module: dict[str, _Entry] = {}
+        last_uses: dict[str, _Entry] = {}  # A tied layer has a file for each use, with the copy of that use's stage.
         prefixes = dict(self.reader.tied_layers or {})  # A tied layer with a `forward_fn` has no file.
         for index, file in layers.items():
             tie = pipeline.find_tie(index, file.content, [stage for stage in stages if stage])
@@ -254,25 +256,26 @@ class Upstream:
                 tie[0].name_again(tie[1], prefix)
             prefixes[index] = prefix
             entries = _entries(file, prefix=prefix)
-            module = {**entries, **module} if prefix.startswith(pipeline.TIED) else module | entries
+            module = {**entries, **module} if prefix.startswith(TIED) else module | entries
+            last_uses |= entries
         if not has_zero and self.reader.groups is not None and self._model_file(column).content.get("optimizer"):
             trained = {name for group in self.reader.groups_of_all_stages or self.reader.groups for name in group}
-            tensors = _tensors(module)
 
             def read(stage: int, names: list[str]) -> Trained:
+                tensors = _tensors(last_uses if stage else module)
                 return layouts.from_positions(self._model_file(parts[stage]), tensors, self._groups_of_stage(names))
 
             names = [name for name in module if name in trained]
             by_layer = ([name for name in names if name.startswith(prefixes[index])] for index in sorted(prefixes))
             stages = [*pipeline.find_stages(list(filter(None, by_layer)), self.stages, read)]
-        # Of a parameter that several stages have, all take the first one's master.
+        # Of a parameter that several stages have, each keeps its own master, and the others take the first one's.
         masters = {name: master for stage in reversed(stages) if stage for name, master in stage.masters.items()}
         for stage in filter(None, stages):
-            stage.masters = masters
+            stage.masters = masters | stage.masters
         for name in masters.keys() - module.keys():
-            if name.startswith(pipeline.TIED) and any(map(name.startswith, prefixes.values())):
+            if name.startswith(TIED) and any(map(name.startswith, prefixes.values())):
                 module[name] = _Entry(masters[name], masters[name].read)
-        return [_Part(module, stage) for stage in stages]
+        return [_Part(module | last_uses if index else module, stage) for index, stage in enumerate(stages)]
 
     # The universal form.
 
