@@ -10,7 +10,7 @@ import torch
 
 from deepspeed._sharding import GatheredParameters
 from deepspeed._utils.logging import logger
-from deepspeed.checkpoint import background, weights
+from deepspeed.checkpoint import background, expert_groups, weights
 from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
 from deepspeed.checkpoint.folder import PathLike, nothing_to_load
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
@@ -176,6 +176,8 @@ class _Load:
         self.saved_names: dict[LiveParameter, str] = {}
         self.optimizer: OptimizerLoad | None = None
         self.scheduler = None
+        # If experts were grouped otherwise: the saved groups that stand for each live one, and their number.
+        self.regrouping: tuple[expert_groups.Sources, int] | None = None
         self.other_stages: set[str] = set()  # The keys that only they have.
 
     def _take_inventory(self, whole: Container[str] = ()) -> None:
@@ -310,6 +312,12 @@ class _Load:
                 f"The optimizer starts afresh for {listed(afresh)}. {self.state.path.parent} has state for "
                 f"{listed(unused)}, which no parameter here is called: if they are the same, restore those names"
             )
+        saved_name = {each.name: name for each, name in self.saved_names.items()}
+        groups = group_names(self.training.updater, self.parameters)
+        live = [[saved_name.get(name, "") for name in names] for names in groups]
+        if sources := expert_groups.find_sources(saved, live):
+            self.regrouping = sources, saved.scheduled or len(saved.groups)
+            saved = expert_groups.regrouped(saved, live, sources)
         self.optimizer = OptimizerLoad(self.training.updater, saved, self.saved_names)
 
     def check_scheduler(self) -> None:
@@ -324,6 +332,8 @@ class _Load:
                     f"{type(self.training.scheduler).__name__} cannot go on from the state of another kind of "
                     f"scheduler, which has {listed(self.scheduler, 4)}: pass load_lr_scheduler_states=False"
                 )
+            if self.regrouping:
+                self.scheduler = expert_groups.regrouped_schedule(self.scheduler, own, *self.regrouping)
         if self.optimizer and self.optimizer.regrouped and isinstance(self.scheduler, dict):
             count = self.optimizer.saved.scheduled or len(self.optimizer.saved.groups)
             if keys := [key for key, value in self.scheduler.items() if type(value) is list and len(value) == count]:

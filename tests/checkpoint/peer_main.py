@@ -55,6 +55,9 @@ if __name__ == "__main__":
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # Its compilation takes minutes, and gloo will do.
     deepspeed.init_distributed("gloo")
+    # Upstream's experts gather a tensor into a flat one, which gloo refuses.
+    gather = deepspeed.comm.all_gather_into_tensor
+    deepspeed.comm.all_gather_into_tensor = lambda whole, own, *rest, **more: gather(whole, own.view(-1), *rest, **more)
     jobs = Path(sys.argv[1])
     actions = {"save": save, "load": load, "named": named, "to_fp32": to_fp32, "form": forms.save_and_go_on}
     records = {}

@@ -261,3 +261,15 @@ def test_a_tied_layer_gets_the_copies_that_were_trained(exchange, stages):
             assert_goes_on(exchange, name, stages=stages)
 
     run_ranks(body)
+
+
+@pytest.mark.parametrize("name", ["config-0", "config-2", "cut-0", "cut-2"])
+def test_experts_that_upstream_grouped_otherwise(exchange, name):
+    """Its default cuts a group of experts at a size, for which `group_size` stands. Ours cuts none."""
+
+    def body():
+        assert_goes_on(exchange, name)
+        for ep_size in 1, 2:
+            assert_goes_on(exchange, name, group_size=None, ep_size=ep_size)
+
+    run_ranks(body)

@@ -68,7 +68,8 @@ def split_params_into_different_moe_groups_for_optimizer(
     Args:
         param_groups: An optimizer's group, or several. They are changed in place.
         max_group_size: The most elements in a group of experts. By default no group is cut: the number of groups would
-            then depend on `ep_size`, and with it the state of a learning-rate schedule.
+            then depend on `ep_size`, and with it the state of a learning-rate schedule. A checkpoint whose groups were
+            cut, as upstream's are, loads all the same.
     """
     given = [param_groups] if isinstance(param_groups, dict) else list(param_groups)
     if not all(isinstance(group, dict) and "params" in group for group in given):

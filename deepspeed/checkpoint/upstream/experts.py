@@ -6,13 +6,14 @@ experts, numbered from 0, and which ranks have which is not saved: it follows fr
 
 import collections
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from deepspeed.checkpoint.stored import StoredTensor
 from deepspeed.checkpoint.torchfile import TorchFile
 from deepspeed.checkpoint.upstream import layouts
-from deepspeed.checkpoint.upstream.layouts import Flat, Misfit, Trained
+from deepspeed.checkpoint.upstream.layouts import Flat, GroupByPosition, Misfit, Trained
 from deepspeed.checkpoint.upstream.names import EXPERT_KEY
 
 
@@ -64,30 +65,37 @@ class Placement:
         """Join the optimizers at stage 0 of the ranks of the widest exchange.
 
         Only the groups that upstream's helpers make are named after their `ep_size`. Otherwise every layer is taken
-        to be divided as far as possible, or failing that, as the reader's is.
+        to be divided as far as possible, or failing that, as the reader's is. The groups are taken to be the reader's,
+        or failing that, what those helpers make of them.
         """
         widest = {prefix: min(len(files), count) for prefix, count in self.counts.items()}
         readers = {prefix: self.counts[prefix] // count for prefix, count in readers_counts.items() if prefix in widest}
 
-        def read(ep_sizes: dict[str, int], rank: int) -> Trained:
-            labels = layouts.group_labels(files[rank])
+        def read(ep_sizes: dict[str, int], rank: int, sets_apart: bool) -> Trained:
+            saved = layouts.groups_by_position(files[rank])
+            labels = {index: group.ep_size for index, group in enumerate(saved) if not sets_apart}
             own = []
             for index, names in enumerate(groups):
-                labelled = re.fullmatch(r"ep_size_(\d+)", str(labels.get(index)))
-                sizes = dict.fromkeys(ep_sizes, int(labelled[1])) if labelled else ep_sizes
-                own.append(self._on_rank(names, sizes, rank, len(files)))
+                sizes = dict.fromkeys(ep_sizes, label) if (label := labels.get(index)) else ep_sizes
+                own.append(self._on_rank(names, sizes, readers, rank, len(files)))
+            if sets_apart:
+                own = _set_apart(own, saved, ep_sizes, tensors)
             return layouts.from_positions(files[rank], tensors, own)
 
-        try:
-            shares = [read(widest, rank) for rank in range(len(files))]
-        except Misfit:
-            if max(readers.values(), default=0) != len(files):
-                raise
-            shares = [read(widest | readers, rank) for rank in range(len(files))]
-        return functools.reduce(Trained.joined, shares)
+        guesses = [widest, widest | readers] if max(readers.values(), default=0) == len(files) else [widest]
+        failures = []
+        for sets_apart, ep_sizes in itertools.product((False, True), guesses):
+            try:
+                shares = [read(ep_sizes, rank, sets_apart) for rank in range(len(files))]
+                return functools.reduce(Trained.joined, shares)
+            except Misfit as misfit:
+                failures.append(misfit)
+        raise failures[0]
 
-    def _on_rank(self, names: list[str], ep_sizes: dict[str, int], rank: int, ranks: int) -> list[str]:
-        """The names in an optimizer's group on one rank, given those on any other."""
+    def _on_rank(
+        self, names: list[str], ep_sizes: dict[str, int], readers: dict[str, int], rank: int, ranks: int
+    ) -> list[str]:
+        """The names in an optimizer's group on one rank, given those of the reader, whose ep_sizes are `readers`."""
         endings: dict[str, dict[str, None]] = {}
         for name in names:
             if (found := re.match(EXPERT_KEY, name)) and found[1] in ep_sizes:
@@ -97,11 +105,42 @@ class Placement:
             found = re.match(EXPERT_KEY, name)
             if not found:
                 result.append(name)
-            elif ends := endings.pop(found[1], None):
-                count = self.counts[found[1]] // ep_sizes[found[1]]
-                first = count * self.share_of(rank, ranks, ep_sizes[found[1]])
-                result += [f"{found[1]}{first + index}.{end}" for index in range(count) for end in ends]
-        return result
+            elif found[1] in endings:
+                prefix = found[1]
+                count = self.counts[prefix] // ep_sizes[prefix]
+                first = count * self.share_of(rank, ranks, ep_sizes[prefix])
+                if readers.get(prefix) == ep_sizes[prefix]:  # The group may then have only some of the experts.
+                    result.append(f"{prefix}{first + int(found[2]) % count}.{name[found.end() :]}")
+                else:
+                    ends = endings.pop(prefix)
+                    result += [f"{prefix}{first + index}.{end}" for index in range(count) for end in ends]
+        return list(dict.fromkeys(result))  # A pipeline's groups have the experts of all ranks.
+
+
+def _set_apart(
+    groups: list[list[str]], saved: list[GroupByPosition], ep_sizes: dict[str, int], tensors: dict[str, StoredTensor]
+) -> list[list[str]]:
+    """The groups without their experts, and those dealt in their order into groups as large as the saved ones."""
+    waiting: dict[int, collections.deque[str]] = collections.defaultdict(collections.deque)
+    for name in itertools.chain(*groups):
+        if found := re.match(EXPERT_KEY, name):
+            waiting[ep_sizes[found[1]]].append(name)
+    others = [[name for name in names if not re.match(EXPERT_KEY, name)] for names in groups]
+    ordinary = collections.deque(filter(None, others))
+    result = []
+    for group in saved:
+        if group.ep_size is None:
+            result.append(ordinary.popleft() if ordinary and group.size else [])
+            continue
+        members = []
+        room = group.size
+        while room > 0 and waiting[group.ep_size]:
+            members.append(name := waiting[group.ep_size].popleft())
+            room -= tensors[name].numel if group.is_flat and name in tensors else 1
+        result.append(members)
+    if ordinary or any(waiting.values()):
+        raise Misfit
+    return result
 
 
 def _shifted(name: str, share: int, own: collections.Counter[str]) -> str:

@@ -7,6 +7,7 @@ Universal     A folder for each parameter, and in it a file for each kind of sta
 """
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -197,11 +198,23 @@ def from_universal(folder: Path, shapes: Shapes, world: int, open_file: Callable
     return trained
 
 
-def group_labels(file: TorchFile) -> dict[int, Any]:
-    """The "name" of each group of an optimizer at stage 0."""
+class GroupByPosition(NamedTuple):
+    """What is known of a group of an optimizer at stage 0."""
+
+    ep_size: int | None  # Only the groups that upstream's helpers make for experts are named after it.
+    size: int
+    is_flat: bool  # Its size is in elements, and not in parameters.
+
+
+def groups_by_position(file: TorchFile) -> list[GroupByPosition]:
     record = file.content["optimizer"]
-    groups = record.get("optimizer_state_dict", record)["param_groups"]
-    return {index: group.get("name") for index, group in enumerate(groups)}
+    flats = record.get("fp32_groups_flat")
+    groups = []
+    for index, group in enumerate(record.get("optimizer_state_dict", record)["param_groups"]):
+        label = re.fullmatch(r"ep_size_(\d+)", str(group.get("name")))
+        size = flats[index].numel if flats else len(group["params"])
+        groups.append(GroupByPosition(int(label[1]) if label else None, size, bool(flats)))
+    return groups
 
 
 def from_positions(file: TorchFile, module: dict[str, StoredTensor], groups: list[list[str]]) -> Trained:
