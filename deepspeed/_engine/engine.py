@@ -173,7 +173,7 @@ class DeepSpeedEngine(Queries, nn.Module):
             if earlier := sharding_of(optimizer):
                 if optimizer.state:
                     warn_once("this optimizer was in use by an earlier engine; its sharded state starts afresh")
-                earlier.retire()
+                earlier.destroy()
         else:
             params = list(self.module.parameters() if params is None else params)
             if given is None and not params:  # Lightning's way to ask for an evaluation engine.
@@ -334,6 +334,8 @@ class DeepSpeedEngine(Queries, nn.Module):
     @in_turn
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients so far, unless `step()` has accepted them all into a window that is still open.
+
+        After an exception, a call on all ranks drops that window too, and starts it again.
 
         Args:
             set_to_none: As in torch, for an engine with no optimizer. The gradients of any other always become None.
@@ -610,6 +612,8 @@ class DeepSpeedEngine(Queries, nn.Module):
             )
             for name, count in state.counters.items():
                 setattr(self, name, count)
+            if load_module_only and loaded[0] is not None:
+                self._sharding.clear_after_failure()
             position = position_of(self.training_dataloader)
             if position is not None and loaded[0] is not None and not load_module_only:
                 # A pipeline takes a whole window's batches before its step. So may a program with a resized window.

@@ -20,6 +20,7 @@ collectives belongs to the process group, so all engines on a group share one co
 
 import collections
 import itertools
+import operator
 import threading
 import time
 import weakref
@@ -59,6 +60,7 @@ _SET_ALIKE = (
     f"{_EDIT_ALIKE} An edit on one rank belongs inside `deepspeed.zero.GatheredParameters(params, modifier_rank=0)`. "
     + STILL_RUNNING
 )
+_has_failed = operator.attrgetter("has_failed")
 
 
 class Coordinator:
@@ -111,6 +113,7 @@ class Coordinator:
             lost = self.ledger.take_late_edits()
             if failed:
                 self.runner.trace = None
+                self.ledger.has_failed = True
             else:
                 self.finish_pass()
         finally:
@@ -226,10 +229,11 @@ class Coordinator:
 
     # Barriers.
 
-    def pause(self, place: str, defers: bool = False) -> None:
-        """Serve the other ranks until each of them waits too, wherever that is."""
+    def pause(self, place: str, defers: bool = False) -> bool:
+        """Serve the other ranks until each of them waits too, wherever that is. Return whether all are at `place`."""
         self.recover()
         self._agree(Report(place, pauses=True, defers=defers))
+        return all([report.place == place for report in self._reports])
 
     def barrier(self, place: str, detail: Hashable = None) -> None:
         """Wait until every rank is here, and serve those that are not."""
@@ -271,6 +275,11 @@ class Coordinator:
 
         is_over: for a wish that `awaits`, whether the partners have come. This returns once no pass is open.
         """
+        if self.waits.is_agreeing:
+            raise RanksOutOfStep(
+                f"a signal handler or a second thread has reached {wish.place} while this rank is still waiting at "
+                f"{self._place}. Let it set a flag, and make the call from the training loop"
+            )
         self._place = wish.place
         Progress.place = f"waiting at {wish.place}"
         granted = False
@@ -307,12 +316,15 @@ class Coordinator:
             edited_in_pass=() if inside else claims.claims_of_forward(self.ledger),
             unpublished=tuple(sorted(self.ledger.unpublished)),
             stale=self.ledger.stale,
+            has_failed=self.ledger.has_failed,
             has_failed_update=self.ledger.has_failed_update,
         )
         self.waits.arrivals.agreements += 1
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
         self._reports = reports
         self.ledger.note_agreement()
+        self.ledger.has_failed = False
+        self.ledger.failures += True in map(_has_failed, reports)
         if not all([report.defers for report in reports]):
             self._apply_edits(reports)
         return reports

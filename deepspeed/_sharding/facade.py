@@ -13,6 +13,7 @@ from deepspeed._comm.host import RanksOutOfStep
 from deepspeed._config.offload import OffloadStateTypeEnum
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.leaf_modules import mark_from_config
+from deepspeed._utils.logging import warn_once
 from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import in_backward
 from deepspeed._utils.wrappers import plain_parameters
@@ -56,11 +57,11 @@ class Sharding:
         zero = config.zero_config
         trains = optimizer is not None
         self.stage = zero.stage
-        self.window = Window(config)
         self.optimizer_offload = Offload.of(config, "offload_optimizer") if self.stage and trains else None
         self.retired = False
         self.mpu = mpu
         coordinator = self.coordinator = coordinator_for(group, device)
+        self.window = Window(config, coordinator.ledger)
         self.mesh = make_mesh(coordinator.transport, zero, trains)
         self._passes = Passes(coordinator, self.window, trains)
         policy = Policy(
@@ -109,6 +110,7 @@ class Sharding:
         try:
             yield
         except BaseException as error:
+            self.coordinator.ledger.has_failed = True
             if not isinstance(error, Exception):  # torch calls no hook after a KeyboardInterrupt or a SystemExit.
                 self.coordinator.abandon()
             raise
@@ -130,8 +132,12 @@ class Sharding:
             self._states.reload()
             self._passes.end_forward()
             self.reduce("step()", for_update=True)
-            with self.coordinator.ledger.rewriting():
-                applied = self.checked_updater().step()
+            try:
+                with self.coordinator.ledger.rewriting():
+                    applied = self.checked_updater().step()
+            except BaseException:
+                self.coordinator.ledger.has_failed = True
+                raise
             then(applied)
 
     def zero_grad(self, beyond_optimizer: bool = False) -> None:
@@ -142,6 +148,7 @@ class Sharding:
         beyond_optimizer: also clear the gradients of the module's parameters that the optimizer does not have.
         """
         self._recover()
+        self._drop_failed_window()
         if self.window.may_be_cleared:
             self.reducer.clear()
             if beyond_optimizer:
@@ -154,10 +161,27 @@ class Sharding:
             self.reducer.drop(record, set_to_none)
 
     def forget_failure(self) -> None:
-        """Drop what a backward that raised has left in the buckets, where torch's `zero_grad` cannot reach it."""
+        """Drop what an exception on any rank has left in the buckets, where torch's `zero_grad` cannot reach it."""
         self._recover()
-        if self.reducer.has_failed:
+        self._drop_failed_window()
+        if self.window.has_failed:
             self.reducer.clear()
+
+    def _drop_failed_window(self) -> None:
+        """After an exception, a `zero_grad` of all ranks starts the window again. One rank alone may just try again."""
+        window = self.window
+        if not window.is_open or not window.has_failed or self.coordinator.ledger.depth:
+            return
+        if self.coordinator.pause("zero_grad() after an exception", defers=True):
+            warn_once("zero_grad() after an exception drops the whole accumulation window, which then starts again")
+            window.restart()
+
+    def clear_after_failure(self) -> None:
+        """Collective, straight after a barrier. Start the window again if any rank has had an exception in it."""
+        self._recover()
+        if self.updater and any(self.coordinator.transport.flags(self.window.has_failed)):
+            self.window.restart()
+            self.zero_grad()
 
     def send_gradients(self) -> None:
         """Start reducing what this rank has held back. The other ranks join at their next call."""
@@ -338,6 +362,8 @@ class Sharding:
         # After a failure, ranks that got further still need this one's part in the pass.
         with contextlib.suppress(RanksOutOfStep):
             self.coordinator.finish_pass()
+            if self.window.has_failed and not self.retired:  # They may have yet to begin their backward.
+                self.coordinator.pause("destroy() after an exception", defers=True)
         self.retire()
         self.coordinator.prefetcher.let_go()
         self.free_idle_buffers()

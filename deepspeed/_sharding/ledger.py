@@ -58,6 +58,8 @@ class Ledger:
         self.packed: list[int] = []
         self.has_read_alone = False  # It has done so since the last agreement.
         self.has_failed_update = False  # This rank's optimizer has raised, and the others have not been told.
+        self.has_failed = False  # The same for any forward, backward or update. The next agreement tells them.
+        self.failures = 0  # The number of agreements at which some rank has said so.
         self.is_rewriting = False
         # An entry for each group that the open forward has resharded. It has the records, tensors that share their
         # aliases' version counters, and the versions at that moment.

@@ -63,7 +63,6 @@ class Reducer:
         self.buckets: list[Bucket] = []
         self.bucket_of: dict[ShardedParameter, Bucket] = {}
         self.unread = False  # A backward has run, and no update has taken its gradients.
-        self.has_failed = False  # A backward has raised since the gradients were last cleared.
         self._held_back = False  # This rank has a gradient that it has not sent.
         self._active = False  # A backward is running.
         self._reducing = False  # The running backward reduces its gradients.
@@ -240,7 +239,7 @@ class Reducer:
             raise
         finally:
             self._held_back |= failed
-            self.has_failed |= failed
+            self._coordinator.ledger.has_failed |= failed
             self._filling.clear()
             if self._reducing or self._gathers:
                 self._coordinator.leave(failed)
@@ -315,7 +314,6 @@ class Reducer:
         self._in_flight.wait()
         self._held_back = False
         self.unread = False
-        self.has_failed = False
         self._filling.clear()
         self._coordinator.runner.reductions.pop(self._passes.key, None)
         self._coordinator.drops.pop(self._passes.key, None)

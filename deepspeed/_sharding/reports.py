@@ -49,4 +49,5 @@ class Report(NamedTuple):
     edited_in_pass: Claims = ()
     unpublished: tuple[int, ...] = ()
     stale: bool = False
+    has_failed: bool = False
     has_failed_update: bool = False

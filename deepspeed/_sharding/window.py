@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from deepspeed._config.training import DeepSpeedConfig
 from deepspeed._utils.torch_internals import after_backward
 
+from .ledger import Ledger
 from .optim.loss_scaler import make_scaler
 
 
 class Window:
-    def __init__(self, config: DeepSpeedConfig) -> None:
+    def __init__(self, config: DeepSpeedConfig, ledger: Ledger) -> None:
         self._config = config
+        self._ledger = ledger
+        self._failures = ledger.failures  # The count at the last step().
         self.scaler = make_scaler(config)
         self.micro_steps = 0  # The number of calls of step().
         self.boundary: bool | None = None  # The client's word, which overrides the count until it is set again.
@@ -39,6 +42,17 @@ class Window:
     def may_be_cleared(self) -> bool:
         return self.fresh_gradients or not self.is_open
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether a pass or an update has raised since the last step(), here or on a rank that has said so."""
+        return self._ledger.has_failed or self._ledger.failures > self._failures
+
+    def restart(self) -> None:
+        """Make the next micro-batch the first of its window."""
+        self.micro_steps -= self.micro_steps % self.size
+        self.is_open = False
+        self.fresh_gradients = False
+
     def at_boundary(self) -> bool:
         if self.boundary is not None:
             return self.boundary
@@ -49,6 +63,8 @@ class Window:
         self.is_open = not updated
         self.fresh_gradients = False
         self.loss_was_scaled = False
+        self._ledger.has_failed = False
+        self._failures = self._ledger.failures
 
     def note_scaled_backward(self, _: object) -> None:
         """A hook on a scaled loss. Another backward of the same micro-batch may start from a loss that is not."""

@@ -1,13 +1,17 @@
 """Holds signals back while the program is in a state that a handler must not see."""
 
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
 
-# Ctrl-C, and those with which schedulers announce the end of a job.
-_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+# Ctrl-C, and those with which a scheduler, a terminal or the program's own timer announces the end of a job.
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGURG", "SIGCONT", "SIGALRM")
+_STOPS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+# An alarm may also be the program's way out of a hang, so it is held back for this long at most.
+_ALARM_SECONDS = 60.0
 
 
 class signals_held_back:
@@ -18,6 +22,7 @@ class signals_held_back:
 
     _open: ClassVar[set["signals_held_back"]] = set()
     _handlers: ClassVar[dict[int, Callable[..., Any]]] = {}
+    _has_set_timer: ClassVar[bool] = False
     held: ClassVar[list[int]] = []
 
     def __enter__(self) -> None:
@@ -25,7 +30,8 @@ class signals_held_back:
             return
         if not self._open:
             for number in _STOPS:
-                if callable(handler := signal.getsignal(number)) and handler is not _hold:
+                # The function in `signal` only adds a conversion to an enum, which costs more than all else here.
+                if callable(handler := _signal.getsignal(number)) and handler is not _hold:
                     self._handlers[number] = handler
                     signal.signal(number, _hold)
         self._open.add(self)
@@ -40,20 +46,34 @@ class signals_held_back:
             if signal.getsignal(number) is _hold:  # Otherwise the block has set a handler of its own.
                 signal.signal(number, handler)
         while self.held:
-            signal.raise_signal(self.held.pop(0))
+            signal.raise_signal(self._take(self.held[0]))
 
     @classmethod
     def deliver(cls) -> None:
         """Run the handlers now, at a point in a block where that is safe."""
         while cls.held:
-            number = cls.held.pop(0)
+            number = cls._take(cls.held[0])
             cls._handlers[number](number, None)
+
+    @classmethod
+    def _put(cls, number: int) -> None:
+        cls.held.append(number)
+        if number == signal.SIGALRM and not signal.getitimer(signal.ITIMER_REAL)[0]:
+            cls._has_set_timer = True
+            signal.setitimer(signal.ITIMER_REAL, _ALARM_SECONDS)
+
+    @classmethod
+    def _take(cls, number: int) -> int:
+        cls.held.remove(number)
+        if number == signal.SIGALRM and cls._has_set_timer:
+            cls._has_set_timer = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return number
 
 
 def _hold(number: int, frame: FrameType | None) -> None:
-    held = signals_held_back.held
-    if number in held:
-        held.remove(number)
+    if number in signals_held_back.held:
+        signals_held_back._take(number)
         signals_held_back._handlers[number](number, frame)
     else:
-        held.append(number)
+        signals_held_back._put(number)

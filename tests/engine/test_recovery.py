@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -18,16 +19,20 @@ from oracle import (
     Recipe,
     assert_same,
     each_mode,
+    labelled,
     linear,
     loss_of,
     noise,
     on_ranks,
+    one_pass,
     sgd,
+    unwrap,
     whole_weights,
 )
 from torch import nn
 
 from deepspeed._comm.host import RanksOutOfStep
+from deepspeed._utils import signals
 from deepspeed.checkpoint.errors import CheckpointError
 
 
@@ -87,6 +92,92 @@ def test_a_new_engine_trains_after_the_ranks_failed_in_different_layers(mode):
     on_ranks(check)
 
 
+def fail_in(engine, phase):
+    """Run one micro-batch and its step, of which the named phase raises. With no phase, the step is left out."""
+    hooks = {
+        "forward": engine.module.layers[3].register_forward_pre_hook,
+        "update": engine.client_optimizer.register_step_pre_hook,
+    }
+    with contextlib.ExitStack() as stack:
+        if phase in hooks:
+            stack.enter_context(hooks[phase](out_of_memory))
+        if phase:
+            stack.enter_context(pytest.raises(torch.OutOfMemoryError))
+        engine.backward(loss_of(engine(noise(4, WIDTH), 2 if phase == "backward" else None)))
+        if phase:
+            engine.step()
+
+
+@each_mode(STAGES)
+def test_zero_grad_of_all_ranks_starts_a_window_again_in_which_any_has_failed(mode):
+    def check():
+        recipe = DEEP.but(gas=2, steps=2)
+        cases = [("forward",) * 2, ("backward",) * 2, ("update",) * 2, ("forward", None), (None, "backward")]
+        for phases, target in zip(cases, itertools.cycle(["module", "optimizer"])):
+            with labelled(phases):
+                engine = recipe.engine(mode)
+                engine.backward(loss_of(engine(noise(4, WIDTH))))
+                engine.step()
+                fail_in(engine, phases[dist.get_rank()])
+                dist.barrier()
+                getattr(engine, target).zero_grad()
+                recipe.compare(recipe.train(engine))
+
+    on_ranks(check)
+
+
+@each_mode(["1", "2", "3 tight"])
+def test_one_rank_alone_may_call_zero_grad_and_try_a_forward_again_inside_a_window(mode):
+    def micro(net, backward, turn):
+        if net is not unwrap(net) and (turn.rank, turn.micro) == (0, 1):
+            fail_in(net, "forward")
+            net.zero_grad()
+        one_pass(net, backward, turn)
+
+    on_ranks(DEEP.but(gas=3, steps=2, micro=micro).check, mode)
+
+
+@each_mode(["0", "2", "3 tight"])
+def test_a_load_of_the_module_alone_drops_a_backward_that_failed(mode, tmp_path):
+    def check():
+        recipe = DEEP.but(gas=2)
+        engine = recipe.engine(mode)
+        engine.save_checkpoint(tmp_path)
+        engine.backward(loss_of(engine(noise(4, WIDTH))))
+        engine.step()
+        fail_in(engine, "backward" if dist.get_rank() else None)
+        engine.load_checkpoint(tmp_path, load_module_only=True)
+        recipe.compare(recipe.train(engine))
+
+    on_ranks(check)
+
+
+@each_mode(STAGES)
+def test_a_new_engine_trains_after_one_rank_failed_in_forward_and_the_other_in_backward(mode):
+    def check():
+        engine = DEEP.engine(mode)
+        fail_in(engine, ("forward", "backward")[dist.get_rank()])
+        engine.destroy()
+        engine = DEEP.engine(mode, engine.module)
+        fail_in(engine, ("forward", "backward")[dist.get_rank()])
+        DEEP.compare(DEEP.train(DEEP.engine(mode, engine.module, optimizer=engine.client_optimizer)))
+
+    on_ranks(check)
+
+
+def test_a_handler_that_cannot_wait_gets_an_error_if_it_calls_the_engine(tmp_path):
+    def check():
+        engine = DEEP.engine("2")
+        if dist.get_rank() == 1:
+            signals._ALARM_SECONDS = 0.1
+            signal.signal(signal.SIGALRM, lambda *_: engine.save_checkpoint(tmp_path))
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            with pytest.raises(RanksOutOfStep, match=r"a signal handler .* still waiting at step"):
+                engine.step()  # The other rank never comes.
+
+    on_ranks(check)
+
+
 @pytest.mark.parametrize("error, through_engine", [(KeyboardInterrupt, False), (SystemExit, True)])
 @each_mode(["3", "3 tight"])
 def test_a_load_after_an_interrupted_forward_takes_effect(mode, error, through_engine, tmp_path):
@@ -106,7 +197,7 @@ def test_a_load_after_an_interrupted_forward_takes_effect(mode, error, through_e
     on_ranks(check)
 
 
-@each_mode(["0", "2", "3 tight"], number=[signal.SIGINT, signal.SIGTERM])
+@each_mode(["0", "2", "3 tight"], number=[signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGHUP])
 def test_a_signal_in_the_update_is_handled_once_the_update_is_counted(mode, number):
     def check():
         recipe = DEEP.but(steps=1)
@@ -117,6 +208,7 @@ def test_a_signal_in_the_update_is_handled_once_the_update_is_counted(mode, numb
             recipe.train(engine)
         assert (engine.global_steps, engine.micro_steps) == (1, 1)
         assert signal.getsignal(number) is signal.default_int_handler
+        assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
         recipe.compare(engine)
 
     on_ranks(check)
@@ -145,6 +237,7 @@ def test_a_save_after_an_interrupted_wait_raises_on_all_ranks(tmp_path):
     def check():
         engine = DEEP.engine("3 tight")
         if dist.get_rank() == 1:
+            signals._ALARM_SECONDS = 0.1
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             signal.setitimer(signal.ITIMER_REAL, 1)
             with pytest.raises(KeyboardInterrupt):
