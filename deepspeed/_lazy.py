@@ -17,7 +17,12 @@ def lazy_names(package: str, sources: dict[str, str]) -> tuple[Callable[[str], A
     """A package's `__getattr__` and `__dir__`. `sources` maps a module to the names in it; submodules load too."""
     homes = {name: module for module, names in sources.items() for name in names.split()}
 
+    def names() -> list[str]:
+        return sorted({*vars(sys.modules[package]), *homes})
+
     def load(name: str) -> Any:
+        if name == "__all__":  # `from package import *` would otherwise find only the names that are loaded.
+            return [each for each in names() if not each.startswith("_")]
         if name in homes:
             value = getattr(importlib.import_module(homes[name], package), name)
         elif name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{package}.{name}"):
@@ -27,4 +32,4 @@ def lazy_names(package: str, sources: dict[str, str]) -> tuple[Callable[[str], A
         setattr(sys.modules[package], name, value)
         return value
 
-    return load, lambda: sorted({*vars(sys.modules[package]), *homes})
+    return load, names

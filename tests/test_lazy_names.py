@@ -62,5 +62,15 @@ def test_the_declared_names_are_the_lazy_ones(file):
             assert hasattr(package, name)
 
 
+@pytest.mark.parametrize("file", sorted(set(LAZY_FILES) - {"ops/__init__.py"}))
+def test_a_star_import_has_the_lazy_names(file):
+    package = ".".join(["deepspeed", *Path(file).parent.parts])
+    public = {name for name in lazy_names_in(file) if not name.startswith("_")}
+    assert public <= set(importlib.import_module(package).__all__)
+    imported = {}
+    exec(f"from {package} import *", imported)
+    assert public <= imported.keys()
+
+
 def test_the_package_says_that_it_has_types():
     assert (PACKAGE / "py.typed").is_file()

@@ -27,6 +27,7 @@ from deepspeed._parallel.utils import DummyOptim
 from deepspeed._sharding import GatheredParameters, Sharding, place_buffers, sharding_of
 from deepspeed._utils.logging import log_dist, warn_once
 from deepspeed._utils.signals import signals_held_back
+from deepspeed._utils.turns import in_turn
 from deepspeed.checkpoint import consolidate, loading, saving
 from deepspeed.checkpoint.state import COUNTERS
 from deepspeed.checkpoint.training_state import TrainingState
@@ -41,7 +42,6 @@ from .optimizers import build_optimizer, client_view
 from .queries import Queries
 from .reports import Reports
 from .topology import check_attention, choose_grid
-from .turns import in_turn
 
 Path = str | os.PathLike
 DeepSpeedOptimizerCallable = Callable[[Any], torch.optim.Optimizer]

@@ -12,10 +12,10 @@ from typing import Any
 
 from deepspeed._sharding import GatheredParameters, Sharding
 from deepspeed._utils.logging import warn_once
+from deepspeed._utils.turns import in_turn
 from deepspeed.accelerator import get_accelerator
 
 from .engine import DeepSpeedEngine
-from .turns import in_turn
 
 
 class _Generate:

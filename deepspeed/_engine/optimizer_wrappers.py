@@ -11,8 +11,7 @@ from torch import nn
 
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._sharding import LossScaler, Sharding, Updater
-
-from .turns import in_turn
+from deepspeed._utils.turns import in_turn
 
 
 class DeepSpeedOptimizer:

@@ -22,10 +22,10 @@ from deepspeed._parallel.pipeline.topology import PipelineParallelGrid
 from deepspeed._sharding import record_of
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.signals import signals_held_back
+from deepspeed._utils.turns import in_turn
 
 from .dataloader import RepeatingLoader
 from .engine import DeepSpeedEngine
-from .turns import in_turn
 
 
 class _Missing(enum.Enum):

@@ -19,6 +19,7 @@ collectives belongs to the process group, so all engines on a group share one co
 """
 
 import collections
+import contextlib
 import itertools
 import operator
 import threading
@@ -37,6 +38,7 @@ from deepspeed._comm.watchdog import Progress
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.signals import signals_held_back
 from deepspeed._utils.torch_internals import after_backward, in_backward, unrecorded
+from deepspeed._utils.turns import turn
 
 from . import claims, distributed_patches, fences
 from .bucket import Bucket
@@ -79,7 +81,7 @@ class Coordinator:
         self.calls: list[Callable[[], None]] = []
         self._reports: list[Report] = []
         self._backward_ends: list[Callable[[bool], None]] = []
-        self._signals_in_pass = signals_held_back()
+        self._ends_of_pass = contextlib.ExitStack()
         self._place = "the start"
         self._last_place = "the start"
         transport.host.whereabouts = lambda: (f"waiting at {self._place}", self._last_place)
@@ -93,12 +95,14 @@ class Coordinator:
             self.waits.note_use()
             if self.ledger.shard_views and not kind.backward:
                 self.ledger.note_shard_views()
+            if not kind.backward:  # A backward may end on another of autograd's threads, so its caller has the turn.
+                self._ends_of_pass.enter_context(turn)
             # A handler that ran in the middle of a step of the plan would leave this rank out of step.
-            self._signals_in_pass.__enter__()
+            self._ends_of_pass.enter_context(signals_held_back())
             try:
                 self._agree(Report(f"the start of {kind.name}", begins=(planner.key, kind)))
             except BaseException:
-                self._signals_in_pass.__exit__()
+                self._ends_of_pass.pop_all().close()
                 raise
             self.runner.trace = []
         self.ledger.depth += 1
@@ -117,7 +121,7 @@ class Coordinator:
             else:
                 self.finish_pass()
         finally:
-            self._signals_in_pass.__exit__()
+            self._ends_of_pass.pop_all().close()  # Another thread may fill the stack as soon as it has the turn.
         if lost and not failed:
             raise RuntimeError(
                 f"the forward edited {lost[0]} through a slice or a detach() after ZeRO-3 had partitioned it again, so "

@@ -264,7 +264,8 @@ class Sharding:
 
     def publish(self) -> None:
         """Collective. After each rank has written its ranges of persistent parameters, give all ranks all of them."""
-        for gather in [buffer.publish() for buffer in self.model.members]:
+        buffers = dict.fromkeys(record.buffer for record in self.model.names)  # Some may be another engine's.
+        for gather in [buffer.publish() for buffer in buffers]:
             gather.wait()
         if self.updater:
             self.updater.fetch_wholes()

@@ -168,7 +168,8 @@ class Model:
         if among is not None:
             return [record for record in among if record.full is not None]
         full = [(buffer, records) for buffer, records in self.members.items() if buffer.full is not None]
-        return [record for buffer, records in full for record in records if record.buffer is buffer]
+        placed = [record for buffer, records in full for record in records if record.buffer is buffer]
+        return [record for record in placed if record in self.names]  # Another engine may have given one a new record.
 
     def note_edits(self, among: Iterable[ShardedParameter] | None = None) -> None:
         """Have the next agreement check that no persistent parameter was edited on only some of the ranks."""

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from deepspeed._utils.torch_internals import hook_entry, in_backward
+from deepspeed._utils.turns import in_turn
 from deepspeed._utils.wrappers import plain_parameters
 
 from . import torch_patches
@@ -58,6 +59,7 @@ class ForwardHooks:
         policy: Policy,
         begin_pass: Callable[[str], None],
     ) -> None:
+        self.is_root = False
         self._name = name
         self._groups = groups
         self._coordinator = coordinator
@@ -83,17 +85,22 @@ class ForwardHooks:
 
     def enter(self, *_: Any) -> None:
         coordinator = self._coordinator
-        if not coordinator.usage.running:
-            self._enter_outermost()
+        # A running module may be another thread's. Only the root waits for that, since a forward may hand a child to
+        # a thread of its own.
+        if self.is_root or not coordinator.usage.running:
+            if in_backward():
+                self._policy.join_backward()
+            else:
+                self._enter_outermost()
         self._calls += 1
         coordinator.calls.append(self._end_call)
         coordinator.push(self._groups)
         if self._calls == 1:
             self._lifted = [(table, key, last, table.pop(key)) for table, key, last in self._covered if key in table]
 
+    @in_turn
     def _enter_outermost(self) -> None:
-        if in_backward():
-            self._policy.join_backward()
+        if self._coordinator.usage.running:
             return
         self._begin_pass(self._name)
         self._owns_pass = True
@@ -174,6 +181,7 @@ class ModelHooks:
                 covers = len(groups) == 1 or len(groups) == len(own)
                 covered = [hooks for _, inner in below for hooks in inner] if covers else []
                 hooks = ForwardHooks(name, groups if covers else own, covered, *self._shared)
+                hooks.is_root = module is self._root
                 self.handles += hooks.attach(module)
                 accept_full_weights(module)
                 done[module] = groups, [*covered, hooks]

@@ -28,6 +28,7 @@ from deepspeed._utils.torch_internals import (
     unrecorded,
     without_dynamo,
 )
+from deepspeed._utils.turns import in_turn
 
 from .access import using
 from .blanks import record_under
@@ -203,6 +204,7 @@ def _gradient_edge(original: Callable[..., Any], tensor: Any) -> Any:
         return original(original_of(tensor))
 
 
+@in_turn
 def _run_backward(
     original: Callable[..., Any],
     outputs: Any,

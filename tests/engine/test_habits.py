@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 import threading
 
 import pytest
@@ -155,6 +156,28 @@ def test_the_engine_hides_no_attribute_of_the_model_and_documents_its_own():
             member = inspect.getattr_static(engine, name)
             if name[0] != "_" and (callable(member) or isinstance(member, property)):
                 assert member.__doc__ and getattr(member, "__name__", "") != "<lambda>", name
+
+
+def test_threads_that_bypass_the_engine_take_turns_at_stage_3():
+    def rank():
+        engine = make(3)
+        sys.setswitchinterval(1e-5)
+        finite = []
+
+        @torch.no_grad()
+        def evaluate():
+            finite.extend(bool(engine.module(batch(99)).isfinite()) for _ in range(30))
+
+        thread = threading.Thread(target=evaluate)
+        thread.start()
+        for number in range(12):
+            engine.module(batch(number)).backward()
+            engine.step()
+        thread.join()
+        assert finite == [True] * 30
+        assert_close(weights(engine), expected([[number] for number in range(12)], 1 / 2))
+
+    run_ranks(rank)
 
 
 def test_threads_take_turns(monkeypatch):

@@ -151,6 +151,23 @@ def test_two_engines_train_their_own_parts_of_one_module(mode):
     on_ranks(check)
 
 
+@each_mode(["0", "2", "3 mixed"])
+def test_either_of_two_engines_loads_the_whole_of_their_module(mode, tmp_path):
+    def check():
+        recipe = Recipe()
+        module = recipe.model()
+        parts = [slice(0, 1), slice(1, None)]
+        engines = [recipe.engine(mode, module, optimizer=sgd(module[part].parameters())) for part in parts]
+        for engine, other in (engines, engines[::-1]):
+            engine.save_checkpoint(tmp_path)
+            saved = whole_weights(module)
+            recipe.train(other, [0])
+            engine.load_checkpoint(tmp_path)
+            assert_same(whole_weights(module), saved)
+
+    on_ranks(check)
+
+
 @each_mode(["0", "2", "3"])
 def test_convolutions_keep_computing_in_channels_last(mode):
     def build():

@@ -2,6 +2,7 @@
 
 Engines share the order of their collectives and the state of the running pass, so there is one lock for all of them.
 A turn is one call: another thread's call may come between a forward and its backward, as it may in one thread.
+At stage 3 a forward or a backward that bypasses the engine takes a turn too.
 """
 
 import functools
@@ -9,12 +10,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from deepspeed._utils.timeouts import default_timeout
-from deepspeed._utils.torch_internals import in_backward
+from .timeouts import default_timeout
+from .torch_internals import in_backward
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_turn = threading.RLock()
+turn = threading.RLock()
 
 
 def in_turn(method: Method) -> Method:
@@ -22,25 +23,25 @@ def in_turn(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not _turn.acquire(blocking=False):
+        if not turn.acquire(blocking=False):
             # On a GPU, autograd runs hooks and recomputations in a thread of its own, on behalf of the one that has
             # the turn and is waiting for them.
             if in_backward():
                 return method(*args, **kwargs)
-            _wait(method.__name__)
+            _wait()
         try:
             return method(*args, **kwargs)
         finally:
-            _turn.release()
+            turn.release()
 
     return cast(Method, call)
 
 
-def _wait(name: str) -> None:
+def _wait() -> None:
     seconds = min(default_timeout().total_seconds(), threading.TIMEOUT_MAX)
-    if not _turn.acquire(timeout=seconds):
+    if not turn.acquire(timeout=seconds):
         raise RuntimeError(
-            f"{name}() in the thread {threading.current_thread().name!r} has waited {seconds:g} s for another thread "
+            f"the thread {threading.current_thread().name!r} has waited {seconds:g} s for another thread "
             "to leave an engine. Engines take one thread at a time, so a forward must not wait for a thread that calls "
             "one. DEEPSPEED_TIMEOUT sets the minutes"
         )
