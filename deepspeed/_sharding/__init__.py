@@ -35,7 +35,7 @@ from .parameter import (
     records_of,
     shape_of,
 )
-from .tables import place_buffers
+from .tables import Tables, place_buffers
 from .window import Window
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "Sharding",
     "Swap",
     "SwapError",
+    "Tables",
     "Updater",
     "Window",
     "ZeRORuntimeException",

@@ -5,7 +5,7 @@
 """
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .buffer import FlatBuffer
 from .ledger import Ledger
@@ -32,6 +32,15 @@ def cut_copies_alike(ledger: Ledger) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for key, other in dict(sorted(shared)).items():
             _cut_like(built[key], packed[other])
+
+
+def originals_of(copy: nn.Module, ledger: Ledger) -> dict[Tensor, Tensor]:
+    """Collective. For each parameter, that of the first other model of its form that an engine has packed."""
+    form = _names_and_shapes(copy)
+    packed = {key: root for key in ledger.packed if (root := ledger.find(key)) is not None and root is not copy}
+    alike = [key for key, root in packed.items() if _names_and_shapes(root) == form]
+    shared = set.intersection(*map(set, ledger.transport.host.exchange(alike)))
+    return dict(zip(copy.parameters(), packed[min(shared)].parameters(), strict=True)) if shared else {}
 
 
 def _has_no_engine(root: nn.Module, ledger: Ledger) -> bool:

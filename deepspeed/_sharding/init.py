@@ -23,7 +23,7 @@ from .module_hooks import accept_full_weights
 from .offload.placement import Offload
 from .parameter import ShardedParameter, State, record_of
 from .subclasses import refuse_wrapping_shards
-from .tables import Tables
+from .tables import Tables, cast_tables
 
 
 class Init(contextlib.ContextDecorator):
@@ -85,6 +85,7 @@ class Init(contextlib.ContextDecorator):
         parsed = None if source is None else parse_config(source)
         section = parsed.zero_config.offload_param if parsed else None
         self._dtype = dtype or (parsed.dtype if parsed else None)
+        self._may_be_16_bit = self._dtype in (torch.float16, torch.bfloat16) or not (parsed or dtype)
         self._fp32_patterns = parsed.data_types.keep_in_fp32_modules if parsed else None
         if remote_device == "nvme" and not (section and section.device == "nvme"):
             raise ValueError('remote_device="nvme" needs a config whose offload_param has device "nvme" and nvme_path')
@@ -100,7 +101,6 @@ class Init(contextlib.ContextDecorator):
         self._mesh = Mesh(self._coordinator.transport)
         self._born: list[ShardedParameter] = []
         self._modules: dict[nn.Module, None] = {}  # Those that have registered anything in this block.
-        self._tables = Tables()
         self._on_meta: list[tuple[nn.Module, str]] = []
         self._builder_id: int | None = None  # Of the module that registered a parameter last.
         self._exits: list[contextlib.ExitStack] = []
@@ -127,8 +127,8 @@ class Init(contextlib.ContextDecorator):
                 stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(_on_registration))
                 stack.enter_context(nn.modules.module.register_module_module_registration_hook(_note_module))
                 stack.enter_context(nn.modules.module.register_module_buffer_registration_hook(_note_module))
-            if self._dtype in (torch.float16, torch.bfloat16):
-                stack.enter_context(self._tables)
+            if self._may_be_16_bit:
+                stack.enter_context(Tables.watching())
             if self._ledger.device.type != "cpu":  # Random initialisation is far quicker on the device.
                 stack.enter_context(self._ledger.device)
             Init._active.append(self)
@@ -241,7 +241,7 @@ class Init(contextlib.ContextDecorator):
         self._coordinator.flush("the end of zero.Init", f"{len(born)} parameters")
         kept = {tensor for root in roots for tensor in kept_in_fp32(root, self._dtype, self._fp32_patterns)}
         if self._dtype:
-            self._tables.cast((module for root in roots for module in root.modules()), self._dtype, kept)
+            cast_tables((module for root in roots for module in root.modules()), self._dtype, kept)
         self._cast(born, kept)
         new = set(born)
         for root in roots:

@@ -20,7 +20,8 @@ from .axes import make_expert_meshes
 from .bitsandbytes import share_scales
 from .buffer import FlatBuffer
 from .coordinator import Coordinator, coordinator_for
-from .copies import cut_copies_alike
+from .copies import cut_copies_alike, originals_of
+from .fp32_layers import cast_around
 from .group import ParameterGroup, Policy
 from .habits import check_side_optimizers
 from .lone_reads import offer_shards
@@ -64,7 +65,7 @@ class _Kind(NamedTuple):
 
     dtype: torch.dtype
     mesh: Mesh
-    requires_grad: bool  # It counts in an engine that only evaluates too, so that a copy there is cut alike.
+    requires_grad: bool  # A copy in an engine that only evaluates takes the original's, so that they are cut alike.
     may_round: bool  # The config asks for quantized gathers, of these or of other weights.
     wire: torch.dtype | None  # The dtype in which their wrappers have them gathered.
 
@@ -96,6 +97,9 @@ class Packer:
         self._optimized: Container[Tensor] = ()
         self._kept_in_fp32: set[Tensor] = set()
         self._parts: set[Tensor] = set()  # Those of frozen wrappers, which alone know what dtype they need.
+        self._originals: dict[
+            Tensor, Tensor
+        ] = {}  # If the model is a copy that only evaluates, the other's parameters.
         self._placed: Members = {}
         if self._shards_weights:
             self._ledger.packed.append(self._ledger.register(module))
@@ -106,10 +110,13 @@ class Packer:
         self._trains = trains
         self._optimized = optimized
         self._kept_in_fp32 = kept_in_fp32(module, self._config.dtype, self._config.data_types.keep_in_fp32_modules)
+        cast_around(module, self._kept_in_fp32)
         self._parts = {part for param in module.parameters() if is_wrapper(param) for part in parts_of(param)}
         self._coordinator.flush("the packing of new or unfrozen parameters")
         self._coordinator.compare("config and parameters", self._describe(params))
         self._find_experts()
+        if self._shards_weights and not trains:
+            self._originals = originals_of(module, self._ledger)
         if any(map(self._is_outside_optimizer, params)):
             check_side_optimizers()
 
@@ -126,6 +133,7 @@ class Packer:
             else:
                 self._replicate(params)
         self._is_first = False
+        self._originals = {}
         placed = self._placed
         self._placed = {}
         return placed
@@ -269,7 +277,8 @@ class Packer:
         is_exact = not is_castable(param) or param in self._parts or param in self._kept_in_fp32
         wire = self._wire_dtype(param, stage)
         may_round = may_round and stage.weights is Placement.SHARDED and not is_exact and not wire
-        return _Kind(self._dtype(param), self.mesh_of(param), param.requires_grad, may_round, wire)
+        requires_grad = self._originals.get(param, param).requires_grad
+        return _Kind(self._dtype(param), self.mesh_of(param), requires_grad, may_round, wire)
 
     def _wire_dtype(self, param: Tensor, stage: Stage) -> torch.dtype | None:
         """Collective. The dtype in which a pass gathers the parameter, if its wrapper prepares that."""

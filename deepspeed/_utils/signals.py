@@ -1,6 +1,6 @@
 """Holds signals back while the program is in a state that a handler must not see."""
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import signal
 import threading
 from collections.abc import Callable

@@ -60,7 +60,7 @@ def test_one_ranks_forward_may_make_a_frozen_table(mode):
 
 def test_only_a_norm_layers_statistics_follow_the_weights():
     def check():
-        module = Net(lambda self, x: self.norm(x), norm=nn.BatchNorm1d(WIDTH))
+        module = Net(lambda self, x: self.norm(x), norm=nn.BatchNorm1d(WIDTH), weight=nn.Parameter(torch.ones(2)))
         module.register_buffer("running_var", torch.ones(()))
         Recipe(dtype=torch.bfloat16).engine("2", module)
         assert (module.running_var.dtype, module.norm.running_var.dtype) == (torch.float32, torch.bfloat16)

@@ -1,8 +1,25 @@
 """Which tensors of a 16-bit model are cast."""
 
+import copy
+import functools
+
+import numpy
 import pytest
 import torch
-from oracle import STAGES, WIDTH, Net, Plain, Recipe, assert_same, config_for, each_mode, linear, noise, on_ranks
+from oracle import (
+    STAGES,
+    WIDTH,
+    Net,
+    Plain,
+    Recipe,
+    assert_same,
+    config_for,
+    each_mode,
+    linear,
+    noise,
+    on_ranks,
+    whole_weights,
+)
 from torch import nn
 
 import deepspeed
@@ -82,6 +99,14 @@ TABLES = [
     (lambda: torch.tensor([0.1]) * torch.rand(()), BF16),
     (lambda: torch.arange(5000.0).sin(), BF16),
     (lambda: torch.linspace(0, 1, 3).type_as(torch.zeros(1)), BF16),
+    (lambda: torch.tensor(numpy.sin(numpy.arange(3.0))) / 2, BF16),
+    (lambda: torch.Tensor([0.48, 0.45]).view(-1, 1), BF16),
+    (lambda: copy.deepcopy({"a": torch.rand(3), "b": torch.eye(3)})["b"], BF16),
+    (lambda: sum(torch.meshgrid(torch.arange(3.0), torch.arange(3.0), indexing="ij")), BF16),
+    (lambda: torch.randn(4, 3).chunk(2)[1].max(0).values, BF16),
+    (lambda: torch.zeros(3).type(torch.FloatTensor), FP32),
+    (lambda: torch.zeros(3).double() + 1, torch.float64),
+    (lambda: torch.FloatTensor([0.48]), FP32),
     (lambda: torch.zeros(3).to(torch.rand(1)), FP32),
     (lambda: torch.ones(3, dtype=FP32), FP32),
     (lambda: torch.ones(3).float() / 3, FP32),
@@ -92,7 +117,8 @@ TABLES = [
 ]
 
 
-def test_tables_get_the_dtype_of_init_but_are_computed_in_fp32():
+@pytest.mark.parametrize("has_config", [True, False])
+def test_tables_get_the_dtype_of_init_but_are_computed_in_fp32(has_config):
     def build():
         torch.manual_seed(0)
         modules = nn.ModuleList(nn.Module() for _ in TABLES)
@@ -102,11 +128,50 @@ def test_tables_get_the_dtype_of_init_but_are_computed_in_fp32():
         return modules
 
     def check():
-        with deepspeed.zero.Init(config_dict_or_path=config_for("3", BF16)):
+        with deepspeed.zero.Init(config_dict_or_path=config_for("3", BF16) if has_config else None):
             built = build()
             outside_the_model = noise(3)
+        if not has_config:
+            deepspeed.initialize(model=built, config=config_for("3", BF16))
+        assert "__new__" not in vars(torch.Tensor)
         assert outside_the_model.dtype == FP32
         for module, plain, (_, dtype) in zip(built, build(), TABLES, strict=True):
             assert_same((module.buffer, module.attribute), (plain.buffer.to(dtype), plain.attribute.to(dtype)))
 
     on_ranks(check, world=1)
+
+
+def test_a_table_from_arange_stays_in_fp32_where_transformers_asks_for_that():
+    integration = pytest.importorskip("transformers.integrations.deepspeed")
+
+    def check():
+        with integration.prevent_arange_dtype_change(), deepspeed.zero.Init(config_dict_or_path=config_for("3", BF16)):
+            module = nn.Module()
+            module.rates = 1 / 10000 ** (torch.arange(0.0, 8, 2) / 8)
+            module.register_buffer("mask", torch.ones(3))
+        assert (module.rates.dtype, module.mask.dtype) == (FP32, BF16)
+
+    on_ranks(check, world=1)
+
+
+@each_mode(["0", "2", "3 tight"])
+def test_a_layer_that_is_kept_in_fp32_takes_16_bit_input(mode):
+    def build(casts):
+        def forward(self, x):
+            hidden = self.first(x)
+            return self.last(self.gate(hidden.float()).to(x.dtype) if casts else self.gate(hidden))
+
+        model = Net(forward, first=linear(), gate=linear(), last=linear())
+        model._keep_in_fp32_modules_strict = ["gate"]
+        return model
+
+    def check():
+        recipes = [Recipe(functools.partial(build, casts), dtype=BF16) for casts in (True, False)]
+        careful, careless = [whole_weights(recipe.train(recipe.engine(mode))) for recipe in recipes]
+        assert careless["gate.weight"].dtype == FP32
+        assert_same(careless, careful)
+        gate = recipes[1].engine("2").module.gate
+        compiled = torch.compile(gate, backend="eager", fullgraph=True)
+        assert_same(compiled(noise(2, WIDTH).to(BF16)), gate(noise(2, WIDTH).to(BF16)))
+
+    on_ranks(check)

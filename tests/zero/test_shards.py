@@ -68,7 +68,7 @@ def partly_frozen():
     return model
 
 
-@pytest.mark.parametrize("order", ["before", "after", "in an engine"])
+@pytest.mark.parametrize("order", ["before", "after", "in an engine", "frozen, in an engine"])
 @each_mode(STAGE_3[1:])
 def test_a_copy_is_cut_like_the_trained_model(mode, order):
     def check():
@@ -81,7 +81,9 @@ def test_a_copy_is_cut_like_the_trained_model(mode, order):
         average = build_average() if order == "before" else None
         engine = recipe.engine(mode)
         average = average or build_average()
-        if order == "in an engine":
+        if order == "frozen, in an engine":
+            average.requires_grad_(False)
+        if order.endswith("in an engine"):
             average = deepspeed.initialize(model=average, config=config_for(mode))[0]
         expected = recipe.model()
         for step in range(2):

@@ -13,6 +13,7 @@ from deepspeed._comm.startup import init_distributed
 from deepspeed._sharding import (
     GatheredParameters,
     Init,
+    Tables,
     ZeroParamStatus,
     gather_rows,
     original_of,
@@ -37,18 +38,25 @@ __all__ = [
     "zero_wrapper_for_fp_tensor_constructor",
 ]
 
-# transformers swaps these two around every Init, to stop it from changing the dtype of torch.arange. This Init
-# replaces none of torch's constructors, so the swap has nothing to undo, but the names have to exist.
+# Around every Init, transformers replaces the function below by one that treats this constructor apart, so that rotary
+# tables stay in fp32.
 _orig_torch_arange = torch.arange
 
 
 def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
-    """Return `fn` itself. It exists because transformers looks for it.
+    """Return `fn` itself. If a client's replacement returns anything else, `Init` leaves the dtype of `fn` alone.
 
     Args:
         fn: One of torch's functions that make a tensor.
     """
     return fn
+
+
+def _is_exempt(factory: Callable[..., Any]) -> bool:
+    return zero_wrapper_for_fp_tensor_constructor(factory, None, None) is not factory
+
+
+Tables.is_exempt = _is_exempt
 
 
 class ZeroParamType(enum.Enum):
