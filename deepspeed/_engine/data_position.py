@@ -1,8 +1,8 @@
 """Where training stands in the data: which epoch a pass over the loader gets, and at which sample it begins.
 
 A *pass* is one `iter(loader)`. The loader cannot see what the program does with a batch, so it watches the engine's
-steps. A pass *counts* once a step has followed one of its batches, or once it has run to its end. Only a pass that
-counts moves the epoch on, so one rank may look at a batch without leaving the order of the others.
+steps. A pass *counts* once a step has followed one of its batches, or once it has run to its end with gradients
+on. Only a pass that counts moves the epoch on, so one rank may look at the data and keep the order of the others.
 
 After a load the next pass begins at the saved position. But many programs find their place by themselves, by taking
 batches from the start and dropping them. Such a program shows itself by taking more batches before its first step than
@@ -67,6 +67,7 @@ class Pass:
     loads: int  # The number of loads, and below of calls of set_epoch, that came before it began.
     requests: int
     start: int = 0  # In samples of all ranks.
+    stop: int | None = None  # Where it ends, if it has gone back for the part of the epoch that a resume had left out.
     taken: int = 0  # Batches since `start`.
     applied: int = 0  # Those of them whose gradients have gone into an update.
     is_resumed: bool = False
@@ -94,6 +95,7 @@ class DataPosition:
         self._steps_are_counted = False
         self._training: Pass | None = None  # The pass that the last step trained on.
         self._candidate: Pass | None = None  # The pass that the next step will be credited to.
+        self._rivals: weakref.WeakSet[Pass] = weakref.WeakSet()  # Others that have given a batch since the last step.
         self._lead = 0  # The batches that the program takes before its first step, or 0 while that is unknown.
         self._loads = 0
         self._is_just_loaded = False  # No step has trained on this loader since the last load.
@@ -135,6 +137,13 @@ class DataPosition:
         current.is_resumed = False
         return True
 
+    def go_back_for_the_rest(self, current: Pass) -> None:
+        """Let a resumed pass, which has reached the end of its epoch, go on with the part that it has left out."""
+        current.stop = current.start
+        current.start = 0
+        current.taken = 0
+        current.applied = 0
+
     def next_sample(self, current: Pass) -> int:
         return current.start + current.taken * self._batch_samples
 
@@ -147,6 +156,8 @@ class DataPosition:
         # A look at the data from inside the training loop must not take the credit for that loop's step.
         elif self._candidate is None or not self._candidate.is_open or current is self._training:
             self._candidate = current
+        else:
+            self._rivals.add(current)
 
     def note_end(self, current: Pass) -> None:
         current.has_ended = True
@@ -154,8 +165,10 @@ class DataPosition:
             self._resume_at = (current.epoch + 1, 0)
             self._resume_taken += current.taken
             return
+        if self.window is not None and not torch.is_grad_enabled():  # An evaluation may be one rank's alone.
+            return
         self._count(current)
-        if current.loads == self._loads and torch.is_grad_enabled():
+        if current.loads == self._loads:
             self._resume_at = None
 
     def _count(self, current: Pass) -> None:
@@ -174,7 +187,10 @@ class DataPosition:
         if trained is not None:
             if not self._lead and not self._is_just_loaded:  # After a load, the count might include skipped batches.
                 self._lead = trained.taken - trained.applied
-            trained.is_trained = True
+            # Of passes that began at the same place, only the following steps can tell which one was a look.
+            for each in (trained, *self._rivals):
+                each.is_trained |= (each.epoch, each.start) == (trained.epoch, trained.start)
+            self._rivals.clear()
             self._count(trained)
             self._training = trained
             self._candidate = None

@@ -1,5 +1,7 @@
 """The data loader that `initialize` makes from `training_data`."""
 
+import gc
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -135,7 +137,7 @@ class _Batches:
         if self._position.rewind_if_skipping(self._pass):
             self._batches = None
         try:
-            batch = self._first_batch(self._pass) if self._batches is None else next(self._batches)
+            batch = self._next_batch(self._pass)
         except StopIteration:
             self._position.note_end(self._pass)
             raise
@@ -144,6 +146,21 @@ class _Batches:
             raise
         self._position.note_batch(self._pass)
         return batch
+
+    def _next_batch(self, current: Pass) -> Any:
+        if current.stop is not None and self._position.next_sample(current) >= current.stop:
+            raise StopIteration
+        try:
+            return self._first_batch(current) if self._batches is None else next(self._batches)
+        except StopIteration:
+            if not (current.start and current.is_trained and self._is_cycled()):
+                raise
+        self._position.go_back_for_the_rest(current)
+        return self._first_batch(current)
+
+    def _is_cycled(self) -> bool:
+        """`itertools.cycle` repeats one pass for good, so that must have all the data. It gives no other sign."""
+        return any(isinstance(each, itertools.cycle) for each in gc.get_referrers(self))
 
     def _first_batch(self, current: Pass) -> Any:
         sampler: Any = self._dataloader.sampler

@@ -78,6 +78,30 @@ def test_a_resume_goes_on_from_any_batch(tmp_path):
     run_ranks(body)
 
 
+def test_a_look_after_a_load_may_keep_its_iterator(tmp_path):
+    def body():
+        save_after(tmp_path, 2)
+        engine, loader = resumed(tmp_path)
+        kept = iter(loader)
+        if dist.get_rank() == 0:
+            next(kept)
+        assert train(engine, loader) + train(engine, loader) == unbroken(2)[2:]
+
+    run_ranks(body)
+
+
+def test_a_cycle_over_a_resumed_pass_has_the_whole_epoch(tmp_path):
+    def body():
+        save_after(tmp_path, 4)
+        engine, loader = resumed(tmp_path)
+        assert train(engine, itertools.cycle(loader), 3) == (unbroken(1) * 2)[4:7]
+        engine.save_checkpoint(tmp_path)
+        engine, loader = resumed(tmp_path)
+        assert train(engine, itertools.cycle(loader), 17) == (unbroken(1) * 4)[7:]
+
+    run_ranks(body)
+
+
 def test_a_run_that_is_stopped_after_every_step_with_its_iterator_made_before_the_load(tmp_path):
     def body():
         seen = []
@@ -189,6 +213,8 @@ def test_one_rank_may_look_at_the_data_at_any_time(sets_epoch):
         def peek():
             if dist.get_rank() == 0:
                 next(iter(loader))
+                with torch.no_grad():
+                    list(loader)
 
         for epoch in range(3):
             if sets_epoch:
