@@ -75,7 +75,8 @@ ABSENT = (
     ),
     Absent(
         "the classes that read and reshape upstream's files (see `ds_checkpoint`)",
-        """checkpoint.DeepSpeedCheckpoint checkpoint.ZeROCheckpoint checkpoint.affine checkpoint.affine_geometry
+        """checkpoint.DeepSpeedCheckpoint checkpoint.ZeROCheckpoint checkpoint._affine_copy_kernel
+        checkpoint.affine checkpoint.affine_geometry
         checkpoint.affine_replica_policy checkpoint.affine_transfer checkpoint.affine_transfer_analysis
         checkpoint.affine_transfer_calibration checkpoint.affine_transfer_copy checkpoint.affine_transfer_cost
         checkpoint.affine_transfer_executor checkpoint.autoep_affine checkpoint.autoep_universal

@@ -86,6 +86,18 @@ def _get_expert_parallel_group(group_name: str) -> Group:
     return _expert_groups(group_name).parallel
 
 
+def _get_max_expert_size() -> int | None:
+    return max((each.parallel.size() for each in experts.latest_groups().values()), default=None)
+
+
+def _get_max_expert_size_name() -> str:
+    return f"ep_size_{_get_max_expert_size()}"
+
+
+def _get_max_expert_parallel_group() -> Group:
+    return _get_expert_parallel_group(_get_max_expert_size_name())
+
+
 def _get_expert_parallel_rank(group_name: str) -> int:
     return _expert_groups(group_name).parallel.rank()
 
@@ -104,6 +116,11 @@ def _get_expert_data_parallel_rank(group_name: str) -> int:
 
 def _get_expert_data_parallel_world_size(group_name: str) -> int:
     return _expert_groups(group_name).replicas.size()
+
+
+def _clone_world_group() -> Group:
+    """The world's own group does all that a copy would."""
+    return get_world_group()
 
 
 def __getattr__(name: str) -> Callable[[], Any]:

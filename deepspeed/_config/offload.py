@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, model_validator
 
 from deepspeed._paths import pickled_as
 
-from .base import Count, Fraction, Section, Size, hint, lower, works
+from .base import Count, Fraction, Section, Size, hint, lower, speedup, works
 
 
 @pickled_as("deepspeed.runtime.zero.offload_config")
@@ -63,5 +63,5 @@ class DeepSpeedZeroOffloadOptimizerConfig(_Offload):
     pipeline_read: bool = hint(False, "Reads always run ahead.")
     pipeline_write: bool = hint(False, "Writes always run behind.")
     fast_init: bool = hint(False)
-    super_offload: bool = hint(False)
+    super_offload: bool = speedup(False, "SuperOffload.")
     cpuadam_cores_perc: Fraction = hint(0.8)

@@ -159,7 +159,7 @@ class AioConfig(Section):
     thread_count: Count = works(1, "Older name of `intra_op_parallelism`; the larger counts.")
     single_submit: bool = hint(False)
     overlap_events: bool = hint(True)
-    use_gds: bool = hint(False, "Data always passes through host memory.")
+    use_gds: bool = speedup(False, "GPUDirect Storage; data passes through host memory.")
 
 
 class ThroughputTimerConfig(Section):

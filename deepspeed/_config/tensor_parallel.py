@@ -65,7 +65,7 @@ class TensorParallelConfig(Section):
     vocab_parallel_embedding: bool = works(False, "Split the input embedding, and an output layer tied to it.")
     tp: TPConfig = works(TPConfig, "", "tensor_parallel")
     dtype: Dtype = hint(torch.float16, "`fp16` and `bf16` decide the precision.")
-    tp_overlap_comm: bool = hint(False)
+    tp_overlap_comm: bool = speedup(False, "The overlap of a layer's collectives with its products.")
     vocab_parallel_ce_backend: str = hint("torch", "The logits are always gathered.")
     keep_module_on_host: bool = hint(False)
     injection_policy_tuple: Any = refused(None, "Inference's injection policies; use `partition_config`.", on=bool)

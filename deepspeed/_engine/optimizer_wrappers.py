@@ -11,6 +11,7 @@ from torch import nn
 
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._sharding import LossScaler, Sharding, Updater
+from deepspeed._utils.scalar import Scalar
 from deepspeed._utils.turns import in_turn
 
 
@@ -63,6 +64,11 @@ class DeepSpeedOptimizer:
         """Whether the last update was skipped."""
         return self._updater.overflow
 
+    @overflow.setter
+    def overflow(self, overflow: bool) -> None:
+        """As upstream, the next update finds out for itself."""
+        self._updater.overflow = overflow
+
     @property
     def loss_scaler(self) -> LossScaler:
         """The object that holds the loss scale."""
@@ -73,6 +79,10 @@ class DeepSpeedOptimizer:
         """The loss scale."""
         return self._updater.scaler.cur_scale
 
+    @cur_scale.setter
+    def cur_scale(self, scale: float) -> None:
+        self._sharding.set_loss_scale(scale)
+
     loss_scale = cur_scale
 
     @property
@@ -82,7 +92,7 @@ class DeepSpeedOptimizer:
 
     @property
     def _global_grad_norm(self) -> float:
-        return self._updater.norm or 0.0
+        return Scalar(self._updater.norm or 0.0)
 
     @property
     def bit16_groups(self) -> tuple[tuple[torch.Tensor, ...], ...]:
@@ -112,7 +122,8 @@ class DeepSpeedOptimizer:
         Args:
             loss_scale: The scale from now on.
         """
-        self._sharding.fix_loss_scale(loss_scale)
+        self._sharding.set_loss_scale(loss_scale)
+        self._updater.scaler.dynamic = False
 
     @in_turn
     def refresh_fp32_params(self) -> None:
@@ -241,7 +252,7 @@ class DeepSpeedOptimizer:
         """Go on from what `state_dict()` gave in the same layout.
 
         Args:
-            state_dict: This rank's, or a list with that of each data-parallel rank.
+            state_dict: This rank's, or a list or a dict that has it under this data-parallel rank's number.
             load_optimizer_states: Restore the optimizer's own state, and not only the masters and the loss scale.
             load_from_fp32_weights: Set the weights from the masters, which is collective. Stage 3 does so for any list.
                 Otherwise a master comes back only where it rounds to the weight, so load the weights too.
@@ -258,6 +269,9 @@ class DeepSpeedOptimizer:
             load_from_fp32_weights |= sharding.stage == 3
             transport = sharding.coordinator.transport
             state = state[transport.rank] if len(state) == transport.size else None
+        elif isinstance(state, dict) and sharding.coordinator.transport.rank in state:
+            load_from_fp32_weights |= sharding.stage == 3
+            state = state[sharding.coordinator.transport.rank]
         if not isinstance(state, dict) or state.get("ranges") != self._ranges():
             raise ValueError("this state is not from this rank in this layout; use engine.load_checkpoint() instead")
         if load_from_fp32_weights:
@@ -297,11 +311,15 @@ class BF16_Optimizer(DeepSpeedOptimizer):
         """`DeepSpeedOptimizer.load_state_dict`, with the arguments in the order that upstream has for this class.
 
         Args:
-            state_dict, checkpoint_folder, load_optimizer_states, load_from_fp32_weights: As there.
+            state_dict, load_optimizer_states, load_from_fp32_weights: As there.
+            checkpoint_folder: As there. True or False in its place is taken for `load_optimizer_states`.
             load_serial, param_shapes: Hints without effect.
             state_dict_list: Another name for `state_dict`.
         """
         state = state_dict_list if state_dict is None else state_dict
+        if isinstance(checkpoint_folder, bool):  # In bf16 upstream often returns a class that has the other order.
+            load_optimizer_states = checkpoint_folder
+            checkpoint_folder = None
         super().load_state_dict(state, load_optimizer_states, load_from_fp32_weights, checkpoint_folder)
 
 

@@ -16,6 +16,7 @@ from deepspeed._monitor.monitor import MonitorMaster
 from deepspeed._profiling.profiler import FlopsProfiler
 from deepspeed._sharding import Sharding, Updater, autocast_dtype
 from deepspeed._utils.dtypes import DTYPES, find_dtype
+from deepspeed._utils.scalar import Scalar
 from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
 
@@ -305,7 +306,12 @@ class Queries:
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last update's gradient, before clipping. None before the first."""
-        return self._updater.norm if self._updater else None
+        norm = self._updater.norm if self._updater else None
+        return None if norm is None else Scalar(norm)
+
+    @property
+    def _global_grad_norm(self) -> float | None:
+        return self.get_global_grad_norm()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` will update."""
@@ -320,10 +326,18 @@ class Queries:
         """The timers of `wall_clock_breakdown`. A program may add its own."""
         return self._reports.timers
 
+    @timers.setter
+    def timers(self, timers: SynchronizedWallClockTimer) -> None:
+        self._reports.timers = timers
+
     @property
     def tput_timer(self) -> ThroughputTimer:
         """The timer that measures samples a second."""
         return self._reports.throughput
+
+    @tput_timer.setter
+    def tput_timer(self, timer: ThroughputTimer) -> None:
+        self._reports.throughput = timer
 
     @property
     def flops_profiler(self) -> FlopsProfiler:

@@ -225,15 +225,13 @@ class Sharding:
         self._check_between_updates("communication_data_type")
         self.reducer.set_wire_dtype(dtype)
 
-    def fix_loss_scale(self, scale: float) -> None:
-        """Use this loss scale until it is set again, whatever overflows."""
+    def set_loss_scale(self, scale: float) -> None:
         scaler = self.window.scaler
         if not 0 < scale < math.inf:
             raise ValueError(f"a loss scale must be above 0 and finite, not {scale}")
         if scale != scaler.cur_scale:
             self._check_between_updates("the loss scale")
         scaler.cur_scale = float(scale)
-        scaler.dynamic = False
 
     def _check_between_updates(self, what: str) -> None:
         if self.reducer.unread:

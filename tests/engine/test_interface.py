@@ -1,6 +1,7 @@
 """The engine's manners as a module, what `initialize` accepts, its data loader, and its errors."""
 
 import argparse
+import copy
 import inspect
 import json
 
@@ -13,6 +14,7 @@ from oracle import (
     Recipe,
     assert_same,
     config_for,
+    device,
     each_mode,
     linear,
     loss_of,
@@ -269,3 +271,85 @@ def test_the_loader_takes_a_collate_function_drops_the_last_batch_and_keeps_orde
         return epochs(engine.deepspeed_io(list(range(10)), route="eval"), 1)[0]
 
     assert run_ranks(main) == [[0, -2, -4, -6], [-1, -3, -5, -7]]
+
+
+def test_the_norm_serves_programs_that_expect_a_float_and_those_that_expect_a_tensor(tmp_path):
+    def check():
+        recipe = Recipe()
+        engine = recipe.train(recipe.engine("2"))
+        expected = pytest.approx(recipe.plain().train().norms[-1])
+        for norm in (engine.get_global_grad_norm(), engine._global_grad_norm, engine.optimizer._global_grad_norm):
+            assert norm.item() == norm.detach().cpu().item() == json.loads(json.dumps(norm)) == expected
+        torch.save({"norm": norm}, tmp_path / "log.pt")
+        assert float(torch.load(tmp_path / "log.pt")["norm"]) == expected
+        engine.save_checkpoint(tmp_path, client_state={"norm": norm})
+        assert float(engine.load_checkpoint(tmp_path)[1]["norm"]) == expected
+
+    on_ranks(check, world=1)
+
+
+@each_mode(["0", "2", "3 tight"])
+def test_the_first_rank_alone_may_write_a_model_file(mode, tmp_path):
+    def check():
+        recipe = Recipe()
+        engine = recipe.train(recipe.engine(mode))
+        expected = whole_weights(engine)
+        if dist.get_rank() == 0:
+            engine._create_checkpoint_file(tmp_path, "3", False)
+            engine._save_checkpoint(tmp_path, "3", client_state={"iteration": 7})
+        dist.barrier()
+        saved = torch.load(tmp_path / "3" / "mp_rank_00_model_states.pt")
+        assert (saved["iteration"], saved["global_steps"]) == (7, 3)
+        assert_same(dict(saved["module"]), expected)
+        fresh = recipe.engine(mode)
+        assert fresh.load_checkpoint(tmp_path, "3", load_module_only=True)[1]["iteration"] == 7
+        assert_same(whole_weights(fresh), expected)
+
+    on_ranks(check)
+
+
+def test_the_helpers_of_programs_with_their_own_router():
+    from deepspeed.moe.sharded_moe import _AllToAll
+    from deepspeed.utils import groups
+
+    def check():
+        groups._create_expert_and_data_parallel(1)
+        groups._create_expert_and_data_parallel(2)
+        assert groups._get_max_expert_size_name() == "ep_size_2"
+        rank = dist.get_rank()
+        rows = (torch.arange(2.0, device=device()) + 10 * rank).requires_grad_()
+        received = _AllToAll.apply(groups._get_max_expert_parallel_group(), rows)
+        (received.sum() * (rank + 1)).backward()
+        assert (received.tolist(), rows.grad.tolist()) == ([rank, rank + 10], [1, 2])
+        assert groups._clone_world_group().size() == 2
+
+    on_ranks(check)
+
+
+@pytest.mark.parametrize("mode, form", [("0", "moments"), ("0", "no moments"), ("3 tight", "by rank")])
+def test_further_forms_of_the_optimizers_load_state_dict(mode, form):
+    def check():
+        recipe = Recipe(dtype=torch.bfloat16)
+        first = recipe.train(recipe.engine(mode), [0])
+        state = copy.deepcopy(first.optimizer.state_dict())
+        second = recipe.engine(mode)
+        second.module.load_state_dict(whole_weights(first))
+        arguments = [{dist.get_rank(): state}] if form == "by rank" else [state, form == "moments"]
+        second.optimizer.load_state_dict(*arguments)
+        if form == "no moments":
+            first.optimizer.state.clear()
+        assert_same(*[whole_weights(recipe.train(engine, [1])) for engine in (first, second)])
+
+    on_ranks(check)
+
+
+def test_the_loss_scale_may_be_assigned_and_stays_dynamic():
+    def check():
+        recipe = Recipe(dtype=torch.float16)
+        engine = recipe.engine("2")
+        engine.optimizer.overflow = False
+        engine.optimizer.cur_scale = 32
+        assert (engine.optimizer.loss_scale, engine.dynamic_loss_scale()) == (32, True)
+        recipe.compare(recipe.train(engine))
+
+    on_ranks(check)

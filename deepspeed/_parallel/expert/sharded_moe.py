@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from deepspeed._comm.experts import latest_groups
 from deepspeed._comm.grid import Group
+from deepspeed._comm.splits import all_to_all
 from deepspeed._paths import pickled_as
 from deepspeed._utils.torch_internals import without_dynamo
 
@@ -17,6 +18,16 @@ from .gating import Routing, TopKGate
 from .gating import top1gating as top1gating
 from .gating import top2gating as top2gating
 from .gating import topkgating as topkgating
+
+
+class _AllToAll:
+    """Programs with a router of their own import this, and call only `apply`."""
+
+    @staticmethod
+    def apply(group: Group, rows: Tensor) -> Tensor:
+        """Send each rank an equal run of the rows. Backward sends the gradients back."""
+        counts = [len(rows) // group.size()] * group.size()
+        return all_to_all(rows, counts, counts, group)
 
 
 @pickled_as("deepspeed.moe.sharded_moe")

@@ -38,4 +38,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *biases: Tensor) -> Tenso
         mask = sum(biases[1:], biases[0]).to(query.dtype).expand(len(query), -1, -1, -1, -1).flatten(0, 1)
     rows = query.shape[:2]
     query, key, value = (each.flatten(0, 1).transpose(1, 2) for each in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).unflatten(0, rows)
+    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).contiguous().unflatten(0, rows)
