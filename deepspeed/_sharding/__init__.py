@@ -21,6 +21,7 @@ from .init import Init
 from .layout import runs
 from .mesh import STAGES, Placement
 from .offload.swap import Swap, SwapError, read_swapped, swap_of, write_swapped
+from .optim.inner import family_of, state_tables
 from .optim.loss_scaler import DynamicLossScaler, LossScaler, autocast_dtype
 from .optim.shardable import ZERO_SUPPORTED_OPTIMIZERS, ZeRORuntimeException, is_zero_param
 from .optim.update import Updater
@@ -58,6 +59,7 @@ __all__ = [
     "ZeroParamStatus",
     "autocast_dtype",
     "check_loaded",
+    "family_of",
     "flush_parameters",
     "full_values",
     "gather_rows",
@@ -76,6 +78,7 @@ __all__ = [
     "shape_of",
     "sharding_of",
     "standing_for",
+    "state_tables",
     "swap_of",
     "unwrap_model_for_generation",
     "write_swapped",

@@ -1,16 +1,19 @@
 """Fits a saved optimizer to a live one, which may own other ranges, have other groups or be of another class."""
 
 import re
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from deepspeed._sharding import family_of, state_tables
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.inventory import LiveParameter
 from deepspeed.checkpoint.snapshot import owners_of_masters, span_of
 from deepspeed.checkpoint.state import SavedOptimizer, SavedParameterState
+from deepspeed.checkpoint.wrapped_optimizers import ExtraLoad, joined_state, split_key
 
 # These choose an implementation, and the saved choice may not exist on this device.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "fused", "foreach", "capturable", "differentiable"})
@@ -50,15 +53,21 @@ class OptimizerLoad:
         self.same_class = saved.type == self.kind
         if len({_family(saved.type), _family(self.kind)} - {None}) > 1:
             raise CheckpointError(f"{self.kind} cannot go on from the state of {saved.type}: {_WITHOUT}")
+        self.extra = ExtraLoad(self.optimizer, saved.extra, self.same_class)
         group_of = {name: index for index, (names, _) in enumerate(saved.groups) for name in names}
         owners = owners_of_masters(updater, list(saved_names))
         self.names = {master: saved_names[each] for master, each in owners.items() if saved_names[each] in group_of}
         self.loaded = {each.record for each in owners.values()}  # Those that take the checkpoint's weights.
         self.sources = self._match_groups(group_of)
-        if frozen := [
-            name for each, name in saved_names.items() if name in saved.state and each.record not in updater.masters
-        ]:
-            warn_once(f"Not being trained now, so their optimizer state is not loaded: {listed(frozen)}")
+        idle = [each for each, name in saved_names.items() if name in saved.state and each.record not in self.loaded]
+        grouped = {param for group in self.optimizer.param_groups for param in group["params"]}
+        # The program may unfreeze these again. Their state needs masters, which `enrol_frozen` gives them.
+        self.frozen = [each.param for each in idle if each.param in grouped and not each.param.requires_grad]
+        if absent := [saved_names[each] for each in idle if each.param not in grouped]:
+            warn_once(
+                f"Not in the optimizer now, so their optimizer state is not loaded: {listed(absent)}. To keep it, "
+                "add their group before the load; they may stay frozen"
+            )
         stateful = {owners[master]: name for master, name in self.names.items() if name in saved.state}
         # Earlier releases gave ranges to an optimizer that now gets whole tensors. Such state cannot be joined.
         self.needs_ranges = bool(updater.wholes) and any(
@@ -74,6 +83,16 @@ class OptimizerLoad:
     @property
     def regrouped(self) -> bool:
         return self.sources != list(range(len(self.saved.groups)))
+
+    def enrol_frozen(self) -> None:
+        """Collective. Treat the parameters in `frozen` as if they had trained here too, and had then been frozen."""
+        for param in self.frozen:
+            param.requires_grad_(True)
+        try:
+            self.updater.facade.flush("load_checkpoint()")
+        finally:
+            for param in self.frozen:
+                param.requires_grad_(False)
 
     def _match_groups(self, group_of: dict[str, int]) -> list[int | None]:
         """For each group, the saved one that held its parameters and no other group's."""
@@ -133,30 +152,45 @@ class OptimizerLoad:
             warn_once(f"The checkpoint has {self.kind}'s state for flat ranges, so this run goes on with those")
             self.updater.give_ranges()
         records = {master: record for record, master in self.updater.optimized.items() if record in self.loaded}
-        if self.saved.extra and self.same_class:
-            _load_extra(optimizer, self.saved.extra)
+        self.extra.write(_LOCAL_OPTIONS)
+        tables = state_tables(optimizer)
         for group, source in zip(optimizer.param_groups, self.sources, strict=True):
             if source is not None:
                 group.update({k: v for k, v in self.saved.groups[source][1].items() if k not in _LOCAL_OPTIONS})
             on_device = bool(group.get("fused") or group.get("capturable"))
             for master in filter(records.__contains__, group["params"]):
-                old = optimizer.state.pop(master, {})
-                if records[master] in self.entries:
-                    with torch.inference_mode(False):
-                        optimizer.state[master] = self._state(records[master], master, old, on_device)
-                elif old and (old.get("step") == 0 or not master.numel()):
-                    # This is what a constructor made, as Adagrad's does. No step would make it again.
-                    optimizer.state[master] = old
+                self._replace_state(tables, records[master], master, on_device)
         optimizer.state.update(self.saved.values)
-        if isinstance(optimizer, torch.optim.Optimizer):  # Each class's chance to adapt, as after load_state_dict.
-            optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+        for member in family_of(optimizer).values():
+            if isinstance(member, torch.optim.Optimizer):  # Each class's chance to adapt, as after load_state_dict.
+                member.__setstate__({"state": member.state, "param_groups": member.param_groups})
         self.updater.scaler.load_state_dict({**self.updater.scaler.state_dict(), **self.saved.scaler})
 
-    def _state(self, record: Any, master: torch.Tensor, old: dict[str, Any], on_device: bool) -> dict[str, Any]:
+    def _replace_state(self, tables: dict[str, Any], record: Any, master: torch.Tensor, on_device: bool) -> None:
+        old = joined_state(tables, master)
+        for table in tables.values():
+            own = table.pop(master, {})
+            if own and (own.get("step") == 0 or not master.numel()):
+                # This is what a constructor made, as Adagrad's does. No step would make it again.
+                table[master] = own
+        if record not in self.entries:
+            return
+        with torch.inference_mode(False):
+            state = self._state(record, master, old, on_device, tables)
+        by_path: dict[str, dict[str, Any]] = {}
+        for joined, value in state.items():
+            path, key = split_key(joined, tables)
+            by_path.setdefault(path, {})[key] = value
+        for path, own in by_path.items():
+            tables[path][master] = own
+
+    def _state(
+        self, record: Any, master: torch.Tensor, old: dict[str, Any], on_device: bool, paths: Container[str]
+    ) -> dict[str, Any]:
         start, entry = self.entries[record]
 
         def place(key: str, value: Any) -> Any:  # Where torch's load_state_dict would, which optimizers count on.
-            device = master.device if on_device or key != "step" else "cpu"
+            device = master.device if on_device or split_key(key, paths)[1] != "step" else "cpu"
             return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), value)
 
         state = {key: place(key, value) for key, value in entry.values.items()}
@@ -175,14 +209,3 @@ class OptimizerLoad:
         if dtype.is_floating_point and not self.same_class:
             dtype = torch.promote_types(master.dtype, torch.float32)
         return self.updater.empty_state(master, key, dtype)
-
-
-def _load_extra(optimizer: Any, extra: dict[str, Any]) -> None:
-    """Only the class's own loader knows where these go. It replaces the state and the groups, so they are put back."""
-    holders = [each for each in (optimizer, *vars(optimizer).values()) if hasattr(each, "param_groups")]
-    kept = [{key: vars(each)[key] for key in ("state", "param_groups") if key in vars(each)} for each in holders]
-    try:
-        optimizer.load_state_dict({**optimizer.state_dict(), **extra})
-    finally:
-        for holder, attributes in zip(holders, kept, strict=True):
-            vars(holder).update(attributes)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import xxhash
-from torch.utils._pytree import tree_leaves
 
+from deepspeed._sharding import state_tables
 from deepspeed._utils.dtypes import dtype_name
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
@@ -22,6 +22,7 @@ from deepspeed.checkpoint.stored import blocks_of
 from deepspeed.checkpoint.tensorfile import Places, write_tensors
 from deepspeed.checkpoint.training_state import TrainingState
 from deepspeed.checkpoint.values import encode, is_dense, is_scalar
+from deepspeed.checkpoint.wrapped_optimizers import extra_state, joined_key, joined_state, loose_values
 
 
 class _Turn(NamedTuple):
@@ -167,21 +168,20 @@ class Snapshot:
             schema.Group(names=names, options=self._common({k: v for k, v in group.items() if k != "params"}))
             for names, group in zip(group_names(updater, parameters), optimizer.param_groups, strict=True)
         ]
-        # An empty range is never updated, so any step count that it has is wrong.
-        states = {
-            master: optimizer.state[master] for master in owners if master.numel() and optimizer.state.get(master)
-        }
+        tables = state_tables(optimizer)
+        # An empty range may never be updated, so any step count that it has may be wrong.
+        states = {master: state for master in owners if master.numel() and (state := joined_state(tables, master))}
         # The moments of a 0-d parameter look like scalars. The other parameters show which keys really are.
-        scalars = {"step"} | {
+        scalars = {joined_key(path, "step") for path in tables} | {
             key for master, state in states.items() for key, value in state.items() if master.dim() and _is_0d(value)
         }
         return schema.Optimizer(
             type=type(optimizer).__name__,
             groups=groups,
             state={owners[m].name: self._state(owners[m], m, state, scalars) for m, state in states.items()},
-            values=self._common({key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}),
+            values=self._common(loose_values(optimizer.state)),
             scaler=self._common(updater.scaler.state_dict()),
-            extra=self._common(_extra_state(optimizer) if self._first else None),
+            extra=self._common(extra_state(optimizer, owners) if self._first else None),
         )
 
     def _state(
@@ -222,19 +222,6 @@ def group_names(updater: Any, parameters: list[LiveParameter]) -> list[list[str]
     owners = {each.param: each for each in parameters} | owners_of_masters(updater, parameters)
     groups = updater.optimizer.param_groups
     return [[owners[tensor].name if tensor in owners else "" for tensor in group["params"]] for group in groups]
-
-
-def _extra_state(optimizer: Any) -> dict[str, Any]:
-    """What a class adds to its state dict, such as a counter. A tensor there may describe only this rank's ranges."""
-    if getattr(type(optimizer), "state_dict", None) in (None, torch.optim.Optimizer.state_dict):
-        return {}
-    extra = {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
-    if lost := [key for key in extra if any(torch.is_tensor(leaf) and leaf.dim() for leaf in tree_leaves(extra[key]))]:
-        warn_once(
-            f"{type(optimizer).__name__} keeps tensors outside its `state`, and they are not saved: {listed(lost)}. "
-            "Put them in client_state"
-        )
-    return {key: value for key, value in extra.items() if key not in lost}
 
 
 def _is_replicated(parameter: LiveParameter) -> bool:

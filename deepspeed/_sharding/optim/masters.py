@@ -20,6 +20,7 @@ from ..buffer import FlatBuffer
 from ..offload.placement import Offload
 from ..offload.swap import is_swapped, read_swapped
 from ..parameter import ShardedParameter, added_names, record_of
+from .inner import is_optimizer
 from .intercepts import StepWarning
 from .lean import Rounding, StateForm, prepare_state, widened
 
@@ -197,7 +198,7 @@ def substitute(holder: Any, substitutes: Mapping[Tensor, Tensor], seen: set[int]
                 del holder[key]
                 key = substitutes[key]
             holder[key] = replaced(value)
-    elif isinstance(holder, torch.optim.Optimizer):
+    elif is_optimizer(holder):
         substitute(vars(holder), substitutes, seen)
 
 

@@ -33,6 +33,7 @@ from ..parameter import ShardedParameter, check_loaded, record_of
 from ..passes import Passes
 from ..reducer import Reducer
 from .dealing import LARGEST_HAND
+from .inner import family_of, state_tables
 from .lean import Rounding, StateForm, counter_of, widened_dtype
 from .masters import Chunk, call_optimizer, client_attributes, is_known, is_one_pass, steps_in_one_pass, substitute
 from .own_methods import OwnMethods
@@ -78,6 +79,7 @@ class Updater:
         self._originals: dict[Tensor, Tensor] = {}  # From a master to the parameter whose place it took.
         self._grouping: object = None
         self._own_methods: OwnMethods | None = None
+        self._has_inner = len(family_of(optimizer)) > 1
         self.wholes: WholeMasters | None = None
         config = model.config
         self.form = StateForm.of(config)
@@ -139,8 +141,9 @@ class Updater:
             self._make_master(record)
         if self.wholes:
             self.wholes.add(new)
+        tables = state_tables(self.optimizer)
         for record in new:
-            self._take_place(record)
+            self._take_place(record, tables)
         self._substitute({record.param: self.optimized[record] for record in new})
         if self._sharded and self.model.stage.weights is Placement.REPLICATED:
             for group in self.optimizer.param_groups:
@@ -175,7 +178,7 @@ class Updater:
             self._weights[master] = chunk.owned(record, chunk.weights).view(shape)
         self.masters[record] = master
 
-    def _take_place(self, record: ShardedParameter) -> None:
+    def _take_place(self, record: ShardedParameter, tables: dict[str, Any]) -> None:
         param = record.param
         master = self.optimized[record]
         if master is not param:
@@ -184,11 +187,12 @@ class Updater:
                 vars(master).update(client_attributes(param))
         self._counters[master] = counter_of(record.name) + (0 if self.wholes else record.start)
         # The optimizer's constructor may have made state, and so may steps before initialize().
-        if state := self.optimizer.state.pop(param, None):
-            own_part = _kept_part if self.wholes else _own_part
-            self.optimizer.state[master] = {key: own_part(value, record, master) for key, value in state.items()}
-            if (chunk := self._chunk(record)).swapped and not self.wholes:
-                chunk.stow(record, self.optimizer.state[master])
+        own_part = _kept_part if self.wholes else _own_part
+        for path, table in tables.items():
+            if state := table.pop(param, None):
+                table[master] = {key: own_part(value, record, master) for key, value in state.items()}
+                if (chunk := self._chunk(record)).swapped and not self.wholes and not path:
+                    chunk.stow(record, table[master])
 
     def _substitute(self, substitutes: dict[Tensor, Tensor]) -> None:
         for group in self.optimizer.param_groups:
@@ -201,11 +205,13 @@ class Updater:
         assert self.wholes is not None
         wholes = self.wholes.tensors
         self.wholes = None
+        tables = state_tables(self.optimizer)
         for record, whole in wholes.items():
             del self._originals[whole]
             del self._counters[whole]
-            self.optimizer.state.pop(whole, None)
-            self._take_place(record)
+            for table in tables.values():
+                table.pop(whole, None)
+            self._take_place(record, tables)
         self._substitute({whole: self.masters[record] for record, whole in wholes.items()})
 
     def _chunk(self, record: ShardedParameter) -> Chunk:
@@ -234,6 +240,8 @@ class Updater:
         """Other optimizers get one call a step where they can, as some keep totals over all parameters."""
         if chunk.visits or self.wholes or isinstance(self.optimizer, WholeTensorOptimizer):
             return False  # LAMB and Muon reach what is swapped through its mapping.
+        if self._has_inner:
+            return False  # An inner optimizer cannot be shown a sub-group, so it too goes through the mapping.
         if self._rounding and is_known(self.optimizer) and not steps_in_one_pass(self.optimizer):
             return True
         return chunk.swapped or bool(chunk.offload and chunk.has_copy and is_one_pass(self.optimizer))
@@ -553,8 +561,10 @@ class Updater:
         """Give the optimizer its parameters back. State that describes only a range of them is dropped."""
         if self._own_methods:
             self._own_methods.remove()
+        tables = state_tables(self.optimizer)
         for master, param in self._originals.items():
-            self.optimizer.state.pop(master, None)
+            for table in tables.values():
+                table.pop(master, None)
             vars(param).pop("param_idx_in_group", None)
         self._substitute(self._originals)
         self.wholes = None
