@@ -47,7 +47,7 @@ def load_checkpoint(
     with_optimizer = load_optimizer_states and not load_module_only and training.updater is not None
     has_written = False
 
-    def attempt(source: _Source) -> _Load:
+    def attempt(source: _Source, may_enrol: bool = True) -> _Load:
         nonlocal has_written
         load = agree(team.peers, lambda: _Load(training))
         groups = group_names(training.updater, load.parameters) if with_optimizer else None
@@ -79,6 +79,10 @@ def load_checkpoint(
                 load.check_scheduler()
 
         _read_together(team, check)
+        if may_enrol and any(team.peers.exchange(bool(load.optimizer and load.optimizer.frozen))):
+            if load.optimizer:
+                load.optimizer.enrol_frozen()
+            return attempt(source, may_enrol=False)  # Those parameters have moved, so their ranges are checked anew.
         has_written = True
         if training.updater:
             training.updater.is_torn = True
