@@ -560,9 +560,14 @@ def note_step_taken(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
+def post_hook_table(optimizer: torch.optim.Optimizer) -> dict[int, Callable[..., Any]]:
+    """Where this optimizer's own post-hooks are registered. A wrapper that skips torch's constructor has none."""
+    return getattr(optimizer, "_optimizer_step_post_hooks", {})
+
+
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     """All that torch calls before and after this optimizer's `step`."""
     shared = vars(sys.modules[torch.optim.Optimizer.__module__])
-    tables: list[Any] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    tables: list[Any] = [getattr(optimizer, "_optimizer_step_pre_hooks", {}), post_hook_table(optimizer)]
     tables += [shared["_global_optimizer_pre_hooks"], shared["_global_optimizer_post_hooks"]]
     return [hook for table in tables for hook in table.values()]
