@@ -162,7 +162,8 @@ class OptimizerLoad:
                 self._replace_state(tables, records[master], master, on_device)
         optimizer.state.update(self.saved.values)
         for member in family_of(optimizer).values():
-            if isinstance(member, torch.optim.Optimizer):  # Each class's chance to adapt, as after load_state_dict.
+            # This is each class's chance to adapt, as after load_state_dict. A wrapper leaves that to those inside it.
+            if isinstance(member, torch.optim.Optimizer) and len(family_of(member)) == 1:
                 member.__setstate__({"state": member.state, "param_groups": member.param_groups})
         self.updater.scaler.load_state_dict({**self.updater.scaler.state_dict(), **self.saved.scaler})
 

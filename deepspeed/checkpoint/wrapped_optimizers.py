@@ -24,9 +24,7 @@ _ELSEWHERE = object()
 def joined_state(tables: dict[str, Any], master: torch.Tensor) -> dict[str, Any]:
     """What all optimizers of a family keep for one master."""
     return {
-        joined_key(path, key): value
-        for path, table in tables.items()
-        for key, value in table.get(master, {}).items()
+        joined_key(path, key): value for path, table in tables.items() for key, value in table.get(master, {}).items()
     }
 
 

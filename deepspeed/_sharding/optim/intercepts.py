@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from deepspeed._utils.logging import warn_once
+from deepspeed._utils.torch_internals import step_hooks
 
 
 class Owner(Protocol):
@@ -28,6 +29,11 @@ class StepWarning:
     def __call__(self, *_: Any) -> None:
         if self._reducer.unread:
             warn_once("step() on the optimizer that was passed to initialize() does nothing; call engine.step()")
+
+
+def programs_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """The hooks around the optimizer's step that are not the engine's own."""
+    return [hook for hook in step_hooks(optimizer) if not isinstance(hook, StepWarning)]
 
 
 class Intercepts:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm.streams import Lane, Pending
-from deepspeed._utils.torch_internals import move_to_own_memory, own_storage, step_hooks
+from deepspeed._utils.torch_internals import move_to_own_memory, own_storage
 from deepspeed.ops.adam.base import OnePassAdam
 from deepspeed.ops.adam.from_torch import is_plain_adam, kernel_step, takes_the_kernel
 from deepspeed.ops.moments import address_of
@@ -21,7 +21,7 @@ from ..offload.placement import Offload
 from ..offload.swap import is_swapped, read_swapped
 from ..parameter import ShardedParameter, added_names, record_of
 from .inner import is_optimizer
-from .intercepts import StepWarning
+from .intercepts import programs_hooks
 from .lean import Rounding, StateForm, prepare_state, widened
 
 _SLICE = 1 << 22  # The number of elements that the host compares at a time.
@@ -159,10 +159,8 @@ def is_one_pass(optimizer: torch.optim.Optimizer) -> TypeGuard[OnePassOptimizer]
 
 
 def steps_in_one_pass(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a step needs no `.grad`: the optimizer has a kernel, or is torch's Adam and has no hooks."""
-    if is_one_pass(optimizer):
-        return True
-    return is_plain_adam(optimizer) and all(isinstance(hook, StepWarning) for hook in step_hooks(optimizer))
+    """Whether a step needs no `.grad`: the optimizer has a kernel or is torch's Adam, and it has no hooks."""
+    return (is_one_pass(optimizer) or is_plain_adam(optimizer)) and not programs_hooks(optimizer)
 
 
 def client_attributes(param: Tensor) -> dict[str, Any]:
@@ -171,35 +169,34 @@ def client_attributes(param: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(param).items() if name not in ours}
 
 
-def substitute(holder: Any, substitutes: Mapping[Tensor, Tensor], seen: set[int]) -> None:
-    """Replace parameters wherever an optimizer keeps them: in its groups, and in lists, sets or dicts of its own."""
+def substitute(optimizer: torch.optim.Optimizer, substitutes: Mapping[Tensor, Tensor]) -> None:
+    """Replace parameters, and their `id`s, wherever an optimizer keeps them: in its groups, lists, sets and dicts."""
+    ids = {id(old): id(new) for old, new in substitutes.items()}
+    seen: set[int] = set()
 
     def replaced(item: Any) -> Any:
         if isinstance(item, Tensor):
             return substitutes.get(item, item)
-        if type(item) is tuple:
-            return tuple(map(replaced, item))
-        substitute(item, substitutes, seen)
+        if type(item) is int:
+            return ids.get(item, item)
+        if type(item) in (tuple, frozenset):
+            return type(item)(map(replaced, item))
+        if isinstance(item, list | set | dict) and id(item) not in seen:
+            seen.add(id(item))
+            replace_in(item)
+        elif is_optimizer(item):
+            replaced(vars(item))
         return item
 
-    if id(holder) in seen:
-        return
-    if isinstance(holder, list):
-        seen.add(id(holder))
-        holder[:] = map(replaced, holder)
-    elif isinstance(holder, set):
-        items = list(map(replaced, holder))
+    def replace_in(holder: list[Any] | set[Any] | dict[Any, Any]) -> None:
+        if isinstance(holder, list):
+            holder[:] = map(replaced, holder)
+            return
+        items: Any = [replaced(item) for item in (holder.items() if isinstance(holder, dict) else holder)]
         holder.clear()
-        holder.update(items)
-    elif isinstance(holder, dict):
-        seen.add(id(holder))
-        for key, value in list(holder.items()):
-            if isinstance(key, Tensor) and key in substitutes:
-                del holder[key]
-                key = substitutes[key]
-            holder[key] = replaced(value)
-    elif is_optimizer(holder):
-        substitute(vars(holder), substitutes, seen)
+        holder.update(dict(items) if isinstance(holder, dict) else items)
+
+    replaced(optimizer)
 
 
 class MasterViews:
@@ -284,14 +281,15 @@ def _step_on_grads(optimizer: torch.optim.Optimizer, grads: Mapping[Tensor, Tens
         torch._foreach_mul_([master.grad for master in grads], factor)  # type: ignore[misc]
     # A parameter that is its own master has other ways to follow an assignment of `.data`.
     params = [] if is_known(optimizer) else [param for group in optimizer.param_groups for param in group["params"]]
-    views = MasterViews(param for param in params if (param.requires_grad or param in grads) and not record_of(param))
+    masters = [param for param in params if (param.requires_grad or param in grads) and not record_of(param)]
+    views = MasterViews(masters)
     try:
         if takes_the_kernel(optimizer, grads):
             torch.optim.Optimizer.profile_hook_step(kernel_step)(optimizer)
         else:
             optimizer.step()
     finally:  # No `zero_grad` reaches a master, so a gradient that stayed would be applied by a later step.
-        for master in grads:
+        for master in [*grads, *masters]:  # The optimizer may have filled in one that was missing.
             master.grad = None
         for master, values in views.close().items():
             master.data.copy_(values)

@@ -1,6 +1,8 @@
 """Which optimizers can work on flat ranges of the parameters, which need whole ones, and which cannot be sharded."""
 
+import enum
 import inspect
+from collections.abc import Collection
 
 import torch
 
@@ -12,7 +14,7 @@ from deepspeed.ops.whole import WholeTensorOptimizer
 
 from .lean import StateForm
 from .masters import is_known, is_one_pass
-from .trial import TrialFailed, Verdict, try_splitting
+from .trial import TrialFailed, Verdict, skips_missing_gradients, try_splitting
 
 # A client that adds a class here vouches for it, as `zero_allow_untested_optimizer` does for all.
 ZERO_SUPPORTED_OPTIMIZERS: list[type] = [
@@ -62,9 +64,15 @@ def check_form(optimizer: torch.optim.Optimizer, form: StateForm) -> None:
         )
 
 
-def needs_whole_tensors(
-    optimizer: torch.optim.Optimizer, device: torch.device, allow_untested: bool, is_alone: bool
-) -> bool:
+class Needs(enum.Enum):
+    """What an optimizer must find in its groups."""
+
+    RANGES = enum.auto()
+    WHOLE_TENSORS = enum.auto()  # A parameter that another rank keeps is empty here, and has no gradient.
+    ONLY_WHOLE_TENSORS = enum.auto()  # It would stumble over those empty ones.
+
+
+def needs_of(optimizer: torch.optim.Optimizer, device: torch.device, allow_untested: bool, is_alone: bool) -> Needs:
     """Whether flat ranges would change the optimizer's result. Raises if whole tensors on some rank would too.
 
     is_alone: this rank has all parameters, since there is no other.
@@ -73,7 +81,9 @@ def needs_whole_tensors(
     if is_known(optimizer):
         # LAMB and Muon ask the other ranks for the rest of a parameter, but hand their ranges on to Adam as they are.
         auxiliary = getattr(optimizer, "aux_optimizer", None) if isinstance(optimizer, WholeTensorOptimizer) else None
-        return auxiliary is not None and needs_whole_tensors(auxiliary, device, allow_untested, is_alone)
+        if auxiliary is None or needs_of(auxiliary, device, allow_untested, is_alone) is Needs.RANGES:
+            return Needs.RANGES
+        return Needs.WHOLE_TENSORS
     arguments = inspect.signature(optimizer.step).parameters
     if "closure" in arguments and arguments["closure"].default is inspect.Parameter.empty:
         raise ZeRORuntimeException(f"{name} needs a closure that evaluates the model again; engine.step() has none")
@@ -87,13 +97,52 @@ def needs_whole_tensors(
                 '"zero_allow_untested_optimizer": true in the config.'
             ) from failure
         warn_once(f"{finding}. Each rank gives it some whole parameters, so a sum over all of them would be wrong")
-        return True
+        return Needs.WHOLE_TENSORS
+    if verdict is Verdict.ELEMENT:
+        return Needs.RANGES
     if verdict is Verdict.EVERYTHING and not is_alone:
-        raise ZeRORuntimeException(
-            f"{name} computes a sum over all parameters, or communicates by itself. ZeRO stages 1 to 3 and tensor "
-            "parallelism give each rank's optimizer only a part of the model, so its result would be wrong. Use stage "
-            "0 alone, or an optimizer that updates each parameter by itself, such as AdamW, Adafactor or Muon."
+        raise _sums_over_all(name)
+    log_dist(f"{name} computes on whole tensors, so each parameter is updated whole on one rank", [0])
+    return Needs.WHOLE_TENSORS if skips_missing_gradients(optimizer, device) else Needs.ONLY_WHOLE_TENSORS
+
+
+def _sums_over_all(name: str) -> ZeRORuntimeException:
+    return ZeRORuntimeException(
+        f"{name} computes a sum over all parameters, or communicates by itself. ZeRO stages 1 to 3, pipelines, and "
+        "tensor and expert parallelism give each rank's optimizer only a part of the model, so its result would be "
+        "wrong. Use stage 0 alone, or an optimizer that updates each parameter by itself, such as AdamW, Adafactor or "
+        'Muon. To clip by the total norm, set "gradient_clipping".'
+    )
+
+
+def check_part(
+    optimizer: torch.optim.Optimizer,
+    device: torch.device,
+    params: Collection[torch.Tensor],
+    has_ranges: bool,
+    is_alone: bool,
+) -> None:
+    """Try an optimizer on parameters whose form is already settled, and raise if it needs more.
+
+    That is so at stage 0, where a rank has whole parameters but perhaps not all, and for a group that is added late.
+    """
+    if is_known(optimizer) or not params or (is_alone and not has_ranges):
+        return
+    name = type(optimizer).__name__
+    try:
+        # One that communicates was written for a divided model, as Megatron's are.
+        verdict = try_splitting(optimizer, device, params, may_communicate=not has_ranges)
+    except TrialFailed as failure:
+        part = "flat ranges of the parameters" if has_ranges else "some of the parameters"
+        warn_once(
+            f"{name} is untested, and in a trial on scratch tensors it {failure}. Each rank gives it only {part}, "
+            "so a result that depends on the rest would be wrong"
         )
-    if verdict is not Verdict.ELEMENT:
-        log_dist(f"{name} computes on whole tensors, so each parameter is updated whole on one rank", [0])
-    return verdict is not Verdict.ELEMENT
+        return
+    if verdict is Verdict.EVERYTHING and not is_alone:
+        raise _sums_over_all(name)
+    if verdict is not Verdict.ELEMENT and has_ranges:
+        raise ZeRORuntimeException(
+            f"{name} computes on whole tensors in a group that was added after initialize(), where it had been given "
+            "flat ranges for good. Add the group before that call; its parameters may stay frozen until later."
+        )

@@ -34,10 +34,11 @@ from ..passes import Passes
 from ..reducer import Reducer
 from .dealing import LARGEST_HAND
 from .inner import family_of, state_tables
+from .intercepts import programs_hooks
 from .lean import Rounding, StateForm, counter_of, widened_dtype
 from .masters import Chunk, call_optimizer, client_attributes, is_known, is_one_pass, steps_in_one_pass, substitute
 from .own_methods import OwnMethods
-from .shardable import check_form, needs_whole_tensors
+from .shardable import Needs, check_form, check_part, needs_of
 from .sub_groups import SubGroupStep
 from .whole_masters import WholeMasters, joined_slices
 
@@ -86,12 +87,16 @@ class Updater:
         check_form(optimizer, self.form)
         self._counters: dict[Tensor, int] = {}  # Those of the optimizer's tensors, for stochastic rounding.
         self._rounding = Rounding(self.form, self._counters) if self.form.is_lean else None
+        self._tried: set[Tensor] = set()  # The parameters that were in the optimizer at some trial.
         is_split = any(param in splits for param in model.module.parameters())
         if self._sharded or config.tensor_parallel.autotp_size > 1 or is_split:
             is_alone = self._transport.size == 1 and mpu is None
-            if needs_whole_tensors(optimizer, self._transport.device, config.zero_allow_untested_optimizer, is_alone):
+            needs = needs_of(optimizer, self._transport.device, config.zero_allow_untested_optimizer, is_alone)
+            self._tried = {param for _, param in self.unenrolled()}
+            if needs is not Needs.RANGES:
                 hand = min(config.zero_config.reduce_bucket_size, LARGEST_HAND)
-                self.wholes = WholeMasters(self.masters, hand, on_host=bool(offload and offload.ratio))
+                on_host = bool(offload and offload.ratio)
+                self.wholes = WholeMasters(self.masters, hand, on_host, needs is Needs.ONLY_WHOLE_TENSORS)
         if self.wholes and offload and offload.swap:
             warn_once(f"{type(optimizer).__name__} needs whole tensors, so its state stays in host memory, not on NVMe")
 
@@ -136,6 +141,7 @@ class Updater:
     def enrol(self) -> None:
         """Put a master in the place of each trained parameter in the optimizer's groups."""
         self._coordinator.ledger.wait_for_weights()
+        self._try_new_parameters()
         new = self._new_records()
         for record in new:
             self._make_master(record)
@@ -153,6 +159,18 @@ class Updater:
         # The optimizer's order may differ between ranks, so collectives follow the model's.
         self._chunks = {buffer: self._chunks[buffer] for buffer in self.model.members if buffer in self._chunks}
         self._grouping = self._current_grouping()
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether the optimizer's groups hold flat ranges."""
+        return self._sharded and not self.wholes
+
+    def _try_new_parameters(self) -> None:
+        new = {param for _, param in self.unenrolled()} - self._tried
+        shares_model = self._transport.size > 1 and (self._sharded or bool(self.model.packer.experts))
+        is_alone = not shares_model and (self._mpu is None or self._mpu.get_model_parallel_group().size() == 1)
+        check_part(self.optimizer, self._transport.device, new, self.has_ranges, is_alone)
+        self._tried |= new
 
     def _new_records(self) -> list[ShardedParameter]:
         new: dict[ShardedParameter, None] = {}
@@ -198,7 +216,7 @@ class Updater:
         for group in self.optimizer.param_groups:
             group["params"][:] = [substitutes.get(param, param) for param in group["params"]]
         if not is_known(self.optimizer):
-            substitute(self.optimizer, substitutes, set())
+            substitute(self.optimizer, substitutes)
 
     def give_ranges(self) -> None:
         """Let an optimizer that has had whole tensors go on with flat ranges, and with no state."""
@@ -460,7 +478,7 @@ class Updater:
             self.wholes.fetch()
             whole_grads = self.wholes.gradients(grads)
             try:
-                with self._drawing_as_replicas_do():
+                with self._drawing_as_replicas_do(), self.wholes.shown_to(self.optimizer):
                     call_optimizer(self.optimizer, whole_grads, {}, (), factor, self._rounding)
             finally:
                 self._write_back()
@@ -501,7 +519,9 @@ class Updater:
                 chunk.join()
                 self._follow_weights(chunk)
                 self._gather_state(chunk)
-        owned = [record for chunk in chunks for record in chunk.records if record.start < record.stop]
+        # Code that we do not know may not expect a gradient to be missing, so its empty ranges get empty ones.
+        with_empty = is_all and (not is_known(self.optimizer) or bool(programs_hooks(self.optimizer)))
+        owned = [record for chunk in chunks for record in chunk.records if with_empty or record.start < record.stop]
         by_master = {self.masters[record]: grads[record] for record in owned if record in grads}
         if by_master or is_all:
             arrays = ((chunk.master, chunk.weights) for chunk in chunks)
@@ -572,6 +592,7 @@ class Updater:
         self._chunks = {}
         self._weights = {}
         self._originals = {}
+        self._tried = set()
         self._counters.clear()
 
 

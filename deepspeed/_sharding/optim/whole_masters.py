@@ -6,6 +6,8 @@ model are made from, so a step sends the keeper the ranges of the weights and th
 At stage 0 every rank is the keeper. Tensor-parallel ranks join their slices, and each updates the whole.
 """
 
+import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -15,16 +17,21 @@ from deepspeed._comm.splits import splits
 
 from ..parameter import ShardedParameter
 from .dealing import Round, Team, collect, deal, hand_back, teams, whole_shape
+from .inner import family_of
 
 
 class WholeMasters:
-    """`tensors` has what stands in the optimizer's groups. `ranges` are the updater's masters, which it adds to."""
+    """`tensors` has what stands in the optimizer's groups. `ranges` are the updater's masters, which it adds to.
 
-    def __init__(self, ranges: Mapping[ShardedParameter, Tensor], hand: int, on_host: bool) -> None:
+    hides_empty: during a step the groups lack the parameters that other ranks keep.
+    """
+
+    def __init__(self, ranges: Mapping[ShardedParameter, Tensor], hand: int, on_host: bool, hides_empty: bool) -> None:
         self.tensors: dict[ShardedParameter, Tensor] = {}
         self.on_host = on_host
         self._ranges = ranges
         self._hand = hand
+        self._hides_empty = hides_empty
         self._rounds: list[tuple[Team, Round]] = []
 
     def add(self, records: Iterable[ShardedParameter]) -> None:
@@ -38,6 +45,21 @@ class WholeMasters:
                         is_keeper = rank == record.buffer.rank
                         shape = whole_shape(record) if is_keeper else (0,) * max(len(record.shape), 1)
                         self.tensors[record] = torch.nn.Parameter(torch.zeros(shape, dtype=team.dtype, device=device))
+
+    @contextlib.contextmanager
+    def shown_to(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        """The context of a step. Most optimizers see all tensors, since they may know them by position."""
+        if not self._hides_empty:
+            yield
+            return
+        empty = {tensor for tensor in self.tensors.values() if not tensor.numel()}
+        with contextlib.ExitStack() as stack:
+            for group in [group for member in family_of(optimizer).values() for group in member.param_groups]:
+                is_shown = [param not in empty for param in group["params"]]
+                for key in group.keys() & {"params", "param_names"}:
+                    stack.callback(group[key].__setitem__, slice(None), list(group[key]))
+                    group[key][:] = itertools.compress(group[key], is_shown)
+            yield
 
     def fetch(self) -> None:
         """Collective. Bring the whole copies up to date with the ranges."""
