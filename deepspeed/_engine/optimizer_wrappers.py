@@ -12,6 +12,7 @@ from torch import nn
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._sharding import LossScaler, Sharding, Updater
 from deepspeed._utils.scalar import Scalar
+from deepspeed._utils.torch_internals import get_data
 from deepspeed._utils.turns import in_turn
 
 
@@ -286,7 +287,7 @@ class DeepSpeedOptimizer:
                 record.shard.copy_(saved.reshape(-1))
                 record.mark_written()
             if master.dtype != record.dtype:
-                master.detach().copy_(saved)
+                get_data(master).copy_(saved)  # This is no edit, so it must not reach the weight.
         if load_from_fp32_weights:
             sharding.publish()
 

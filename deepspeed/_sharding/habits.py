@@ -21,7 +21,7 @@ from deepspeed._comm.grid import counts_in_norm
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import get_grad, replace_inner_function, set_grad
 
-from .optim.intercepts import StepWarning, intercepts_of
+from .optim.intercepts import Call, StepWarning, intercepts_of
 from .parameter import ShardedParameter, record_of
 
 # For each facade, its parameters that have a gradient: this rank's range, and the factor by which that is too large.
@@ -46,6 +46,17 @@ def _install() -> None:
             _drop(param, set_to_none)
 
     nn.Module.zero_grad = zero_all_grads  # type: ignore[assignment,method-assign]
+    zero_own_grads = torch.optim.Optimizer.zero_grad
+
+    @functools.wraps(zero_own_grads)
+    def zero_groups_grads(optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
+        zero_own_grads(optimizer, set_to_none)
+        if not intercepts_of(optimizer):  # An engine's optimizer has a quicker way.
+            for group in optimizer.param_groups:
+                for param in group["params"]:
+                    _drop(param, set_to_none)
+
+    torch.optim.Optimizer.zero_grad = zero_groups_grads  # type: ignore[assignment,method-assign]
     replace_inner_function(clip_grad.clip_grad_norm_, _clip_grad_norm)
     replace_inner_function(clip_grad.clip_grad_value_, _clip_grad_value)
     replace_inner_function(nn.utils.clip_grads_with_norm_, _clip_with_norm)
@@ -60,10 +71,9 @@ def notice_reads_of_grad(is_on: bool) -> None:
 def _read_grad(param: Tensor) -> Tensor | None:
     """A loop such as `if p.grad is not None: p.grad.mul_(x)` does nothing here, as upstream, but not in silence."""
     grad = get_grad(param)
-    record = record_of(param) if grad is None else None
+    record = _record_for(param) if grad is None else None
     trainer: Any = record and record.trainer
-    # The caller's module decides only whether to warn. torch's functions that matter have replacements here.
-    if trainer and not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "deepspeed.")):
+    if trainer and _is_called_by_the_program():
         bucket = trainer.reducer.bucket_of.get(record)
         if bucket and bucket.gradient(record) is not None:
             warn_once(
@@ -73,10 +83,37 @@ def _read_grad(param: Tensor) -> Tensor | None:
     return grad
 
 
+def _is_called_by_the_program() -> bool:
+    """This decides only whether to warn. torch's functions that matter have replacements here."""
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith(("torch.", "deepspeed."))
+
+
 def _assign_grad(param: Tensor, value: Tensor | None) -> None:
+    is_new = value is not None and value is not get_grad(param)
     set_grad(param, value)
-    if value is None and "_ds_record" in param.__dict__:
+    if "_ds_record" not in param.__dict__ and param.__class__ is nn.Parameter:
+        return
+    if value is None:
         _drop(param)
+    elif is_new and (record := _record_for(param)) and _is_called_by_the_program():
+        _check_assignment(param, record)
+
+
+def _check_assignment(param: Tensor, record: ShardedParameter) -> None:
+    trainer: Any = record.trainer
+    if not trainer or trainer.updater.call or record not in trainer.updater.masters:
+        return
+    if not record_of(param):
+        warn_once(
+            "the program has assigned `.grad` of a tensor in the optimizer's groups, which the next step replaces. "
+            "Assign it on the model's own parameter, or use safe_set_full_grad() of deepspeed.utils"
+        )
+    elif trainer.window.scaler.cur_scale != 1:
+        # Nothing tells whether the value was computed from a scaled loss, or from a `.grad` that had the scale.
+        warn_once(
+            "the program has assigned a `.grad` in fp16, and the update divides every gradient by the loss scale. "
+            "Unless the value already has that factor, compute it from engine.scale(loss)"
+        )
 
 
 _GRAD = property(get_grad, _assign_grad, functools.partial(_assign_grad, value=None))
@@ -84,8 +121,13 @@ _NOTICING_GRAD = _GRAD.getter(_read_grad)
 
 
 def _drop(param: Tensor, set_to_none: bool = True) -> None:
-    if (record := record_of(param)) and record.trainer:
+    if (record := _record_for(param)) and record.trainer:
         record.trainer.drop_gradient(record, set_to_none)
+
+
+def _record_for(param: Tensor) -> ShardedParameter | None:
+    """The record of a parameter or, between steps, of the one for which a master stands."""
+    return record_of(param) or getattr(param, "_ds_stands_for", None)
 
 
 def _record_behind(master: Tensor) -> ShardedParameter | None:
@@ -97,7 +139,10 @@ def _sort_out(parameters: Tensor | Iterable[Tensor], place: str) -> tuple[_Held,
     """Collective, if an engine holds any of the gradients. Return those, and the parameters that torch can handle."""
     trained: dict[Any, list[ShardedParameter]] = {}
     plain = []
-    for param in [parameters] if isinstance(parameters, Tensor) else parameters:
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if updater := _stepping():
+        return _sort_out_in_step(updater, parameters, place)
+    for param in parameters:
         record = record_of(param) or _record_behind(param)
         trainer: Any = record and record.trainer
         if (
@@ -119,6 +164,38 @@ def _sort_out(parameters: Tensor | Iterable[Tensor], place: str) -> tuple[_Held,
     return held, plain
 
 
+def _stepping() -> Any:
+    """The updater that is calling its optimizer, if there is one."""
+    return next((updater for updater in _updaters if updater.call), None)
+
+
+def _sort_out_in_step(updater: Any, parameters: list[Tensor], place: str) -> tuple[_Held, list[Tensor]]:
+    """The optimizer or a hook is the caller. The gradients are then on the masters, with no factor."""
+    ranges = {}
+    plain = []
+    has_range = False
+    for param in parameters:
+        record = record_of(param) or record_of(updater.original_of(param))
+        master = updater.optimized.get(record, param)
+        if updater.call is Call.RANGES and record in updater.masters:
+            has_range = True
+            if record and master.grad is not None:
+                ranges[record] = (master.grad, 1.0)
+        else:
+            plain.append(master)
+    is_divided = updater.call is Call.KEPT and updater.facade.coordinator.transport.size > 1
+    if updater.call is Call.PIECES or (is_divided and len(plain) > 1 and place != "clip_grad_value_()"):
+        _warn_of_a_part(place)
+    return {updater.facade: ranges} if has_range else {}, plain
+
+
+def _warn_of_a_part(place: str) -> None:
+    warn_once(
+        f"{place} was called during the optimizer's step, where it sees only a part of the gradients. Call it between "
+        "engine.backward() and engine.step(), or set gradient_clipping"
+    )
+
+
 def _warn_of_no_gradients(place: str) -> None:
     """The program has probably chosen the parameters whose `.grad` is not None."""
     if any(updater.reducer.unread for updater in _updaters):
@@ -129,6 +206,8 @@ def _warn_of_no_gradients(place: str) -> None:
 
 
 def _total_norm(original: Callable[..., Tensor], tensors: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if (updater := _stepping()) and updater.call is Call.RANGES:
+        _warn_of_a_part("get_total_norm()")
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not tensors:
         _warn_of_no_gradients("get_total_norm()")

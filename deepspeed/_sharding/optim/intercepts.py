@@ -1,5 +1,6 @@
 """Calls that a program makes on its own module or optimizer, past the engine. Neither can see reduced gradients."""
 
+import enum
 import functools
 from typing import Any, Protocol
 
@@ -14,6 +15,15 @@ class Owner(Protocol):
     def zero_grad(self, beyond_optimizer: bool = False) -> None: ...
 
     def forget_failure(self) -> None: ...
+
+
+class Call(enum.Enum):
+    """What the optimizer's groups hold in a call that the engine makes."""
+
+    EVERYTHING = enum.auto()
+    RANGES = enum.auto()  # This rank's of all parameters. Every rank makes one such call in a step.
+    KEPT = enum.auto()  # The whole parameters that this rank keeps.
+    PIECES = enum.auto()  # Some of this rank's ranges, or parts of them.
 
 
 class Unread(Protocol):

@@ -20,6 +20,7 @@ from ..buffer import FlatBuffer
 from ..offload.placement import Offload
 from ..offload.swap import is_swapped, read_swapped
 from ..parameter import ShardedParameter, added_names, record_of
+from .group_edits import plain_classes
 from .inner import is_optimizer
 from .intercepts import programs_hooks
 from .lean import Rounding, StateForm, prepare_state, widened
@@ -250,7 +251,8 @@ def call_optimizer(
     arrays = [(master, weights) for master, weights in arrays if master.dtype != weights.dtype]
     for master, weights in arrays:
         adopt(master, weights)
-    with widened(optimizer, grads, rounding) if rounding else contextlib.nullcontext():
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    with plain_classes(params), widened(optimizer, grads, rounding) if rounding else contextlib.nullcontext():
         _step_on_grads(optimizer, grads, factor)
     for master, weights in arrays:
         weights.copy_(master)

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from deepspeed._utils.torch_internals import TorchDispatchMode, written_arguments
 
+from .group_edits import plain_classes
 from .masters import MasterViews
 
 # A rank whose masters are empty, or have no state, has nothing to write. All ranks call these, so they vote on it.
@@ -32,6 +33,8 @@ class Owner(Protocol):
     optimizer: torch.optim.Optimizer
 
     def substitutes(self) -> list[Tensor]: ...
+
+    def follow_edits(self) -> None: ...
 
     def adopt_edits(self) -> None: ...
 
@@ -82,11 +85,17 @@ class OwnMethods:
         if self._is_lifted or not self._shadows:  # The program has kept the shadow, or wrapped it.
             return method()
         self._before()
-        views = MasterViews(self._owner.substitutes())
+        self._owner.follow_edits()
+        masters = self._owner.substitutes()
+        with plain_classes(masters):
+            result = self._watched(name, method, MasterViews(masters))
+        return _Block(self, name, result) if isinstance(result, contextlib.ContextDecorator) else result
+
+    def _watched(self, name: str, method: Callable[[], Any], views: MasterViews) -> Any:
         watch = _Watch(self._owner, views, f"{type(self._owner.optimizer).__name__}.{name}()")
         try:
             with self.lifted(), watch:
-                result = method()
+                return method()
         finally:
             replaced = views.close()
             if not watch.is_editing and (replaced or name in _ALWAYS_COLLECTIVE):
@@ -95,7 +104,6 @@ class OwnMethods:
                 for master, values in replaced.items():
                     master.data.copy_(values)
                 self._owner.end_edit()
-        return _Block(self, name, result) if isinstance(result, contextlib.ContextDecorator) else result
 
 
 class _Shadow:

@@ -20,6 +20,7 @@ from deepspeed._comm.grid import counts_in_norm
 from deepspeed._comm.host import RanksOutOfStep, digest
 from deepspeed._comm.splits import splits
 from deepspeed._utils.logging import log_dist, warn_once
+from deepspeed._utils.torch_internals import get_data, set_data
 from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.whole import WholeTensorOptimizer
 
@@ -33,12 +34,16 @@ from ..parameter import ShardedParameter, check_loaded, record_of
 from ..passes import Passes
 from ..reducer import Reducer
 from .dealing import LARGEST_HAND
+from .group_edits import GroupEdits
 from .inner import family_of, state_tables
-from .intercepts import programs_hooks
+from .intercepts import Call, programs_hooks
 from .lean import Rounding, StateForm, counter_of, widened_dtype
 from .masters import Chunk, call_optimizer, client_attributes, is_known, is_one_pass, steps_in_one_pass, substitute
 from .own_methods import OwnMethods
+from .post_hooks import LatePostHooks
 from .shardable import Needs, check_form, check_part, needs_of
+from .state_table import install_state_table
+from .step_watch import StepWatch
 from .sub_groups import SubGroupStep
 from .whole_masters import WholeMasters, joined_slices
 
@@ -81,6 +86,10 @@ class Updater:
         self._grouping: object = None
         self._own_methods: OwnMethods | None = None
         self._has_inner = len(family_of(optimizer)) > 1
+        self._edits = GroupEdits(self._coordinator)
+        self._watch = StepWatch(optimizer)
+        self._post_hooks = LatePostHooks(optimizer)
+        self.call: Call | None = None  # The call of the optimizer that is running.
         self.wholes: WholeMasters | None = None
         config = model.config
         self.form = StateForm.of(config)
@@ -109,8 +118,17 @@ class Updater:
 
     @is_torn.setter
     def is_torn(self, is_torn: bool) -> None:
+        if self._is_torn and not is_torn:
+            self._edits.settle()
         self._is_torn = is_torn
         self._coordinator.ledger.has_failed_update &= is_torn
+
+    def follow_edits(self) -> None:
+        """Carry the program's edits of the tensors in the optimizer's groups to the weights."""
+        if not self._is_torn and not self._coordinator.ledger.depth:
+            self._edits.follow()
+        if self._originals and not self._has_inner:  # An inner optimizer may share the table.
+            install_state_table(self)
 
     def was_regrouped(self) -> bool:
         """Whether the program has added to the optimizer's groups since the last `enrol`."""
@@ -159,6 +177,7 @@ class Updater:
         # The optimizer's order may differ between ranks, so collectives follow the model's.
         self._chunks = {buffer: self._chunks[buffer] for buffer in self.model.members if buffer in self._chunks}
         self._grouping = self._current_grouping()
+        self.follow_edits()
 
     @property
     def has_ranges(self) -> bool:
@@ -190,8 +209,8 @@ class Updater:
         shape = (record.stop - record.start,) if self._sharded else record.shape
         if not self._sharded and chunk.master is chunk.weights:
             master = record.param
-        else:
-            master = torch.nn.Parameter(chunk.owned(record, chunk.master).view(shape))
+        else:  # Unlike a plain view, this has a version counter of its own.
+            master = torch.nn.Parameter(get_data(chunk.owned(record, chunk.master).view(shape)))
         if chunk.master is not chunk.weights:
             self._weights[master] = chunk.owned(record, chunk.weights).view(shape)
         self.masters[record] = master
@@ -201,6 +220,7 @@ class Updater:
         master = self.optimized[record]
         if master is not param:
             self._originals[master] = param
+            self._edits.add(master, record, is_whole_copy=bool(self.wholes))
             if not is_known(self.optimizer) or self.wholes:
                 vars(master).update(client_attributes(param))
         self._counters[master] = counter_of(record.name) + (0 if self.wholes else record.start)
@@ -223,6 +243,7 @@ class Updater:
         assert self.wholes is not None
         wholes = self.wholes.tensors
         self.wholes = None
+        self._edits.clear()
         tables = state_tables(self.optimizer)
         for record, whole in wholes.items():
             del self._originals[whole]
@@ -339,6 +360,7 @@ class Updater:
         with self._coordinator.ledger.rewriting():
             self._write_back()
             self._push(self.chunks)
+        self._edits.settle()
         for gather in [buffer.publish() for buffer in self._chunks]:
             gather.wait()
 
@@ -368,14 +390,44 @@ class Updater:
             limit = self.model.config.gradient_clipping
             clipping = min(1.0, limit / (self.norm + 1e-6)) if limit else 1.0
             self.is_torn = True
-            with self._own_methods.lifted() if self._own_methods else contextlib.nullcontext():
+            self._watch.begin()
+            with contextlib.ExitStack() as stack:
+                if self._own_methods:
+                    stack.enter_context(self._own_methods.lifted())
+                # Another class may call the hooks in the middle of its step, and whole copies cannot be edited later.
+                if is_known(self.optimizer) and self._originals and not self.wholes:
+                    stack.enter_context(self._post_hooks.held_back(self._originals))
                 self._apply_in_step(grads, clipping / scale)
+            self._watch.end()
             self.is_torn = False
             if not self._sharded:
                 self.model.note_update()
         self.reducer.clear()
         self.scaler.update_scale(self.overflow)
         return not self.overflow
+
+    def run_post_hooks(self) -> None:
+        """Call this straight after `step`, once the shards may be read again."""
+        if not self._post_hooks.are_due:
+            return
+        try:
+            with torch.no_grad(), self._watch.watching(self.optimized, self.has_ranges, model_is_ready=True):
+                self._post_hooks.run()
+        except BaseException:
+            self.is_torn = True
+            self._coordinator.ledger.has_failed_update = True
+            raise
+        self.follow_edits()
+        self._coordinator.publish_shards()
+
+    @contextlib.contextmanager
+    def _calling(self, call: Call) -> Iterator[None]:
+        self.call = call
+        try:
+            with self._watch.watching(self.optimized, self.has_ranges):
+                yield
+        finally:
+            self.call = None
 
     def check_overflow(self) -> bool:
         self.overflow = not math.isfinite(self._global_norm(self._gradients()))
@@ -478,7 +530,7 @@ class Updater:
             self.wholes.fetch()
             whole_grads = self.wholes.gradients(grads)
             try:
-                with self._drawing_as_replicas_do(), self.wholes.shown_to(self.optimizer):
+                with self._drawing_as_replicas_do(), self.wholes.shown_to(self.optimizer), self._calling(Call.KEPT):
                     call_optimizer(self.optimizer, whole_grads, {}, (), factor, self._rounding)
             finally:
                 self._write_back()
@@ -494,7 +546,8 @@ class Updater:
         with step:
             for buffer, parts in self._chunks.items():
                 for chunk in filter(in_sub_groups.__contains__, parts.values()):
-                    step.update(chunk)
+                    with self._calling(Call.PIECES):
+                        step.update(chunk)
                     chunk.join()
                 del unpublished[buffer]
                 buffer.publish().wait()  # This overlaps with the host's work on the next buffer.
@@ -525,7 +578,9 @@ class Updater:
         by_master = {self.masters[record]: grads[record] for record in owned if record in grads}
         if by_master or is_all:
             arrays = ((chunk.master, chunk.weights) for chunk in chunks)
-            call_optimizer(self.optimizer, by_master, self._weights, arrays, factor, self._rounding)
+            call = Call.RANGES if self._sharded else Call.EVERYTHING
+            with self._calling(call if is_all else Call.PIECES):
+                call_optimizer(self.optimizer, by_master, self._weights, arrays, factor, self._rounding)
         for chunk in chunks:
             if chunk.swapped and self.form.narrow_moments:  # LAMB and Muon have made theirs in memory.
                 for record in chunk.records:
@@ -542,7 +597,7 @@ class Updater:
     def _follow_weights(self, chunk: Chunk) -> None:
         for record in chunk.records:
             if chunk.master is chunk.weights:
-                self.masters[record].data = chunk.owned(record, chunk.weights)
+                set_data(self.masters[record], chunk.owned(record, chunk.weights))
             else:
                 self._weights[self.masters[record]] = chunk.owned(record, chunk.weights)
 
@@ -587,6 +642,7 @@ class Updater:
                 table.pop(master, None)
             vars(param).pop("param_idx_in_group", None)
         self._substitute(self._originals)
+        self._edits.clear()
         self.wholes = None
         self.masters = {}
         self._chunks = {}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deepspeed._comm.splits import splits
+from deepspeed._utils.torch_internals import get_data
 
 from ..parameter import ShardedParameter
 from .dealing import Round, Team, collect, deal, hand_back, teams, whole_shape
@@ -64,7 +65,7 @@ class WholeMasters:
     def fetch(self) -> None:
         """Collective. Bring the whole copies up to date with the ranges."""
         for record, values in self.joined(self._ranges):
-            self.tensors[record].data.copy_(values)
+            get_data(self.tensors[record]).copy_(values)
 
     def gradients(self, grads: Mapping[ShardedParameter, Tensor]) -> dict[Tensor, Tensor]:
         """Collective. The whole gradients of the parameters that this rank keeps."""
