@@ -135,6 +135,7 @@ class Sharding:
             try:
                 with self.coordinator.ledger.rewriting():
                     applied = self.checked_updater().step()
+                self.checked_updater().run_post_hooks()
             except BaseException:
                 self.coordinator.ledger.has_failed = True
                 raise
@@ -429,6 +430,8 @@ class Sharding:
         """Follow the model and the optimizer as parameters are added or unfrozen. It is collective if any were."""
         model = self.model
         updater = None if self.retired else self.updater
+        if updater:
+            updater.follow_edits()
         regrouped = updater is not None and updater.was_regrouped()
         if updater and regrouped:
             model.include(updater.unenrolled())

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from deepspeed._utils.torch_internals import get_data
+
 from .coordinator import coordinator_of
 from .facade import trainer_of
 from .optim.update import Updater
@@ -59,7 +61,7 @@ def _range(record: ShardedParameter, value: Tensor) -> Tensor:
 def _write(target: Tensor, value: Tensor, record: ShardedParameter) -> None:
     if value.numel() != target.numel():
         raise ValueError(f"this rank owns {target.numel()} elements of {record.name}; the value has {value.numel()}")
-    target.detach().copy_(value.detach().reshape(target.shape))
+    get_data(target).copy_(value.detach().reshape(target.shape))
 
 
 def _managed(param: Tensor) -> ShardedParameter:
