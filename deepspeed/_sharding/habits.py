@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from deepspeed._comm import collectives as comm
 from deepspeed._comm.grid import counts_in_norm
 from deepspeed._utils.logging import warn_once
-from deepspeed._utils.torch_internals import get_grad, replace_inner_function, set_grad
+from deepspeed._utils.torch_internals import get_grad, in_backward, replace_inner_function, set_grad
 
 from .optim.intercepts import Call, StepWarning, intercepts_of
 from .parameter import ShardedParameter, record_of
@@ -101,7 +101,7 @@ def _assign_grad(param: Tensor, value: Tensor | None) -> None:
 
 def _check_assignment(param: Tensor, record: ShardedParameter) -> None:
     trainer: Any = record.trainer
-    if not trainer or trainer.updater.call or record not in trainer.updater.masters:
+    if not trainer or trainer.updater.call or record not in trainer.updater.masters or in_backward():
         return
     if not record_of(param):
         warn_once(
@@ -113,6 +113,12 @@ def _check_assignment(param: Tensor, record: ShardedParameter) -> None:
         warn_once(
             "the program has assigned a `.grad` in fp16, and the update divides every gradient by the loss scale. "
             "Unless the value already has that factor, compute it from engine.scale(loss)"
+        )
+    bucket = trainer.reducer.bucket_of[record]
+    if record_of(param) and not bucket.in_place and bucket.gradient(record) is not None:
+        warn_once(
+            "the program has assigned a `.grad` after ZeRO had moved that parameter's gradient, so the two are added. "
+            "To replace the gradient, assign None first, or use safe_set_full_grad() of deepspeed.utils"
         )
 
 

@@ -149,6 +149,23 @@ def test_a_post_hook_sees_and_edits_the_updated_model():
     on_ranks(lambda: [run(mode) for mode in ("0", "2", "3 tight")])
 
 
+def test_a_hook_may_log_the_largest_gradient_and_a_step_may_be_compiled():
+    def log(optimizer):
+        return [param.grad.abs().max() for param in grouped(optimizer) if param.grad is not None]
+
+    decay = torch.compile(lambda param: param.mul_(0.9), backend="eager", fullgraph=True, dynamic=True)
+
+    @torch.no_grad()
+    def compiled(optimizer):
+        decay(grouped(optimizer)[0])
+
+    def check():
+        Recipe(optimizer=with_pre_hook(log)).check("2")
+        Recipe(optimizer=in_step(compiled)).check("2")
+
+    on_ranks(check)
+
+
 def test_other_ways_to_drop_a_gradient():
     def second_optimizer(net, backward, turn):
         one_pass(net, backward, turn)
@@ -193,6 +210,10 @@ def test_what_has_no_effect_or_another_one_is_named():
         for param, grad in zip(params, torch.autograd.grad(loss_of(net(turn.x)), params), strict=True):
             param.grad = grad
 
+    def replaces(net, backward, turn):
+        one_pass(net, backward, turn)
+        net.module[0].bias.grad = torch.zeros_like(net.module[0].bias)
+
     def halves(module, optimizer, step):
         grouped(optimizer)[0].data.mul_(0.5)
 
@@ -208,6 +229,7 @@ def test_what_has_no_effect_or_another_one_is_named():
         (Recipe(micro=reads_after_backward), "safe_get_full_grad"),
         (Recipe(before_step=lambda module, optimizer, step: optimizer.state[module[0].weight]), "optimizer_state()"),
         (Recipe(micro=assigns, dtype=torch.float16), "divides every gradient by the loss scale"),
+        (Recipe(micro=replaces), "the two are added"),
         (Recipe(optimizer=optim.Adafactor, before_step=halves), "has no effect"),
         (Recipe(before_step=halves_twice, dtype=BF16), "one of the edits is lost"),
     ]

@@ -11,6 +11,8 @@ from deepspeed._utils.logging import warn_once
 
 from ..parameter import ShardedParameter, record_of
 
+_ABSENT = object()
+
 
 class Owner(Protocol):
     """The `Updater`."""
@@ -29,10 +31,10 @@ class StateTable(collections.defaultdict):
 
     def __init__(self, owner: Owner, entries: dict[Any, Any]) -> None:
         super().__init__(dict, entries)
-        self._owner = weakref.ref(owner)
+        self.owner = weakref.ref(owner)
 
     def _key(self, key: Any, drops: bool = False) -> Any:
-        if super().__contains__(key) or not (record := record_of(key)) or not (owner := self._owner()):
+        if super().__contains__(key) or not (record := record_of(key)) or not (owner := self.owner()):
             return key
         master = owner.optimized.get(record, key)
         if drops or master is key or record.buffer.replicated:
@@ -76,13 +78,12 @@ class StateTable(collections.defaultdict):
         return collections.defaultdict, (dict,), None, None, iter(self.items())
 
 
-_ABSENT = object()
-
-
 def install_state_table(owner: Owner) -> None:
     """Call this often, since torch's `load_state_dict` replaces the table. One of another class is left alone."""
     attributes = vars(owner.optimizer)
     plain = attributes.get("state")
-    if type(plain) is collections.defaultdict and plain.default_factory is dict:
+    if isinstance(plain, StateTable):
+        plain.owner = weakref.ref(owner)  # An earlier engine may have had the optimizer.
+    elif type(plain) is collections.defaultdict and plain.default_factory is dict:
         table = StateTable(owner, plain)
         attributes.update({name: table for name, value in attributes.items() if value is plain})

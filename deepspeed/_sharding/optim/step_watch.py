@@ -27,7 +27,7 @@ from ..parameter import ShardedParameter, record_of
 from .intercepts import programs_hooks
 from .masters import is_known, steps_in_one_pass
 from .shardable import ZeRORuntimeException
-from .trial import concerns_whole_tensor
+from .trial import concerns_whole_tensor, uncompiled
 
 
 class StepWatch:
@@ -37,6 +37,7 @@ class StepWatch:
         self._optimizer = optimizer
         self._watched: list[Any] = []
         self._new: list[Any] = []
+        self.takes_empty_gradients = True  # Nothing has shown that the program's code fails on them.
 
     def begin(self) -> None:
         optimizer = self._optimizer
@@ -59,8 +60,9 @@ class StepWatch:
             yield
             return
         mode = _Mode(self._optimizer, {} if model_is_ready else optimized, has_ranges)
-        with mode:
+        with uncompiled(), mode:
             yield
+        self.takes_empty_gradients &= not mode.has_failed_on_empty
         mode.report()
 
 
@@ -78,9 +80,17 @@ class _Mode(TorchFunctionMode):
         self._findings: dict[str, None] = {}
         self._reader_of_models_gradient = ""
         self._has_read_own_gradient = False
+        self.has_failed_on_empty = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except (RuntimeError, IndexError):
+            if not (args and isinstance(args[0], Tensor) and args[0] in self._ranges and not args[0].numel()):
+                raise
+            # A hook that logs `p.grad.max()` must find None from now on, where this rank owns none of `p`.
+            self.has_failed_on_empty = True
+            result = func(args[0].new_zeros(1), *args[1:], **(kwargs or {}))
         frame = _caller(sys._getframe(1))
         module = frame.f_globals.get("__name__", "")
         reads_grad = name_of(func) == "__get__" and getattr(func.__self__, "__name__", "") == "grad"

@@ -102,7 +102,7 @@ def try_splitting(
     """
     examples = _examples(optimizer, among)
     try:
-        with _keeping_random_states():
+        with _keeping_random_states(), uncompiled():
             return _verdict(optimizer, examples, device)
     except _Communicates:
         if may_communicate:
@@ -135,12 +135,17 @@ def skips_missing_gradients(optimizer: torch.optim.Optimizer, device: torch.devi
     """Whether an optimizer that has passed a trial can step while some of its tensors are empty, with no gradient."""
     examples = _examples(optimizer, None)
     try:
-        with _keeping_random_states():
+        with _keeping_random_states(), uncompiled():
             for parity in (0, 1):
                 _run(optimizer, examples, device, absent=range(parity, len(examples), 2))
     except (TrialFailed, _Communicates):
         return False
     return True
+
+
+def uncompiled() -> contextlib.AbstractContextManager:
+    """Inside, compiled functions run as written, since the compiler cannot trace an observer of their calls."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -243,6 +243,7 @@ class Updater:
         assert self.wholes is not None
         wholes = self.wholes.tensors
         self.wholes = None
+        self._watch.takes_empty_gradients = False  # It reduces its tensors.
         self._edits.clear()
         tables = state_tables(self.optimizer)
         for record, whole in wholes.items():
@@ -573,7 +574,8 @@ class Updater:
                 self._follow_weights(chunk)
                 self._gather_state(chunk)
         # Code that we do not know may not expect a gradient to be missing, so its empty ranges get empty ones.
-        with_empty = is_all and (not is_known(self.optimizer) or bool(programs_hooks(self.optimizer)))
+        is_foreign = not is_known(self.optimizer) or bool(programs_hooks(self.optimizer))
+        with_empty = is_all and is_foreign and self._watch.takes_empty_gradients
         owned = [record for chunk in chunks for record in chunk.records if with_empty or record.start < record.stop]
         by_master = {self.masters[record]: grads[record] for record in owned if record in grads}
         if by_master or is_all:
