@@ -11,7 +11,7 @@ import torch
 from deepspeed._sharding import GatheredParameters
 from deepspeed._utils.logging import logger
 from deepspeed.checkpoint import background, expert_groups, weights
-from deepspeed.checkpoint.errors import CheckpointError, agree, listed, share
+from deepspeed.checkpoint.errors import CheckpointError, NeedsPickle, agree, listed, share
 from deepspeed.checkpoint.folder import PathLike, nothing_to_load
 from deepspeed.checkpoint.inventory import Inventory, LiveParameter
 from deepspeed.checkpoint.newest import find_newest_tag
@@ -73,6 +73,7 @@ def load_checkpoint(
             )
             load.open(open_with(source.manifest, root / source.tag, reader), reader)
             load.check_module(load_module_strict, custom_load_fn)
+            load.hand_over(load_module_only, load_optimizer_states, load_lr_scheduler_states)
             if with_optimizer:
                 load.check_optimizer()
             if load_lr_scheduler_states and not load_module_only:
@@ -225,6 +226,22 @@ class _Load:
                 f"The client_state in {state.path} needs a class that this program lacks ({error}). "
                 "Pass load_client_state=False to load the rest"
             ) from error
+
+    def hand_over(self, module_only: bool, loads_optimizer: bool, loads_scheduler: bool) -> None:
+        """Add to the client's state what the engine does not take, as upstream does. The client's own keys win."""
+        state = self.state
+        left: dict[str, Any] = {}
+        if module_only:
+            left |= {name: state.counters.get(name, 0) for name in ("global_steps", "skipped_steps")}
+            left |= {"dp_world_size": state.world, "mp_world_size": state.model_parallel_size}
+            left |= {"data_sampler": None, "random_ltd": None}
+        if not loads_optimizer and state.stage:
+            left["optimizer"] = None
+        if not loads_scheduler:
+            # Leaving the scheduler out is also the way past one that cannot be unpickled.
+            with contextlib.suppress(NeedsPickle, ImportError, AttributeError):
+                left["lr_scheduler"] = state.scheduler()
+        self.client_state = left | self.client_state
 
     def check_module(self, strict: bool, custom_load_fn: Callable[..., Any] | None) -> None:
         state = self.state

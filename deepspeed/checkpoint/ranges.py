@@ -103,6 +103,7 @@ class Ranges:
             stage=manifest.stage,
             world=len(part.ranks),
             parts=self.width,
+            model_parallel_size=len(manifest.parts),
             counters=manifest.counters,
             loader=manifest.loader,
             config=decode(manifest.config),

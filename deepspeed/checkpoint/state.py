@@ -75,6 +75,7 @@ class SavedState:
     patterns: Patterns = field(default_factory=Patterns)  # How the client says that it split the parameters.
     staged: bool = False  # Joined from the stages of a pipeline.
     loader: LoaderPosition | None = None
+    model_parallel_size: int = 1  # Of the run that saved, with its stages.
 
     @property
     def has_clients_form(self) -> bool:

@@ -180,6 +180,17 @@ def test_weights_load_without_upstreams_optimizer_files_and_its_tag_can_be_reuse
     assert not list(folder.glob("global_step2/mp_rank_*"))
 
 
+@pytest.mark.parametrize("writer", [".", "ours"])
+def test_what_the_engine_does_not_take_is_returned(exchange, writer):
+    def body():
+        engine, folder = kit.make_engine(2), exchange[0] / writer / "2-fp32"
+        counters = engine.load_checkpoint(folder, load_module_only=True)[1]
+        scheduler = engine.load_checkpoint(folder, load_lr_scheduler_states=False)[1]["lr_scheduler"]
+        return counters["global_steps"], counters["skipped_steps"], scheduler["last_epoch"]
+
+    assert run_ranks(body, world=1)[0] == (2, 0, 2)
+
+
 def assert_goes_on(exchange, name, **changes):
     """From other first weights, the run has the losses that upstream had after its save."""
     root, records = exchange

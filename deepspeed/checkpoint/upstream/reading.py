@@ -329,6 +329,7 @@ class Upstream:
             stage=self._stage(content),
             world=self.world,
             parts=self.width,
+            model_parallel_size=self.parts,
             counters={name: content[name] for name in COUNTERS if isinstance(content.get(name), int)},
             config=self.config,
             keys=[key for key in module if any(key in kind for kind in (parameters, aliases, buffers, extra))],
