@@ -25,6 +25,7 @@ from .optim.inner import family_of, state_tables
 from .optim.loss_scaler import DynamicLossScaler, LossScaler, autocast_dtype
 from .optim.shardable import ZERO_SUPPORTED_OPTIMIZERS, ZeRORuntimeException, is_zero_param
 from .optim.update import Updater
+from .packer import came_late
 from .parameter import (
     ShardedParameter,
     ZeroParamStatus,
@@ -58,6 +59,7 @@ __all__ = [
     "ZeRORuntimeException",
     "ZeroParamStatus",
     "autocast_dtype",
+    "came_late",
     "check_loaded",
     "family_of",
     "flush_parameters",

@@ -60,6 +60,11 @@ _LAYOUT_KEYS = (
 plain_replicas = WeakIdKeyDictionary()
 
 
+def came_late(param: Tensor) -> bool:
+    """Whether a frozen parameter that has no record was made after `initialize`, and so may differ between ranks."""
+    return param not in plain_replicas or plain_replicas[param][1][0] < 0
+
+
 class _Kind(NamedTuple):
     """What the members of a flat buffer have in common."""
 
