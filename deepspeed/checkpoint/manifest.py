@@ -145,6 +145,7 @@ class Part(BaseModel):
     aliases: dict[str, str]
     unlisted: dict[str, Parameter]  # Parameters that are trained, but are not in the state dict.
     excluded: list[str]
+    remade: list[str] = []  # The frozen parameters that the program made after `initialize`.
     ranks: list[Rank]
     lenders: list[NonNegativeInt] = []  # The replicas that supply the keys that another lacks, such as an expert's.
     replicas: list[Replica] = []  # Version 1 only.
