@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from deepspeed._comm.experts import ExpertList, divided_experts, stacks
 from deepspeed._comm.splits import slice_of
-from deepspeed._sharding import AllExperts, ShardedParameter, record_of, standing_for
+from deepspeed._sharding import AllExperts, ShardedParameter, came_late, record_of, standing_for
 from deepspeed._utils.slices import Slice
 from deepspeed._utils.wrappers import Form, is_wrapper, named_parts
 from deepspeed.checkpoint.errors import CheckpointError, listed
@@ -69,6 +69,11 @@ class LiveParameter:
     @property
     def is_whole(self) -> bool:
         return self.record is None or self.record.full is not None
+
+    @property
+    def is_remade(self) -> bool:
+        """Whether it is frozen and came after `initialize`, as a table does that a forward has made anew."""
+        return self.record is None and not self.param.requires_grad and came_late(self.param)
 
 
 class Inventory:
@@ -165,6 +170,20 @@ class Inventory:
         """This rank's entries, under the module's own keys."""
         mine = (key for key in values if not self.is_elsewhere(key))
         return OrderedDict((self._renumbered(key, -1), values[key]) for key in mine)
+
+    def omitted_frozen(self, trained: Container[ShardedParameter | None]) -> list[LiveParameter]:
+        """The frozen parameters that the state dict lacks, but for those that the optimizer has."""
+        listed_ids = {id(each.param) for each in self.parameters} | set(map(id, self.whole_entries.values()))
+        omitted = []
+        for own_path, param in self.module.named_parameters():
+            path = self._renumbered(own_path, 1)
+            if param.requires_grad or id(param) in listed_ids or path in self.whole_entries:
+                continue
+            for name, part in named_parts(path, param):
+                record = record_of(part)
+                if record not in trained and (record or is_dense(part)):
+                    omitted.append(LiveParameter(part, record, [], name))
+        return omitted
 
     def unlisted(
         self, trained: Iterable[ShardedParameter], names: Mapping[ShardedParameter, str]

@@ -13,6 +13,7 @@ from deepspeed.checkpoint import UNIVERSAL_CHECKPOINT_INFO, background, merging,
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint.claims import new_generation
 from deepspeed.checkpoint.commit import Staging
+from deepspeed.checkpoint.contents import agree_on_contents
 from deepspeed.checkpoint.errors import CheckpointError, Peers, agree, share
 from deepspeed.checkpoint.filesystem import appears, checksum, make_folder, names_in, write_bytes
 from deepspeed.checkpoint.folder import PathLike, checked_new_tag
@@ -172,13 +173,14 @@ class _Save:
         neighbours = set(self.neighbours)
         near = [rank for rank in team.replicas if rank in neighbours]
         client = b""
+        contents = agree_on_contents(training, team, exclude_frozen)
 
         def take() -> tuple[Any, Any]:
             nonlocal client
-            training.check_whole()
             if not isinstance(client_state, Mapping | None):
                 raise TypeError(f"client_state must be a dict, not {type(client_state).__name__}")
-            self.snapshot = snapshot.Snapshot(training, near, exclude_frozen)
+            self.snapshot = snapshot.Snapshot(training, contents, near, exclude_frozen)
+            self.snapshot.part.remade = contents.remade
             if team.rank == team.replicas[0]:
                 self.snapshot.part.patterns = encode((client_state or {}).get(UNIVERSAL_CHECKPOINT_INFO))
             self.header = {

@@ -15,9 +15,10 @@ from deepspeed._utils.dtypes import dtype_name
 from deepspeed._utils.logging import warn_once
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint import runs
+from deepspeed.checkpoint.contents import Contents
 from deepspeed.checkpoint.errors import CheckpointError, listed
 from deepspeed.checkpoint.filesystem import checksum
-from deepspeed.checkpoint.inventory import Inventory, LiveParameter
+from deepspeed.checkpoint.inventory import LiveParameter
 from deepspeed.checkpoint.stored import blocks_of
 from deepspeed.checkpoint.tensorfile import Places, write_tensors
 from deepspeed.checkpoint.training_state import TrainingState
@@ -46,7 +47,7 @@ class _Turn(NamedTuple):
 class Snapshot:
     """It holds views of the live tensors: write it, or replace `tensors` by copies, before training goes on."""
 
-    def __init__(self, training: TrainingState, near: list[int], exclude_frozen: bool) -> None:
+    def __init__(self, training: TrainingState, contents: Contents, near: list[int], exclude_frozen: bool) -> None:
         """near: the data-parallel ranks that write to this one's file system."""
         self.tensors: dict[str, torch.Tensor] = {}
         self._starts: dict[str, int] = {}
@@ -54,10 +55,10 @@ class Snapshot:
         self._stored: dict[str, schema.Tensor] = {}
         self._rank = dist.get_rank()
         self._first = near[0] == self._rank
-        self.inventory = Inventory(training.module)
+        self.inventory = contents.inventory
         self._masters = training.masters
         everything = self.inventory.parameters
-        unlisted = self.inventory.unlisted(self._masters, training.sharding.model.names)
+        unlisted = contents.unlisted
         excluded = self.excluded = self.inventory.frozen_keys() if exclude_frozen else set()
         kept = [each for each in everything if each.name not in excluded]
         if unloaded := [each.name for each in kept if each.record and each.record.unloaded]:
