@@ -188,7 +188,7 @@ class _Load:
     def _take_inventory(self, whole: Container[str] = ()) -> None:
         self.inventory = Inventory(self.training.module, whole=whole)
         unlisted = self.inventory.unlisted(self.masters, self.training.sharding.model.names)
-        self.parameters = self.inventory.parameters + unlisted
+        self.parameters = self.inventory.parameters + unlisted + self.inventory.omitted_frozen(self.masters)
 
     def meet_other_stages(self, team: Team, groups: list[list[str]] | None) -> list[list[str]]:
         """Collective. Learn the other stages' keys. Returns the names in each of the optimizers' groups over all."""
@@ -250,10 +250,12 @@ class _Load:
         self.custom = custom_load_fn
         if not self.custom and state.has_clients_form and inventory.parameters:
             self.custom = lambda src, dst: dst.load_state_dict(src, strict=strict)
+        resized = self._resized_tables()
         if not self.custom:
-            self._check_names(tensors, strict)
+            self._check_names(tensors, strict, {key for each in resized for key in each.keys})
         for parameter in self.parameters:
-            self._match(parameter, tensors)
+            if parameter not in resized:
+                self._match(parameter, tensors)
         self.nests_placeholders = state.has_clients_form and not state.placeholders.isdisjoint(state.extra)
         if self.speaks:
             self._warn_of_absent()
@@ -278,13 +280,29 @@ class _Load:
         elif trained and not (self.custom or self.state.has_clients_form):
             logger.warning(f"Trained, but not in {folder}, so left as they are: {listed(trained)}")
 
-    def _check_names(self, tensors: dict[str, StoredTensor], strict: bool) -> None:
+    def _resized_tables(self) -> list[LiveParameter]:
+        """The frozen parameters that the program makes anew, and that now have another shape."""
+        state = self.state
+        resized = []
+        for each in self.parameters:
+            if each.is_remade or (each.name in state.remade and not each.param.requires_grad):
+                saved = state.parameter(each.name) or state.unlisted.get(each.name)
+                if saved and saved.tensor.shape != each.shape:
+                    resized.append(each)
+        if resized and self.is_first_replica and not self.custom:
+            logger.warning(
+                "Frozen, made anew after initialize() and saved with another shape, so left as they are: "
+                f"{listed(each.name for each in resized)}. To load them, give them the saved shape first"
+            )
+        return resized
+
+    def _check_names(self, tensors: dict[str, StoredTensor], strict: bool, resized: set[str]) -> None:
         saved = dict.fromkeys(self.state.keys)
         live = self.inventory.entries
         absent = [key for key in live if key not in saved]
         keys = [key for each in self.inventory.parameters for key in each.keys]
         problems = {
-            "Wrong shape": self.inventory.misshapen(tensors),
+            "Wrong shape": self.inventory.misshapen({key: t for key, t in tensors.items() if key not in resized}),
             "Not saved as plain tensors": [key for key in keys if key in saved and key not in tensors],
         }
         if strict:

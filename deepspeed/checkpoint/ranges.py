@@ -112,6 +112,7 @@ class Ranges:
             aliases=part.aliases,
             unlisted=self._parameters(part.unlisted),
             excluded=part.excluded,
+            remade=part.remade,
             slices=slices,
             joinable=manifest.joinable or (self.stages > 1 and bool(slices)),
             patterns=Patterns(decode(part.patterns)),

@@ -57,6 +57,7 @@ def join_stages(stages: Sequence[SavedState], own: int | None, groups: list[list
         first,
         keys=list(dict.fromkeys(key for stage in stages for key in stage.keys)),
         excluded=[key for stage in stages for key in stage.excluded],
+        remade=[name for stage in stages for name in stage.remade],
         staged=True,
         joinable=any(stage.joinable for stage in stages),
         optimizer=optimizer,

@@ -70,6 +70,7 @@ class SavedState:
     copies: Callable[[], set[str]] = set  # Finds the keys that only repeat weights in `unlisted`.
     placeholders: frozenset[str] = frozenset()  # The keys under which upstream's stage 3 saved parameters as empty.
     excluded: list[str] = field(default_factory=list)
+    remade: list[str] = field(default_factory=list)  # The frozen parameters that the program made after `initialize`.
     slices: dict[str, Slice] = field(default_factory=dict)  # Of the parameters that tensor parallelism had split.
     joinable: bool = False  # The parts of a stage differ only in their slices.
     patterns: Patterns = field(default_factory=Patterns)  # How the client says that it split the parameters.

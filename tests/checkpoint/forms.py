@@ -104,6 +104,7 @@ RUNS = {
         f"{model}-{stage}": {"model": model, "stage": stage} for model in ("Wrapped", "Prefixed") for stage in (1, 2, 3)
     },
     **{f"Nested-{stage}": {"model": "Nested", "stage": stage} for stage in (0, 2, 3)},
+    **{f"OnlyTrained-{stage}": {"model": "OnlyTrained", "stage": stage} for stage in (2, 3)},
     **{f"config-{stage}": {"model": "Mixture", "stage": stage, "groups": "config"} for stage in (0, 2)},
     **{f"cut-{stage}": {"model": "Mixture", "stage": stage, "groups": "split", "group_size": 70} for stage in (0, 2)},
     **{f"pipeline-{stage}": {"model": "pipeline", "stage": stage} for stage in (0, 1)},

@@ -284,3 +284,21 @@ def test_experts_that_upstream_grouped_otherwise(exchange, name):
             assert_goes_on(exchange, name, group_size=None, ep_size=ep_size)
 
     run_ranks(body)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_weights_that_the_state_dict_omits_are_restored_and_saved(exchange, tmp_path, stage):
+    name = f"OnlyTrained-{stage}"
+    root, records = exchange
+
+    def body():
+        assert_goes_on(exchange, name)
+        engine = forms.make_engine(**forms.RUNS[name], seed=1)
+        engine.load_checkpoint(root / name)
+        engine.save_checkpoint(tmp_path / name)
+        assert_goes_on((tmp_path, records), name, stage=5 - stage)
+
+    run_ranks(body)
+    ds_checkpoint(["convert", str(tmp_path / name), str(tmp_path / "export"), "--to=upstream"])
+    for folder in root / name, tmp_path / name, tmp_path / "export":
+        kit.assert_same(get_fp32_state_dict_from_zero_checkpoint(folder), records[f"fp32 {name}"])
