@@ -1,5 +1,6 @@
 """A live engine's whole weights, gathered on one rank."""
 
+import itertools
 from pathlib import Path
 
 import torch
@@ -123,7 +124,7 @@ def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool, 
     for batch in runs(((each, each.numel) for each in wanted), _GATHER_ELEMENTS):
         for each, values in zip(batch, full_values([each.param for each in batch]), strict=True):
             if each.param in stacks:
-                values = _joined_stack(values, each, receives)
+                values = joined_stack(values, each, receives)
             elif split := splits.get(each.param):
                 values = split.join(values)
             if receives:
@@ -137,24 +138,25 @@ def _consolidate(training: TrainingState, receives: bool, exclude_frozen: bool, 
     return result
 
 
-def _joined_stack(own: torch.Tensor, parameter: LiveParameter, receives: bool) -> torch.Tensor:
-    """Collective in a row of experts. If its first rank `receives`, that gets the whole stack on the host.
+def joined_stack(own: torch.Tensor, parameter: LiveParameter, receives: bool) -> torch.Tensor:
+    """Collective in a row of experts. A rank that `receives` gets the whole stack on the host, and any other `own`.
 
     The runs come one at a time, so no device needs room for all experts.
     """
     row = host_group(stacks[parameter.param].parallel)
-    if not row.exchange(receives)[0]:
-        return own
-    if row.rank:
-        comm.send(as_bytes(own.to(_wire()).contiguous()), row.ranks[0])
-        return own
-    whole = torch.empty(row.size, *own.shape, dtype=own.dtype, device="cpu")
-    whole[0] = own
-    run = torch.empty_like(whole[0], device=_wire())
-    for position in range(1, row.size):
-        comm.recv(as_bytes(run), row.ranks[position])
-        whole[position] = run
-    return whole.view(parameter.saved_shape)
+    result = own
+    for receiver in itertools.compress(range(row.size), row.exchange(receives)):
+        if receiver != row.rank:
+            comm.send(as_bytes(own.to(_wire()).contiguous()), row.ranks[receiver])
+            continue
+        whole = torch.empty(row.size, *own.shape, dtype=own.dtype, device="cpu")
+        run = torch.empty_like(whole[0], device=_wire())
+        for position in range(row.size):
+            if position != receiver:
+                comm.recv(as_bytes(run), row.ranks[position])
+            whole[position] = own if position == receiver else run
+        result = whole.view(parameter.saved_shape)
+    return result
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:

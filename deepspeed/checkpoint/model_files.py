@@ -1,7 +1,8 @@
 """The `*model_states.pt` files that scripts open by themselves. No load needs them.
 
 They have upstream's names and keys, and the weights are where upstream puts them: under "module", except for a
-pipeline's layers and for experts, which have files of their own. At stage 3 each rank has a file, without weights.
+pipeline's layers and for `MoE`'s experts, which have files of their own. At stage 3 each rank has a file, without
+weights.
 """
 
 import re
@@ -15,10 +16,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from deepspeed._comm.experts import stacks
+from deepspeed._comm.experts import ExpertList, stacks
 from deepspeed._sharding import record_of, standing_for
 from deepspeed._utils.torch_internals import own_storage
 from deepspeed._version import __version__
+from deepspeed.checkpoint.consolidate import joined_stack
 from deepspeed.checkpoint.filesystem import durable_file
 from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.snapshot import group_names
@@ -43,6 +45,14 @@ class ModelFiles:
         self.names: list[str] = []
         self._contents: dict[str, Any] | bytes = {}
         self._references: dict[int, tuple[torch.Tensor, _Reference]] = {}
+        self._stacks: dict[int, torch.Tensor] = {}  # Each whole stack of experts, by the id of this rank's parameter.
+
+    def join_stacks(self, inventory: Inventory, writes: bool, exclude_frozen: bool) -> None:
+        """Collective, below stage 3 and before `gather`. A rank has only a run of each stack of experts."""
+        for each in inventory.parameters:
+            if each.param in stacks and (each.param.requires_grad or not exclude_frozen):
+                own = each.record.values() if each.record else each.param
+                self._stacks[id(each.param)] = joined_stack(own.detach(), each, writes)
 
     def gather(
         self,
@@ -55,9 +65,7 @@ class ModelFiles:
     ) -> None:
         """near: the data-parallel ranks that write to this one's file system. They write each file once."""
         self._is_sharded = training.config.zero_config.stage == 3
-        entries = OrderedDict((key, value) for key, value in inventory.whole_entries.items() if key not in excluded)
-        for key in [key for each in inventory.parameters if each.param in stacks for key in each.keys]:
-            entries.pop(key, None)  # This rank has only a run of the stack, which must not pass for all of it.
+        entries = self._entries(inventory, excluded)
         contents: dict[str, Any] = {}
         experts = {} if self._is_sharded else _take_experts(entries, team.part)
         for name, expert in experts.items():
@@ -74,6 +82,7 @@ class ModelFiles:
             contents[name] = {"module": module, **_engine_keys(training, inventory, team), **client_state}
         self._contents = contents
         self._references = {}
+        self._stacks = {}
         self.names = list(contents)
 
     def freeze(self) -> None:
@@ -102,9 +111,14 @@ class ModelFiles:
             if isinstance(layer, torch.nn.Module):
                 inventory = Inventory(layer)
                 excluded = set() if has_frozen else inventory.frozen_keys()
-                entries = {key: value for key, value in inventory.whole_entries.items() if key not in excluded}
-                contents[layer_file(index, suffix)] = self._referring(entries)
+                contents[layer_file(index, suffix)] = self._referring(self._entries(inventory, excluded))
         return contents
+
+    def _entries(self, inventory: Inventory, excluded: set[str]) -> dict[str, Any]:
+        divided = (each for each in inventory.parameters if each.param in stacks)
+        whole = {key: self._stacks.get(id(each.param), each.param) for each in divided for key in each.keys}
+        entries = inventory.whole_entries.items()
+        return OrderedDict((key, whole.get(key, value)) for key, value in entries if key not in excluded)
 
     def _referring(self, entries: Mapping[str, Any], metadata: Any = None) -> dict[str, Any]:
         result: Any = OrderedDict((key, _replaced(torch.Tensor, self._refer, value)) for key, value in entries.items())
@@ -149,7 +163,10 @@ def _engine_keys(training: TrainingState, inventory: Inventory, team: Team) -> d
         groups = group_names(training.updater, everything)
         shapes = [OrderedDict((name, trained[name]) for name in names if name in trained) for names in groups]
     scheduler = training.scheduler
+    lists = (module for module in training.module.modules() if isinstance(module, ExpertList))
+    counts = [len(experts) * experts.ep_size for experts in lists]
     return {
+        **({"num_experts": counts} if counts else {}),
         "buffer_names": list(inventory.buffers),
         "optimizer": None,
         "param_shapes": shapes,

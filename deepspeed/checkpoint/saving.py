@@ -174,6 +174,8 @@ class _Save:
         near = [rank for rank in team.replicas if rank in neighbours]
         client = b""
         contents = agree_on_contents(training, team, exclude_frozen)
+        if training.config.checkpoint.model_states and stage < 3:
+            self.model_files.join_stacks(contents.inventory, team.rank == near[0], exclude_frozen)
 
         def take() -> tuple[Any, Any]:
             nonlocal client

@@ -5,10 +5,11 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoint import kit
+from checkpoint import forms, kit
 from checkpoint.test_atomic import ASYNC, hold_background_writes
 from checkpoint.test_resume import Nested
 from ranks import run_ranks
+from torch import nn
 
 import deepspeed
 from deepspeed.checkpoint import CheckpointError
@@ -81,3 +82,30 @@ def test_no_load_needs_the_file_and_it_is_no_substitute_for_the_manifest(tmp_pat
             engine.load_checkpoint(tmp_path)
 
     run_ranks(body, world=1)
+
+
+class Marked(kit.Net):
+    """Each rank has one of the experts in each stack."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.full((1, 3), float(dist.get_rank())))
+        self.frozen_experts = nn.Parameter(-self.experts.detach(), requires_grad=False)
+        for param in self.experts, self.frozen_experts:
+            param.allreduce, param.group_name = False, "ep_size_2"
+
+
+@pytest.mark.parametrize("stage, node_local", [(0, False), (2, True)])
+def test_the_file_has_every_ranks_part_of_a_stack_of_experts(tmp_path, stage, node_local):
+    def body():
+        folder = tmp_path / str(dist.get_rank() if node_local else 0)
+        kit.make_engine(stage, model=Marked).save_checkpoint(folder, "tag")
+        module = torch.load(folder / "tag" / WHOLE)["module"]
+        return module["experts"].tolist(), module["frozen_experts"].tolist()
+
+    assert run_ranks(body) == [([[0] * 3, [1] * 3], [[0] * 3, [-1] * 3])] * 2
+
+
+def test_the_file_has_the_number_of_experts_in_each_layer(tmp_path):
+    run_ranks(lambda: forms.make_engine("Mixture", 2).save_checkpoint(tmp_path, "tag"))
+    assert torch.load(tmp_path / "tag" / WHOLE)["num_experts"] == [4]
