@@ -1,4 +1,4 @@
-"""The optimizer step: norm, overflow, clipping, the update of each rank's ranges, and their write-back.
+"""The optimizer step: clipping, the update of each rank's ranges, and their write-back.
 
 The client's optimizer is changed in place. Each trained parameter in its groups gives way to a *master*: the range
 that this rank owns, in fp32. In fp32 with no offload, the master is the weight's own memory, and so it is in 16 bits
@@ -7,7 +7,6 @@ if the state is lean (lean.py). An optimizer that cannot work on ranges gets who
 """
 
 import contextlib
-import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,13 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepspeed._comm import collectives as comm
-from deepspeed._comm.grid import counts_in_norm
 from deepspeed._comm.host import RanksOutOfStep, digest
 from deepspeed._comm.splits import splits
-from deepspeed._utils.logging import log_dist, warn_once
+from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import get_data, set_data
-from deepspeed.ops.norm import sum_of_squares
 from deepspeed.ops.whole import WholeTensorOptimizer
 
 from ..arrival import Arrivals
@@ -34,6 +30,7 @@ from ..parameter import ShardedParameter, check_loaded, record_of
 from ..passes import Passes
 from ..reducer import Reducer
 from .dealing import LARGEST_HAND
+from .gradient_norm import GradientNorm, Gradients
 from .group_edits import GroupEdits
 from .inner import family_of, state_tables
 from .intercepts import Call, programs_hooks
@@ -46,8 +43,6 @@ from .state_table import install_state_table
 from .step_watch import StepWatch
 from .sub_groups import SubGroupStep
 from .whole_masters import WholeMasters, joined_slices
-
-Gradients = dict[ShardedParameter, Tensor]
 
 
 class Updater:
@@ -86,6 +81,7 @@ class Updater:
         self._grouping: object = None
         self._own_methods: OwnMethods | None = None
         self._has_inner = len(family_of(optimizer)) > 1
+        self._gradient_norm = GradientNorm(model, self._transport, offload, mpu)
         self._edits = GroupEdits(self._coordinator)
         self._watch = StepWatch(optimizer)
         self._post_hooks = LatePostHooks(optimizer)
@@ -383,10 +379,10 @@ class Updater:
         for chunk in self.chunks:  # The wait for the norm covers these copies too.
             chunk.pull()
         scale = self.reducer.scale
-        self.norm = self._global_norm(grads) / scale
+        self.norm = self._gradient_norm.of(grads) / scale
         self.overflow = not math.isfinite(self.norm)
         if self.overflow:
-            self._report(grads)
+            self._gradient_norm.report_overflow(grads, self.scaler)
         elif grads:
             limit = self.model.config.gradient_clipping
             clipping = min(1.0, limit / (self.norm + 1e-6)) if limit else 1.0
@@ -431,7 +427,7 @@ class Updater:
             self.call = None
 
     def check_overflow(self) -> bool:
-        self.overflow = not math.isfinite(self._global_norm(self._gradients()))
+        self.overflow = not math.isfinite(self._gradient_norm.of(self._gradients()))
         return self.overflow
 
     def _check_not_gathered(self, place: str) -> None:
@@ -452,47 +448,6 @@ class Updater:
             for record in [record for record, grad in grads.items() if grad.is_sparse]:
                 grads[record] = grads[record].coalesce() if keeps_sparse else grads[record].to_dense()
         return grads
-
-    def _global_norm(self, grads: Gradients) -> float:
-        """Collective. This is the step's one wait for the device."""
-        transport = self._transport
-        if self._streams.apart and (self._offload or any(buffer.offload for buffer in self.model.members)):
-            total = self._squares_with_offload(grads)
-            if self._mpu is None:
-                return math.sqrt(total)
-            squares = torch.full((1,), total, dtype=torch.float64, device=transport.device)
-        else:
-            self._streams.epoch += 1  # No copy needs a wait, but what was read ahead will be stale.
-            squares = self._squares(grads, transport.device)
-            if (self._sharded or self.model.packer.experts) and transport.size > 1:
-                transport.all_reduce(squares).wait()
-        if self._mpu is not None:
-            comm.all_reduce(squares, group=self._mpu.get_model_parallel_group())
-        return math.sqrt(squares.item())
-
-    def _squares(self, grads: Gradients, device: torch.device | str) -> Tensor:
-        total = torch.zeros(1, dtype=torch.float64, device=device)
-        if not self._sharded:
-            grads = {record: _stored_values(grad) for record, grad in grads.items()}
-        counted = grads
-        if self._mpu is not None:
-            counted = {record: grad for record, grad in counted.items() if counts_in_norm(record.param, self._mpu)}
-        if self._sharded or self.model.packer.experts:
-            # The ranks' sums are added, so of the ranks that have the same gradients only one may count them.
-            counted = {record: grad for record, grad in counted.items() if record.buffer.is_first_copy}
-        if counted:
-            total += sum_of_squares(list(counted.values()))
-        if len(counted) < len(grads):  # The others add nothing, unless they are not finite.
-            total += 0 * sum_of_squares([grad for record, grad in grads.items() if record not in counted])
-        return total
-
-    def _squares_with_offload(self, grads: Gradients) -> float:
-        """One wait brings the host its gradients, the edited weights, and the device's part of the sum."""
-        offload = self._offload
-        hosted = {record: grad for record, grad in grads.items() if offload and record.is_hosted(offload)}
-        others = {record: grad for record, grad in grads.items() if record not in hosted}
-        [on_device] = self._streams.read(self._squares(others, self._transport.device))
-        return sum(self._transport.host.exchange(on_device + self._squares(hosted, "cpu").item()))
 
     def _apply_in_step(self, grads: Gradients, factor: float) -> None:
         """A rank whose optimizer raises, as for lack of memory, still joins the gathers that the others have begun."""
@@ -622,18 +577,6 @@ class Updater:
         for chunk in copied:
             chunk.join()
 
-    def _report(self, grads: Gradients) -> None:
-        """Name the parameters at fault. Overflows are routine under a dynamic scale, so they are not warnings."""
-        mine = [record.name for record, grad in grads.items() if not _stored_values(grad).isfinite().all()]
-        found = {name for names in self._transport.host.exchange(mine) for name in names}
-        names = [name for name in self.model.names.values() if name in found]
-        where = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        cause = f"the gradient of {where} is NaN or inf" if names else "the gradient's norm is not finite"
-        if self.scaler.dynamic:
-            log_dist(f"Step skipped at loss scale {self.scaler.cur_scale:g}: {cause}", [0])
-        else:
-            log_dist(f"Step skipped: {cause}", [0], logging.WARNING)
-
     def close(self) -> None:
         """Give the optimizer its parameters back. State that describes only a range of them is dropped."""
         if self._own_methods:
@@ -652,10 +595,6 @@ class Updater:
         self._originals = {}
         self._tried = set()
         self._counters.clear()
-
-
-def _stored_values(grad: Tensor) -> Tensor:
-    return grad.values() if grad.is_sparse else grad
 
 
 def _kept_part(value: Any, record: ShardedParameter, whole: Tensor) -> Any:
