@@ -33,7 +33,7 @@ def _inert() -> Any:
     return _nothing
 
 
-class _Hook(functools.partial):
+class TransientHook(functools.partial):
     """A hook that is left behind when its module is copied or saved."""
 
     def __reduce__(self) -> Any:
@@ -78,8 +78,8 @@ class ForwardHooks:
         enter, leave = _eager_methods()
         # The first must precede hooks such as weight_norm's, which read the weights. The second must also run after
         # an exception, because that is how a recomputation ends.
-        before = module.register_forward_pre_hook(_Hook(enter, self), prepend=True)
-        after = module.register_forward_hook(_Hook(leave, self), always_call=True)
+        before = module.register_forward_pre_hook(TransientHook(enter, self), prepend=True)
+        after = module.register_forward_hook(TransientHook(leave, self), always_call=True)
         self._entries = [(*hook_entry(before), False), (*hook_entry(after), True)]
         return [before, after]
 

@@ -6,7 +6,20 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import Recipe, assert_same, labelled, logged, loss_of, on_ranks, one_pass, sgd, unwrap, whole_weights
+from oracle import (
+    WIDTH,
+    Recipe,
+    assert_same,
+    labelled,
+    logged,
+    loss_of,
+    noise,
+    on_ranks,
+    one_pass,
+    sgd,
+    unwrap,
+    whole_weights,
+)
 from torch import nn, optim
 
 from deepspeed.ops.adam import FusedAdam
@@ -116,6 +129,31 @@ def test_edits_through_the_groups_reach_the_model_and_all_ranks():
     cases = [(through_data, "0", BF16), (through_data, "3 mixed", BF16), (in_place, "1", torch.float32)]
     cases += [(in_place, "2", BF16), (swapping, "3 tight", torch.float32)]
     check_all([(Recipe(before_step=expected(edit), dtype=dtype), mode) for edit, mode, dtype in cases])
+
+
+def test_a_direct_call_of_the_model_sees_an_edit_through_the_groups():
+    def run(mode):
+        recipe = Recipe(dtype=BF16, steps=1)
+        engine = recipe.train(recipe.engine(mode))
+        plain = recipe.plain().module
+        x = noise(4, WIDTH).to(BF16)
+        for value in 0.25, -0.125:
+            for param in [*grouped(engine.optimizer), *plain.parameters()]:
+                param.data.fill_(value)
+            with torch.no_grad():
+                assert_same(engine.module(x), plain(x))
+
+    on_ranks(lambda: [run(mode) for mode in ("0", "2", "3 tight", "3 mixed")])
+
+
+def test_freezing_through_the_groups():
+    def freeze(module, optimizer, step):
+        first, second = grouped(optimizer)[:2]
+        assert first.requires_grad == module[0].weight.requires_grad == (step != 2)
+        first.requires_grad = step != 1
+        second.requires_grad_(step < 2)
+
+    check_all([(Recipe(before_step=freeze, steps=4), mode) for mode in ("2", "3 tight")])
 
 
 def test_state_can_be_dropped_by_the_models_parameter():

@@ -5,6 +5,8 @@ own, and a class under which a write through `.data` advances it too. The engine
 
     before the first write     the master adopts the program's edits of the weight
     at the engine's next call  the master is copied to this rank's range of the weight, which is then published
+
+A direct call of the model counts as a call of the engine, through a hook that is there only while an edit may be due.
 """
 
 import contextlib
@@ -15,12 +17,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import get_data, own_storage, referent, set_data, version_of
 
 from ..claims import checksum
 from ..coordinator import Coordinator
+from ..module_hooks import TransientHook
 from ..parameter import ShardedParameter, State, spare
 
 _OPERATORS = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__setitem__")
@@ -52,6 +56,22 @@ class Master(nn.Parameter):
         else:
             set_data(self, values)
 
+    # A loop that freezes the tensors in a group means the model's parameters.
+
+    @property
+    def requires_grad(self) -> bool:
+        record = self._ds_stands_for
+        return record.param.requires_grad if record else super().requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.requires_grad_(value)
+
+    def requires_grad_(self, mode: bool = True) -> "Master":
+        record = self._ds_stands_for
+        Tensor.requires_grad_(record.param if record else self, mode)
+        return self
+
 
 def _adopting_first(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
@@ -64,7 +84,7 @@ def _adopting_first(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name in dir(Tensor):
-    if _name in _OPERATORS or (_name.endswith("_") and not _name.startswith("_")):
+    if _name in _OPERATORS or (_name.endswith("_") and not _name.startswith("_") and _name not in vars(Master)):
         setattr(Master, _name, _adopting_first(getattr(Tensor, _name)))
 
 
@@ -84,8 +104,10 @@ def plain_classes(tensors: Iterable[Tensor]) -> Iterator[None]:
 class GroupEdits:
     """Watches the tensors that stand in one optimizer's groups."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, module: nn.Module) -> None:
         self._coordinator = coordinator
+        self._module = module
+        self._hook: RemovableHandle | None = None
         self._class = type("Parameter", (Master,), {"_edits": weakref.ref(self)})
         self._positions: dict[Tensor, int] = {}
         self._records: list[ShardedParameter] = []
@@ -103,6 +125,7 @@ class GroupEdits:
             self._wholes.add(master)
 
     def clear(self) -> None:
+        self._remove_hook()
         for master in self._positions:
             master.__class__ = nn.Parameter
         self._positions = {}
@@ -119,6 +142,9 @@ class GroupEdits:
 
     def before_write(self, master: Tensor) -> None:
         """An edit must start from the weight, which the program may have changed since the last step."""
+        if self._hook is None:
+            hook = TransientHook(_before_forward, weakref.ref(self))
+            self._hook = self._module.register_forward_pre_hook(hook, prepend=True)
         position = self._positions[master]
         record = self._records[position]
         if master in self._wholes or version_of(master) != self._versions[position]:
@@ -169,11 +195,13 @@ class GroupEdits:
 
     def settle(self) -> None:
         """All writes so far were the engine's own, and have reached the weights."""
+        self._remove_hook()
         self._versions = list(map(version_of, self._positions))
         self._adopted = {}
 
     def follow(self) -> None:
         """Bring the weights up to date with the edited masters. The other ranks get them at the next agreement."""
+        self._remove_hook()
         versions = list(map(version_of, self._positions))
         if versions == self._versions:
             return
@@ -191,6 +219,11 @@ class GroupEdits:
             else:
                 self._store(master, self.record_of(master))
 
+    def _remove_hook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
     def _store(self, master: Tensor, record: ShardedParameter) -> None:
         _wait_for_shard(record)
         if master.data_ptr() != record.shard.data_ptr():
@@ -205,6 +238,13 @@ class GroupEdits:
         record.mark_written()
         if not record.buffer.replicated:
             record.ledger.shard_views.setdefault(record, [])
+
+
+def _before_forward(reference: "weakref.ref[GroupEdits]", *_: Any) -> None:
+    edits = reference()
+    if edits and not edits._coordinator.ledger.depth:
+        edits.follow()
+        edits._coordinator.publish_shards()
 
 
 def _wait_for_shard(record: ShardedParameter) -> None:

@@ -82,7 +82,7 @@ class Updater:
         self._own_methods: OwnMethods | None = None
         self._has_inner = len(family_of(optimizer)) > 1
         self._gradient_norm = GradientNorm(model, self._transport, offload, mpu)
-        self._edits = GroupEdits(self._coordinator)
+        self._edits = GroupEdits(self._coordinator, model.module)
         self._watch = StepWatch(optimizer)
         self._post_hooks = LatePostHooks(optimizer)
         self.call: Call | None = None  # The call of the optimizer that is running.
