@@ -95,7 +95,7 @@ ABSENT = (
     ),
     Absent(
         "upstream's internals",
-        """accelerator.cpu_accelerator accelerator.cuda_accelerator comm.backend comm.config comm.constants
+        """accelerator.cpu_accelerator accelerator.cuda_accelerator comm.backend comm.cdb comm.config comm.constants
         comm.pg_utils comm.reduce_op comm.torch comm.utils compat git_version_info_installed launcher.constants
         launcher.launcher_helper launcher.multinode_runner monitor.utils profiling.config profiling.constants
         runtime.activation_checkpointing.config runtime.comm runtime.compiler runtime.keep_in_fp32

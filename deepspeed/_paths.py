@@ -33,6 +33,8 @@ MOVED = {
     "runtime.zero.slot": "_sharding.parameter",
     "utils.slices": "_utils.slices",
 }
+# Python looks for `from package import module` under the package's own name, which for an aliased one is its home's.
+_PACKAGE_AT: dict[str, str] = {}
 
 
 def alias(path: str, home: str) -> None:
@@ -43,6 +45,7 @@ def alias(path: str, home: str) -> None:
     module = importlib.import_module(home)
     if hasattr(sys.modules[path], "__path__"):  # Python imports `path.x` only if `path` is a package.
         module.__path__ = sys.modules[path].__path__
+        _PACKAGE_AT[home] = path
     sys.modules[path] = module
 
 
@@ -80,7 +83,8 @@ class _Finder:
         # `importlib.util.find_spec` is a probe, and must get None. Finders are told nothing of who asks, but the
         # caller's caller shows it. The error has no `name`, or `from package import module` would replace its text.
         is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-        if is_import and (reason := _absent.why_absent(path)):
+        package, name = path.rsplit(".", 1)
+        if is_import and (reason := _absent.why_absent(f"{_PACKAGE_AT.get(package, package)}.{name}")):
             raise ModuleNotFoundError(reason)
         return None
 

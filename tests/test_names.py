@@ -161,6 +161,9 @@ def test_a_probe_for_an_absent_module_fails_and_an_import_names_the_feature():
     with pytest.raises(AttributeError, match="belongs to LoRA"):
         _ = deepspeed.linear
     assert importlib.util.find_spec("deepspeed.linear") is None
+    for statement in ("from deepspeed.comm import backend", "from deepspeed.comm.comm import cdb"):
+        with pytest.raises(ImportError, match="belongs to upstream's internals"):
+            exec(statement)
 
 
 @pytest.mark.peer

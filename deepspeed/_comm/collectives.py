@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from deepspeed._absent import why_absent
 from deepspeed._utils.logging import logger
 from deepspeed.accelerator import get_accelerator
 
@@ -43,7 +44,8 @@ inference_all_reduce = _LOGGED["all_reduce"]
 
 def __getattr__(name: str) -> Any:
     if name.startswith("__") or not hasattr(dist, name):
-        raise AttributeError(f"module 'deepspeed.comm' has no attribute {name!r}")
+        reason = why_absent(f"deepspeed.comm.{name}")
+        raise AttributeError(reason or f"module 'deepspeed.comm' has no attribute {name!r}")
     if name in ("isend", "irecv") and not comms_logger.enabled:  # torch's own P2POp accepts no stand-in for them.
         return getattr(dist, name)
     return _LOGGED.get(name) or getattr(dist, name)
