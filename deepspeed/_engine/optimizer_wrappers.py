@@ -11,7 +11,6 @@ from torch import nn
 
 from deepspeed._config.offload import OffloadDeviceEnum, OffloadStateTypeEnum
 from deepspeed._sharding import LossScaler, Sharding, Updater
-from deepspeed._utils.scalar import Scalar
 from deepspeed._utils.torch_internals import get_data
 from deepspeed._utils.turns import in_turn
 
@@ -93,7 +92,7 @@ class DeepSpeedOptimizer:
 
     @property
     def _global_grad_norm(self) -> float:
-        return Scalar(self._updater.norm or 0.0)
+        return self._updater.norm or 0.0
 
     @property
     def bit16_groups(self) -> tuple[tuple[torch.Tensor, ...], ...]:

@@ -16,7 +16,6 @@ from deepspeed._monitor.monitor import MonitorMaster
 from deepspeed._profiling.profiler import FlopsProfiler
 from deepspeed._sharding import Sharding, Updater, autocast_dtype
 from deepspeed._utils.dtypes import DTYPES, find_dtype
-from deepspeed._utils.scalar import Scalar
 from deepspeed._utils.timer import SynchronizedWallClockTimer, ThroughputTimer
 from deepspeed.checkpoint.utils import get_model_ckpt_name_for_rank
 
@@ -306,8 +305,7 @@ class Queries:
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last update's gradient, before clipping. None before the first."""
-        norm = self._updater.norm if self._updater else None
-        return None if norm is None else Scalar(norm)
+        return self._updater.norm if self._updater else None
 
     @property
     def _global_grad_norm(self) -> float | None:
