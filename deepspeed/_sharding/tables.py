@@ -69,9 +69,10 @@ class Tables(TorchFunctionMode):
     @contextlib.contextmanager
     def watching(cls) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if "__new__" not in vars(Tensor):  # No mode sees `torch.Tensor(3, 4)`.
-                Tensor.__new__ = staticmethod(_new_table)  # type: ignore[assignment,method-assign]
-                stack.callback(delattr, Tensor, "__new__")
+            # No mode sees `torch.Tensor(3, 4)`. `__new__` must stay torch's, since the compiler's import inspects it.
+            if "__init__" not in vars(Tensor):
+                Tensor.__init__ = _note_table  # type: ignore[method-assign,assignment]
+                stack.callback(delattr, Tensor, "__init__")
             stack.enter_context(cls())
             yield
 
@@ -95,11 +96,9 @@ class Tables(TorchFunctionMode):
         return result
 
 
-def _new_table(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    made = super(Tensor, cls).__new__(cls, *args, **kwargs)
-    if cls is Tensor and not any(map(torch.is_tensor, args)):
+def _note_table(made: Tensor, *args: Any, **kwargs: Any) -> None:
+    if type(made) is Tensor and not any(map(torch.is_tensor, args)):
         _following[made] = True
-    return made
 
 
 def _inherits(arguments: Iterable[Any]) -> bool:

@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import os
+import subprocess
+import sys
 
 import numpy
 import pytest
@@ -20,6 +23,7 @@ from oracle import (
     on_ranks,
     whole_weights,
 )
+from ranks import free_port
 from torch import nn
 
 import deepspeed
@@ -133,7 +137,7 @@ def test_tables_get_the_dtype_of_init_but_are_computed_in_fp32(has_config):
             outside_the_model = noise(3)
         if not has_config:
             deepspeed.initialize(model=built, config=config_for("3", BF16))
-        assert "__new__" not in vars(torch.Tensor)
+        assert "__init__" not in vars(torch.Tensor)
         assert outside_the_model.dtype == FP32
         for module, plain, (_, dtype) in zip(built, build(), TABLES, strict=True):
             assert_same((module.buffer, module.attribute), (plain.buffer.to(dtype), plain.attribute.to(dtype)))
@@ -175,3 +179,24 @@ def test_a_layer_that_is_kept_in_fp32_takes_16_bit_input(mode):
         assert_same(compiled(noise(2, WIDTH).to(BF16)), gate(noise(2, WIDTH).to(BF16)))
 
     on_ranks(check)
+
+
+def test_a_constructor_may_be_the_first_to_import_the_compiler():
+    """The ranks of other tests have imported it already."""
+    program = """
+import sys, torch, deepspeed
+with deepspeed.zero.Init(dtype=torch.bfloat16):
+    assert "torch._dynamo" not in sys.modules
+    import torch._dynamo
+    module = torch.nn.Linear(2, 2)
+    module.table = torch.Tensor([0.5])
+assert module.table.dtype == torch.bfloat16
+"""
+    job = {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    subprocess.run([sys.executable, "-c", program], env=os.environ | job, check=True, timeout=120)
