@@ -111,7 +111,7 @@ def is_swapped(tensor: torch.Tensor) -> bool:
 
 def swap_of(tensor: torch.Tensor) -> Swap | None:
     """The file in which the tensor lies, or in which the tensors lie that its class wraps."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return next(filter(None, map(swap_of, filter(torch.is_tensor, vars(tensor).values()))), None)
     return _regions[tensor.untyped_storage().data_ptr()][0] if is_swapped(tensor) else None
 
