@@ -23,6 +23,8 @@ from deepspeed._comm import host
 from deepspeed._sharding import plan as plans
 from deepspeed.checkpoint import manifest as schema
 from deepspeed.checkpoint import merging, reading, runs, snapshot
+from deepspeed.checkpoint.contents import Contents
+from deepspeed.checkpoint.inventory import Inventory
 from deepspeed.checkpoint.state import Reader
 
 _GENERATION = "0" * 16
@@ -78,7 +80,12 @@ def manifest(work: Workload, ranks: int) -> tuple[Cost, Cost, int]:
         engine_step(engine, simulation.token_ids(work))
         training = engine._training_state()
         everyone = list(range(ranks))
-        first = snapshot.Snapshot(training, everyone, exclude_frozen=False)
+
+        def take_snapshot() -> snapshot.Snapshot:
+            contents = Contents(Inventory(training.module), unlisted=[], remade=[])
+            return snapshot.Snapshot(training, contents, everyone, exclude_frozen=False)
+
+        first = take_snapshot()
         levels = [range(2**level, min(2 ** (level + 1), ranks)) for level in range((ranks - 1).bit_length())]
         own, *others = (_share_of(level, first) for level in [range(1), *levels])
         own.files[schema.client_file(0, _GENERATION)] = schema.File(size=1, head=1, checksum="0" * 16)
@@ -87,7 +94,7 @@ def manifest(work: Workload, ranks: int) -> tuple[Cost, Cost, int]:
 
         def save() -> None:
             nonlocal data
-            snapshot.Snapshot(training, everyone, exclude_frozen=False)
+            take_snapshot()
             whole = merging.Share(parts={}, files={}, model_files={})
             whole.add(start)
             for other in others:

@@ -216,8 +216,9 @@ def test_no_export_drops_a_trained_weight_that_the_state_dict_lacks(tmp_path):
     run_ranks(body)
     want = kit.oracle(2)
     kit.assert_near(torch.load(tmp_path / "pytorch_model.bin"), want)
-    trained = {name.replace("down", "value"): want[name] for name in want if name.startswith(("embed", "up", "down"))}
-    kit.assert_near(zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(tmp_path), trained)
+    parts = ("embed", "up", "down", "frozen")
+    saved = {name.replace("down", "value"): want[name] for name in want if name.startswith(parts)}
+    kit.assert_near(zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(tmp_path), saved)
 
 
 def test_safetensors_leave_out_only_the_names_that_from_pretrained_ties_again(tmp_path):
