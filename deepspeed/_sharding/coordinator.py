@@ -81,6 +81,8 @@ class Coordinator:
         self.calls: list[Callable[[], None]] = []
         self._reports: list[Report] = []
         self._backward_ends: list[Callable[[bool], None]] = []
+        # For each optimizer whose masters the program may have edited, what copies those edits to the shards.
+        self.edit_stores: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._ends_of_pass = contextlib.ExitStack()
         self._place = "the start"
         self._last_place = "the start"
@@ -150,9 +152,17 @@ class Coordinator:
         after_backward(succeed)
 
     def recover(self) -> None:
-        """Clean up after a backward that raised, since autograd then runs no callbacks."""
+        """Get ready to meet the other ranks.
+
+        This cleans up after a backward that raised, since autograd then runs no callbacks, and brings the shards up to
+        date with the program's edits of masters.
+        """
         while self._backward_ends and not in_backward():
             self._backward_ends.pop()(True)
+        if self.edit_stores and not self.ledger.depth and not self.waits.is_agreeing:
+            for reference in list(self.edit_stores):
+                if store := reference():
+                    store()
 
     def abandon(self, failed: bool = True) -> None:
         """Leave the open pass, and all module calls in it. torch calls no hook after a KeyboardInterrupt."""

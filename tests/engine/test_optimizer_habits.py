@@ -146,6 +146,27 @@ def test_a_direct_call_of_the_model_sees_an_edit_through_the_groups():
     on_ranks(lambda: [run(mode) for mode in ("0", "2", "3 tight", "3 mixed")])
 
 
+@pytest.mark.parametrize("use", ["forward", "state_dict"])
+def test_one_rank_alone_sees_all_ranks_edits_through_the_groups(use):
+    def run(mode):
+        recipe = Recipe(dtype=BF16, steps=1)
+        engine = recipe.train(recipe.engine(mode))
+        plain = recipe.plain().module
+        x = noise(4, WIDTH).to(BF16)
+        for param in [*grouped(engine.optimizer), *plain.parameters()]:
+            param.data.fill_(0.25)
+        if use == "state_dict" and mode.startswith("3"):
+            dist.barrier()  # A lone read of sharded weights does not wait for the other ranks' edits.
+        if dist.get_rank() == 0 and use == "forward":
+            with torch.no_grad():
+                assert_same(engine.module(x), plain(x))
+        elif dist.get_rank() == 0:
+            assert_same({key: value + 0 for key, value in engine.module.state_dict().items()}, plain.state_dict())
+        dist.barrier()
+
+    on_ranks(lambda: [run(mode) for mode in ("0", "2", "3 tight", "3 mixed")])
+
+
 def test_freezing_through_the_groups():
     def freeze(module, optimizer, step):
         first, second = grouped(optimizer)[:2]

@@ -6,7 +6,8 @@ own, and a class under which a write through `.data` advances it too. The engine
     before the first write     the master adopts the program's edits of the weight
     at the engine's next call  the master is copied to this rank's range of the weight, which is then published
 
-A direct call of the model counts as a call of the engine, through a hook that is there only while an edit may be due.
+Until that call, hooks do the same whenever the model is called or asked for its state dict, and whenever this rank
+waits for the others, since one of them may be about to read its range.
 """
 
 import contextlib
@@ -17,7 +18,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from deepspeed._utils.logging import warn_once
 from deepspeed._utils.torch_internals import get_data, own_storage, referent, set_data, version_of
@@ -107,7 +107,7 @@ class GroupEdits:
     def __init__(self, coordinator: Coordinator, module: nn.Module) -> None:
         self._coordinator = coordinator
         self._module = module
-        self._hook: RemovableHandle | None = None
+        self._hooks: contextlib.ExitStack | None = None
         self._class = type("Parameter", (Master,), {"_edits": weakref.ref(self)})
         self._positions: dict[Tensor, int] = {}
         self._records: list[ShardedParameter] = []
@@ -125,7 +125,7 @@ class GroupEdits:
             self._wholes.add(master)
 
     def clear(self) -> None:
-        self._remove_hook()
+        self._remove_hooks()
         for master in self._positions:
             master.__class__ = nn.Parameter
         self._positions = {}
@@ -142,9 +142,8 @@ class GroupEdits:
 
     def before_write(self, master: Tensor) -> None:
         """An edit must start from the weight, which the program may have changed since the last step."""
-        if self._hook is None:
-            hook = TransientHook(_before_forward, weakref.ref(self))
-            self._hook = self._module.register_forward_pre_hook(hook, prepend=True)
+        if self._hooks is None:
+            self._add_hooks()
         position = self._positions[master]
         record = self._records[position]
         if master in self._wholes or version_of(master) != self._versions[position]:
@@ -195,13 +194,17 @@ class GroupEdits:
 
     def settle(self) -> None:
         """All writes so far were the engine's own, and have reached the weights."""
-        self._remove_hook()
+        self._remove_hooks()
         self._versions = list(map(version_of, self._positions))
         self._adopted = {}
 
     def follow(self) -> None:
+        """Each call of the engine begins with this."""
+        self._remove_hooks()
+        self.store_edits()
+
+    def store_edits(self) -> None:
         """Bring the weights up to date with the edited masters. The other ranks get them at the next agreement."""
-        self._remove_hook()
         versions = list(map(version_of, self._positions))
         if versions == self._versions:
             return
@@ -219,10 +222,19 @@ class GroupEdits:
             else:
                 self._store(master, self.record_of(master))
 
-    def _remove_hook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+    def _add_hooks(self) -> None:
+        hook = TransientHook(_before_use, weakref.ref(self))
+        self._hooks = hooks = contextlib.ExitStack()
+        hooks.enter_context(self._module.register_forward_pre_hook(hook, prepend=True))
+        hooks.enter_context(self._module.register_state_dict_pre_hook(hook))
+        store = weakref.WeakMethod(self.store_edits)
+        self._coordinator.edit_stores.append(store)
+        hooks.callback(self._coordinator.edit_stores.remove, store)
+
+    def _remove_hooks(self) -> None:
+        if self._hooks is not None:
+            self._hooks.close()
+            self._hooks = None
 
     def _store(self, master: Tensor, record: ShardedParameter) -> None:
         _wait_for_shard(record)
@@ -240,10 +252,10 @@ class GroupEdits:
             record.ledger.shard_views.setdefault(record, [])
 
 
-def _before_forward(reference: "weakref.ref[GroupEdits]", *_: Any) -> None:
+def _before_use(reference: "weakref.ref[GroupEdits]", *_: Any) -> None:
     edits = reference()
     if edits and not edits._coordinator.ledger.depth:
-        edits.follow()
+        edits.store_edits()
         edits._coordinator.publish_shards()
 
 
