@@ -103,6 +103,11 @@ class DataPosition:
         self._resume_taken = 0  # Batches of resumed passes that ended before any step.
         self._resume_lead = 0  # A resumed program that takes more batches than this before a step is skipping.
 
+    @property
+    def training_epoch(self) -> int | None:
+        """The epoch of the pass that the next step will be credited to."""
+        return self._candidate.epoch if self._candidate else None
+
     # Passes.
 
     def begin(self, iterator: object) -> Pass:

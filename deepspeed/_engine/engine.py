@@ -297,8 +297,10 @@ class DeepSpeedEngine(Checkpoints, nn.Module):
         boundary = window.at_boundary() or not self._config.managed_gradient_accumulation
         self._step_applied = False
         if boundary:
+            position = position_of(self.training_dataloader)
+            epoch = position.training_epoch if position else None
             with self._reports.phase("step"):
-                self._sharding.step(then=functools.partial(self._count_update, lr_kwargs or {}))
+                self._sharding.step(then=functools.partial(self._count_update, lr_kwargs or {}), epoch=epoch)
         else:
             window.advance(updated=False)
         self._reports.end_step(self, boundary)

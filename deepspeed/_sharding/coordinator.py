@@ -79,6 +79,7 @@ class Coordinator:
         self.drops: collections.Counter[int] = collections.Counter()
         # For each module call that is in progress, what cleans up after it. The outermost comes first.
         self.calls: list[Callable[[], None]] = []
+        self.epoch: int | None = None  # A step sets this for its agreements, in which the ranks compare it.
         self._reports: list[Report] = []
         self._backward_ends: list[Callable[[bool], None]] = []
         # For each optimizer whose masters the program may have edited, what copies those edits to the shards.
@@ -332,10 +333,17 @@ class Coordinator:
             stale=self.ledger.stale,
             has_failed=self.ledger.has_failed,
             has_failed_update=self.ledger.has_failed_update,
+            epoch=self.epoch,
         )
         self.waits.arrivals.agreements += 1
         reports = [mine] if self.transport.unanimous(digest(mine)) else self.transport.host.exchange(mine)
         self._reports = reports
+        if self.epoch is not None and any(report.epoch not in (None, self.epoch) for report in reports):
+            warn_once(
+                "the ranks are in different epochs of the engine's loader, so their shares of the data overlap. "
+                "A whole pass on only some ranks moves their epoch on: make it under torch.no_grad(), or call "
+                "loader.data_sampler.set_epoch() on all ranks"
+            )
         self.ledger.note_agreement()
         self.ledger.has_failed = False
         self.ledger.failures += True in map(_has_failed, reports)

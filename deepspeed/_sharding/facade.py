@@ -121,17 +121,22 @@ class Sharding:
         self._passes.end_forward()
         return self.reducer.driving()
 
-    def step(self, then: Callable[[bool], None] = lambda applied: None) -> None:
+    def step(self, then: Callable[[bool], None] = lambda applied: None, epoch: int | None = None) -> None:
         """Collective. Update and clear the gradients, unless they are not finite.
 
         then: gets whether the update was applied. No signal handler runs in the middle of this call, so
             one that saves a checkpoint finds a whole number of steps.
+        epoch: that of this rank's data. The ranks warn if theirs differ.
         """
         habits.notice_reads_of_grad(False)
         with signals_held_back():
             self._states.reload()
             self._passes.end_forward()
-            self.reduce("step()", for_update=True)
+            self.coordinator.epoch = epoch
+            try:
+                self.reduce("step()", for_update=True)
+            finally:
+                self.coordinator.epoch = None
             try:
                 with self.coordinator.ledger.rewriting():
                     applied = self.checked_updater().step()

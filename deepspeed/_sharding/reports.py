@@ -51,3 +51,4 @@ class Report(NamedTuple):
     stale: bool = False
     has_failed: bool = False
     has_failed_update: bool = False
+    epoch: int | None = None  # In a step, that of the last batch from the engine's loader.

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from oracle import logged
 from ranks import run_ranks
 from torch import nn
 from torch.utils.data import DistributedSampler
@@ -275,3 +276,18 @@ def test_a_pipeline_goes_on_in_its_data(tmp_path):
         return seen
 
     assert run_ranks(lambda: run(1) + run(2) + run(1)) == [[index % 5 for index in range(12)]] * 2
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_step_warns_if_a_whole_pass_has_moved_one_ranks_epoch(has_gradients):
+    def body():
+        engine, loader = start()
+        with logged() as messages:
+            for _ in range(2):
+                if dist.get_rank() == 0:
+                    with torch.set_grad_enabled(has_gradients):
+                        list(loader)
+                train(engine, loader)
+        return any("different epochs" in message for message in messages)
+
+    assert run_ranks(body)[0] == has_gradients
