@@ -3,7 +3,6 @@
 The counter is -1 during the first update, and `step()` follows each update.
 """
 
-import argparse
 import inspect
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -425,26 +424,26 @@ class WarmupCosineLR(_Warmup):
         return [peak * ratio for peak in self.org_lrs]
 
 
-_SCHEDULES = {kind.__name__: kind for kind in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)}
+SCHEDULES = {kind.__name__: kind for kind in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)}
 
 
 def _suggest(typed: str, names: Collection[str]) -> str:
     return did_you_mean(closest(typed, names, 0.7), otherwise=f"choose from {', '.join(names)}")
 
 
-def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+def parameters_of(kind: type) -> dict[str, inspect.Parameter]:
     return {name: each for name, each in inspect.signature(kind).parameters.items() if name != "optimizer"}
 
 
 def build_scheduler(name: str, optimizer: Any, params: Mapping[str, Any] | None = None) -> Any:
     """Make the scheduler that a config names: one of the five here, or one of torch's."""
-    kinds: dict[str, type] = dict(_SCHEDULES)
+    kinds: dict[str, type] = dict(SCHEDULES)
     kinds.update((each, getattr(torch.optim.lr_scheduler, each)) for each in torch.optim.lr_scheduler.__all__)
     del kinds["LRScheduler"]
     if name not in kinds:
         raise ValueError(f"scheduler.type {name!r} is unknown{_suggest(name, kinds)}")
     params = params or {}
-    accepted = _parameters(kinds[name])
+    accepted = parameters_of(kinds[name])
     for key in params:
         if key not in accepted:
             raise ValueError(f"scheduler.params.{key} is not a parameter of {name}{_suggest(key, accepted)}")
@@ -465,143 +464,3 @@ def step_scheduler(scheduler: Any, samples: int, keywords: Mapping[str, Any]) ->
         if keywords or "step() missing 1 required positional argument" not in str(error):
             raise
         scheduler.step(samples)
-
-
-# These defaults are upstream's, and differ from those of the classes. A step size or count of -1 means "not given".
-_FLAGS: dict[str, Any] = {
-    LR_RANGE_TEST_MIN_LR: 0.001,
-    LR_RANGE_TEST_STEP_RATE: 1.0,
-    LR_RANGE_TEST_STEP_SIZE: 1000,
-    LR_RANGE_TEST_STAIRCASE: False,
-    CYCLE_FIRST_STEP_SIZE: 1000,
-    CYCLE_FIRST_STAIR_COUNT: -1,
-    CYCLE_SECOND_STEP_SIZE: -1,
-    CYCLE_SECOND_STAIR_COUNT: -1,
-    DECAY_STEP_SIZE: 1000,
-    CYCLE_MIN_LR: 0.01,
-    CYCLE_MAX_LR: 0.1,
-    DECAY_LR_RATE: 0.0,
-    "cycle_momentum": False,
-    CYCLE_MIN_MOM: 0.8,
-    CYCLE_MAX_MOM: 0.9,
-    DECAY_MOM_RATE: 0.0,
-    WARMUP_MIN_LR: 0.0,
-    WARMUP_MAX_LR: 0.001,
-    WARMUP_NUM_STEPS: 1000,
-    WARMUP_TYPE: WARMUP_LOG_RATE,
-    WARMUP_MIN_RATIO: 0.01,
-    COS_MIN_RATIO: 0.01,
-}
-
-
-def add_tuning_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add a flag for each parameter of the schedules. `get_config_from_args` makes a config section of them.
-
-    Args:
-        parser: The script's parser, which is returned.
-    """
-    group = parser.add_argument_group("Learning-rate schedule")
-    group.add_argument(f"--{LR_SCHEDULE}", help=f"one of {', '.join(VALID_LR_SCHEDULES)}")
-    for flag, default in _FLAGS.items():
-        users = ", ".join(name for name, kind in _SCHEDULES.items() if flag in _parameters(kind))
-        how: dict[str, Any] = {"action": "store_true"} if default is False else {"type": type(default)}
-        group.add_argument(f"--{flag}", default=default, help=f"for {users} (default: %(default)s)", **how)
-    return parser
-
-
-def get_config_from_args(args: argparse.Namespace) -> tuple[dict[str, Any] | None, str | None]:
-    """Returns (the config's scheduler section for those flags, None), or (None, the reason why there is none).
-
-    Args:
-        args: The parsed flags of `add_tuning_arguments`.
-    """
-    name = getattr(args, LR_SCHEDULE, None)
-    if name not in _SCHEDULES:
-        return None, f"--{LR_SCHEDULE} must be one of {', '.join(VALID_LR_SCHEDULES)}, not {name!r}"
-    given = {key: getattr(args, key, None) for key in _parameters(_SCHEDULES[name])}
-    return {"type": name, "params": {key: value for key, value in given.items() if value not in (None, -1)}}, None
-
-
-def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
-    """The flags of `add_tuning_arguments` in this process's command line, and the words that are left."""
-    return add_tuning_arguments(argparse.ArgumentParser()).parse_known_args()
-
-
-def _override(kind: type, args: argparse.Namespace, params: dict[str, Any]) -> None:
-    given = {key: getattr(args, key, None) for key in _parameters(kind) if key in _FLAGS}
-    params.update({key: value for key, value in given.items() if value is not None})
-
-
-def override_lr_range_test_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `LRRangeTest` from `args` into `params`.
-
-    Args:
-        args: The parsed flags of `add_tuning_arguments`.
-        params: A scheduler's `params`, which are changed in place.
-    """
-    _override(LRRangeTest, args, params)
-
-
-def override_1cycle_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `OneCycle` from `args` into `params`. Whether momentum cycles is left to `params`.
-
-    Args:
-        args: The parsed flags of `add_tuning_arguments`.
-        params: A scheduler's `params`, which are changed in place.
-    """
-    _override(OneCycle, argparse.Namespace(**{**vars(args), "cycle_momentum": None}), params)
-
-
-def override_warmupLR_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `WarmupLR` from `args` into `params`.
-
-    Args:
-        args: The parsed flags of `add_tuning_arguments`.
-        params: A scheduler's `params`, which are changed in place.
-    """
-    _override(WarmupLR, args, params)
-
-
-def override_warmupCosineLR_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of `WarmupCosineLR` from `args` into `params`.
-
-    Args:
-        args: The parsed flags of `add_tuning_arguments`.
-        params: A scheduler's `params`, which are changed in place.
-    """
-    _override(WarmupCosineLR, args, params)
-
-
-def override_params(args: argparse.Namespace, params: dict[str, Any]) -> None:
-    """Copy the flags of every schedule from `args` into `params`.
-
-    Args:
-        args: The parsed flags of `add_tuning_arguments`.
-        params: A scheduler's `params`, which are changed in place.
-    """
-    override_lr_range_test_params(args, params)
-    override_1cycle_params(args, params)
-    override_warmupLR_params(args, params)
-    override_warmupCosineLR_params(args, params)
-
-
-_RATE_KEYS = {
-    LR_RANGE_TEST: LR_RANGE_TEST_MIN_LR,
-    ONE_CYCLE: CYCLE_MAX_LR,
-    WARMUP_LR: WARMUP_MAX_LR,
-    WARMUP_DECAY_LR: WARMUP_MAX_LR,
-}
-
-
-def get_lr_from_config(config: Mapping[str, Any]) -> tuple[Any, str]:
-    """Returns (the rate that a scheduler section names, ""), or (None, the reason why it names none).
-
-    Args:
-        config: The config's `scheduler` section, as a dict.
-    """
-    key = _RATE_KEYS.get(config.get("type", ""))
-    if key is None:
-        return None, f"only {', '.join(_RATE_KEYS)} name a learning rate, and the type is {config.get('type')!r}"
-    if key not in config.get("params", ()):
-        return None, f"the scheduler's params have no {key}"
-    return config["params"][key], ""

@@ -1,5 +1,16 @@
-"""Upstream's path for `deepspeed._engine.lr_schedules`."""
+"""Upstream's path for `deepspeed._engine.lr_schedules` and `lr_flags`."""
 
+from deepspeed._engine.lr_flags import (
+    add_tuning_arguments,
+    get_config_from_args,
+    get_lr_from_config,
+    override_1cycle_params,
+    override_lr_range_test_params,
+    override_params,
+    override_warmupCosineLR_params,
+    override_warmupLR_params,
+    parse_arguments,
+)
 from deepspeed._engine.lr_schedules import (
     COS_MIN_RATIO,
     CYCLE_FIRST_STAIR_COUNT,
@@ -39,17 +50,8 @@ from deepspeed._engine.lr_schedules import (
     WarmupCosineLR,
     WarmupDecayLR,
     WarmupLR,
-    add_tuning_arguments,
-    get_config_from_args,
-    get_lr_from_config,
-    override_1cycle_params,
-    override_lr_range_test_params,
-    override_params,
-    override_warmupCosineLR_params,
-    override_warmupLR_params,
-    parse_arguments,
 )
-from deepspeed._paths import alias
+from deepspeed._engine.lr_schedules import build_scheduler as build_scheduler
 
 __all__ = [
     "COS_MIN_RATIO",
@@ -100,5 +102,3 @@ __all__ = [
     "override_warmupLR_params",
     "parse_arguments",
 ]
-
-alias(__name__, "deepspeed._engine.lr_schedules")
