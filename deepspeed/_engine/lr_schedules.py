@@ -436,7 +436,13 @@ def parameters_of(kind: type) -> dict[str, inspect.Parameter]:
 
 
 def build_scheduler(name: str, optimizer: Any, params: Mapping[str, Any] | None = None) -> Any:
-    """Make the scheduler that a config names: one of the five here, or one of torch's."""
+    """Make the scheduler that a config names: one of the five here, or one of torch's.
+
+    Args:
+        name: The name of its class, as in `scheduler.type`.
+        optimizer: The optimizer whose learning rates it sets.
+        params: The other arguments of that class, as in `scheduler.params`.
+    """
     kinds: dict[str, type] = dict(SCHEDULES)
     kinds.update((each, getattr(torch.optim.lr_scheduler, each)) for each in torch.optim.lr_scheduler.__all__)
     del kinds["LRScheduler"]
